@@ -1,0 +1,3 @@
+//! The inside of the `limiter` binary, a library so that its tests can reach it.
+
+pub mod policy;

@@ -1,0 +1,128 @@
+//! A policy as the operator meant it: parsed once, valid from then on.
+
+mod address;
+mod ranges;
+mod rate;
+
+use std::collections::BTreeSet;
+
+pub use address::{Addresses, Prefix};
+pub use ranges::Ranges;
+pub use rate::{Rate, Unit};
+use serde::{Deserialize, Serialize};
+
+/// Every rule of one policy file, in the order written.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub name: RuleName,
+    /// The line of the rule's `[[table]]` header.
+    pub line: usize,
+    pub matches: Match,
+    pub effect: Effect,
+}
+
+/// A rule's identity in counters and across reloads. It holds no control characters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RuleName(String);
+
+impl RuleName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Display for RuleName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Allow,
+    Deny(Mode),
+    Limit(Limit),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    Shadow,
+}
+
+/// The packets that a rule speaks of: those that meet every key that is set.
+///
+/// A packet without ports meets none of the three port keys.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Match {
+    /// IP protocol numbers; `"icmp"` is both 1 and 58.
+    pub protocols: Option<BTreeSet<u8>>,
+    pub port: Option<Ranges<u16>>,
+    pub except_port: Option<Ranges<u16>>,
+    pub source_port: Option<Ranges<u16>>,
+    pub from: Option<Addresses>,
+    pub except_from: Option<Addresses>,
+    pub to: Option<Addresses>,
+    pub only: Option<Only>,
+    pub tcp_flags: Option<TcpFlags>,
+    pub icmp_types: Option<IcmpTypes>,
+    /// Frame bytes. Longer frames count as 65,535.
+    pub length: Option<Ranges<u16>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Only {
+    NewConnections,
+    QuicInitial,
+    Fragments,
+}
+
+/// Bits of the TCP flags byte that must be set, and bits that must be clear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TcpFlags {
+    pub set: u8,
+    pub clear: u8,
+}
+
+/// Message types, which the two versions of ICMP number differently.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct IcmpTypes {
+    pub v4: BTreeSet<u8>,
+    pub v6: BTreeSet<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub per: Per,
+    pub rate: Rate,
+    /// In the unit of `rate`.
+    pub burst: u64,
+    pub mode: Mode,
+}
+
+/// The parts of a packet that pick its bucket. With none, all packets share one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Per {
+    pub source: Option<PrefixLengths>,
+    pub destination: bool,
+    pub port: bool,
+    pub source_port: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrefixLengths {
+    pub v4: u8,
+    pub v6: u8,
+}
+
+impl PrefixLengths {
+    pub const SOURCE: Self = Self { v4: 32, v6: 64 };
+    pub const PREFIX: Self = Self { v4: 24, v6: 48 };
+}
