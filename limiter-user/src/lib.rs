@@ -1,3 +1,4 @@
 //! The inside of the `limiter` binary, a library so that its tests can reach it.
 
+pub mod lab;
 pub mod policy;

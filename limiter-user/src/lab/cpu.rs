@@ -1,0 +1,19 @@
+//! Which CPU a thread runs on.
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// The CPUs this process may use, which in a container need not start at zero.
+pub fn cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::this()).context("cannot list this process's CPUs")?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+/// Keeps the calling thread, and those it starts from now on, on `cpu`.
+pub fn pin_to_cpu(cpu: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu)
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))
+        .with_context(|| format!("cannot move to CPU {cpu}"))
+}

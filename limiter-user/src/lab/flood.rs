@@ -1,0 +1,185 @@
+//! Sends one packet over and over down a wire, as fast as a CPU can.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+
+use super::packet::{Frame, Packet};
+use super::{End, pin_to_cpu};
+
+const BATCH: usize = 64;
+/// How long a wire may refuse every frame before the flood gives up.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Traffic that is yet to be sent. Every way to send it takes a bound.
+#[derive(Clone)]
+#[must_use]
+pub struct Flood<'a> {
+    frame: Frame,
+    seed: Option<u64>,
+    cpu: Option<usize>,
+    stop: Option<&'a AtomicBool>,
+}
+
+/// What a wire accepted, and so delivered to its other end.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub packets: u64,
+    pub elapsed: Duration,
+}
+
+impl<'a> Flood<'a> {
+    pub fn of(packet: &Packet) -> Self {
+        Self { frame: packet.frame(), seed: None, cpu: None, stop: None }
+    }
+
+    /// Forges each packet's source, from 10.0.0.0/8 or 2001:db8::/32.
+    pub fn random_sources(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Sends from `cpu`. A veth receives on the CPU that sent, so XDP runs there too.
+    pub fn on_cpu(self, cpu: usize) -> Self {
+        Self { cpu: Some(cpu), ..self }
+    }
+
+    /// Ends early once `stop` is set.
+    pub fn until(self, stop: &'a AtomicBool) -> Self {
+        Self { stop: Some(stop), ..self }
+    }
+
+    /// Sends `packets` packets out of `end`.
+    pub fn send(&self, end: &End, packets: u64) -> Result<Sent> {
+        end.namespace.run(|| self.pour(end, packets, Duration::MAX))
+    }
+
+    /// Sends out of `end` for `duration`.
+    pub fn send_for(&self, end: &End, duration: Duration) -> Result<Sent> {
+        end.namespace.run(|| self.pour(end, u64::MAX, duration))
+    }
+
+    fn pour(&self, end: &End, most: u64, longest: Duration) -> Result<Sent> {
+        self.cpu.map(pin_to_cpu).transpose()?;
+        let socket = PacketSocket::open(end.index)
+            .with_context(|| format!("cannot open a packet socket on {}", end.name))?;
+        let mut random = self.seed.map(fastrand::Rng::with_seed);
+        let mut frames = vec![self.frame.clone(); BATCH];
+
+        let start = Instant::now();
+        let (mut packets, mut progress) = (0, Duration::ZERO);
+        loop {
+            let elapsed = start.elapsed();
+            let stopped = self.stop.is_some_and(|stop| stop.load(Ordering::Relaxed));
+            if packets == most || elapsed >= longest || stopped {
+                return Ok(Sent { packets, elapsed });
+            }
+            let batch = &mut frames[..(most - packets).min(BATCH as u64) as usize];
+            if let Some(random) = &mut random {
+                batch.iter_mut().for_each(|frame| forge_source(frame, random));
+            }
+            match socket.send(batch).with_context(|| format!("cannot send on {}", end.name))? {
+                0 => {
+                    ensure!(elapsed - progress < PATIENCE, "{} accepts no frames", end.name);
+                    thread::yield_now();
+                }
+                sent => (packets, progress) = (packets + sent, elapsed),
+            }
+        }
+    }
+}
+
+fn forge_source(frame: &mut Frame, random: &mut fastrand::Rng) {
+    if frame.is_ipv6() {
+        frame.set_source(&Ipv6Addr::from((0x2001_0db8 << 96) | random.u128(..1 << 96)).octets());
+    } else {
+        frame.set_source(&Ipv4Addr::from((10 << 24) | random.u32(..1 << 24)).octets());
+    }
+}
+
+/// An `AF_PACKET` socket that hands frames straight to one device's driver, and receives none.
+struct PacketSocket(OwnedFd);
+
+#[allow(unsafe_code)]
+impl PacketSocket {
+    fn open(device: u32) -> io::Result<Self> {
+        let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+        let address = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_protocol: 0,
+            sll_ifindex: device as i32,
+            sll_hatype: 0,
+            sll_pkttype: 0,
+            sll_halen: 0,
+            sll_addr: [0; 8],
+        };
+        let (fd, on) = (socket.as_raw_fd(), 1 as libc::c_int);
+        let (level, bypass) = (libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS);
+        // SAFETY: each call gets a pointer to a live value, with that value's size.
+        unsafe {
+            Errno::result(libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as _))?;
+            let size = size_of_val(&on) as _;
+            Errno::result(libc::setsockopt(fd, level, bypass, (&raw const on).cast(), size))?;
+        }
+        Ok(Self(socket))
+    }
+
+    /// Returns how many of `frames` the device took: none while its queue is full.
+    fn send(&self, frames: &[Frame]) -> io::Result<u64> {
+        // SAFETY: these are C structures of integers and pointers, for which zero is valid.
+        let (mut buffers, mut messages): ([libc::iovec; BATCH], [libc::mmsghdr; BATCH]) =
+            unsafe { mem::zeroed() };
+        for ((frame, buffer), message) in frames.iter().zip(&mut buffers).zip(&mut messages) {
+            buffer.iov_base = frame.bytes.as_ptr().cast_mut().cast();
+            buffer.iov_len = frame.bytes.len();
+            message.msg_hdr.msg_iov = buffer;
+            message.msg_hdr.msg_iovlen = 1;
+        }
+        let (fd, count) = (self.0.as_raw_fd(), frames.len().min(BATCH));
+        // SAFETY: the first `count` messages point at buffers and frames that outlive the call,
+        // and the kernel only reads the frames.
+        let sent = unsafe { libc::sendmmsg(fd, messages.as_mut_ptr(), count as _, 0) };
+        match Errno::result(sent) {
+            Ok(sent) => Ok(sent as u64),
+            Err(Errno::ENOBUFS | Errno::EAGAIN | Errno::EINTR) => Ok(0),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use super::*;
+    use crate::lab::Wire;
+    use crate::lab::packet::{DESTINATION_OPTIONS, udp};
+
+    #[test]
+    fn the_kernel_accepts_what_a_flood_sends() -> Result<()> {
+        let wire = Wire::new()?;
+        let server = wire.host.namespace.run(|| UdpSocket::bind("[::]:9"))?;
+        server.set_read_timeout(Some(PATIENCE))?;
+        let v4 = udp().payload(b"hello").ipv4_options(&[1, 1, 1]);
+        let v6 = udp().payload(b"hello").from("2001:db8::1").extension(DESTINATION_OPTIONS, &[]);
+
+        for packet in [v4, v6] {
+            assert_eq!(Flood::of(&packet).random_sources(1).send(&wire.peer, 70)?.packets, 70);
+            let mut sources = std::collections::HashSet::new();
+            for _ in 0..70 {
+                let mut payload = [0; 16];
+                let (length, source) = server.recv_from(&mut payload)?;
+                assert_eq!(&payload[..length], b"hello");
+                sources.insert(source);
+            }
+            assert_eq!(sources.len(), 70);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Child processes that do not outlive their owner.
+
+use std::io::{self, ErrorKind};
+use std::ops::{Deref, DerefMut};
+use std::process::{Child, Command};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// A child that is killed and reaped on drop.
+#[derive(Debug)]
+pub struct Process(Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        command.spawn().map(Self).map_err(|error| cannot_start(command, error))
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        // Once reaped, the id may be someone else's.
+        ensure!(self.try_wait()?.is_none(), "cannot send {signal}: the process has ended");
+        kill(Pid::from_raw(self.id().try_into()?), signal)
+            .with_context(|| format!("cannot send {signal}"))
+    }
+}
+
+impl Deref for Process {
+    type Target = Child;
+
+    fn deref(&self) -> &Child {
+        &self.0
+    }
+}
+
+impl DerefMut for Process {
+    fn deref_mut(&mut self) -> &mut Child {
+        &mut self.0
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.kill();
+        let _ = self.wait();
+    }
+}
+
+/// Runs `command` to its end and returns its stdout, or an error that holds its stderr.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().map_err(|error| cannot_start(command, error))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+fn cannot_start(command: &Command, error: io::Error) -> Error {
+    let program = command.get_program().display().to_string();
+    match (error.kind(), program.as_str()) {
+        (ErrorKind::NotFound, "ip") => anyhow!("`ip` is not on PATH: install iproute2"),
+        (ErrorKind::NotFound, _) => anyhow!("`{program}` is not installed, or not on PATH"),
+        _ => Error::new(error).context(format!("cannot start `{program}`")),
+    }
+}
