@@ -1,7 +1,7 @@
 //! Sends one packet over and over down a wire, as fast as a CPU can.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::packet::{Frame, Packet};
+use super::packet::{Address, Frame, Packet};
 use super::{End, pin_to_cpu};
 
 const BATCH: usize = 64;
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[must_use]
 pub struct Flood<'a> {
     frame: Frame,
-    seed: Option<u64>,
+    sources: Option<Sources>,
     cpu: Option<usize>,
     stop: Option<&'a AtomicBool>,
 }
@@ -37,12 +37,27 @@ pub struct Sent {
 
 impl<'a> Flood<'a> {
     pub fn of(packet: &Packet) -> Self {
-        Self { frame: packet.frame(), seed: None, cpu: None, stop: None }
+        Self { frame: packet.frame(), sources: None, cpu: None, stop: None }
     }
 
     /// Forges each packet's source, from 10.0.0.0/8 or 2001:db8::/32.
     pub fn random_sources(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        match self.frame.is_ipv6() {
+            true => self.random_sources_in("2001:db8::", 32, seed),
+            false => self.random_sources_in("10.0.0.0", 8, seed),
+        }
+    }
+
+    /// Forges each packet's source, from the prefix of this `length` around `network`.
+    pub fn random_sources_in(self, network: impl Address, length: u32, seed: u64) -> Self {
+        let (network, width) = match network.ip() {
+            IpAddr::V4(network) => (network.to_bits().into(), 32),
+            IpAddr::V6(network) => (network.to_bits(), 128),
+        };
+        assert_eq!(width == 128, self.frame.is_ipv6(), "the sources are of another family");
+        let hosts = u128::MAX.unbounded_shr(128 - width + length);
+        let sources = Sources { network, hosts, random: fastrand::Rng::with_seed(seed) };
+        Self { sources: Some(sources), ..self }
     }
 
     /// Sends from `cpu`. A veth receives on the CPU that sent, so XDP runs there too.
@@ -57,21 +72,51 @@ impl<'a> Flood<'a> {
 
     /// Sends `packets` packets out of `end`.
     pub fn send(&self, end: &End, packets: u64) -> Result<Sent> {
-        end.namespace.run(|| self.pour(end, packets, Duration::MAX))
+        self.pour(end, packets, Duration::MAX)
     }
 
     /// Sends out of `end` for `duration`.
     pub fn send_for(&self, end: &End, duration: Duration) -> Result<Sent> {
-        end.namespace.run(|| self.pour(end, u64::MAX, duration))
+        self.pour(end, u64::MAX, duration)
+    }
+
+    /// Readies the flood for many short bursts out of `end`: closing a packet socket takes
+    /// milliseconds, too long to do after each.
+    pub fn open(&self, end: &End) -> Result<Sender<'a>> {
+        let socket = end
+            .namespace
+            .run(|| PacketSocket::open(end.index))
+            .with_context(|| format!("cannot open a packet socket on {}", end.name))?;
+        let frames = vec![self.frame.clone(); BATCH];
+        Ok(Sender { socket, frames, sources: self.sources.clone(), stop: self.stop })
     }
 
     fn pour(&self, end: &End, most: u64, longest: Duration) -> Result<Sent> {
-        self.cpu.map(pin_to_cpu).transpose()?;
-        let socket = PacketSocket::open(end.index)
-            .with_context(|| format!("cannot open a packet socket on {}", end.name))?;
-        let mut random = self.seed.map(fastrand::Rng::with_seed);
-        let mut frames = vec![self.frame.clone(); BATCH];
+        let mut sender = self.open(end)?;
+        // On a thread of its own, so that the caller is not left pinned.
+        end.namespace
+            .run(|| {
+                self.cpu.map(pin_to_cpu).transpose()?;
+                sender.pour(most, longest)
+            })
+            .with_context(|| format!("cannot send on {}", end.name))
+    }
+}
 
+/// A [`Flood`] with its socket open. It sends from the calling thread, on whichever CPU that is.
+pub struct Sender<'a> {
+    socket: PacketSocket,
+    frames: Vec<Frame>,
+    sources: Option<Sources>,
+    stop: Option<&'a AtomicBool>,
+}
+
+impl Sender<'_> {
+    pub fn send(&mut self, packets: u64) -> Result<Sent> {
+        self.pour(packets, Duration::MAX)
+    }
+
+    fn pour(&mut self, most: u64, longest: Duration) -> Result<Sent> {
         let start = Instant::now();
         let (mut packets, mut progress) = (0, Duration::ZERO);
         loop {
@@ -80,13 +125,13 @@ impl<'a> Flood<'a> {
             if packets == most || elapsed >= longest || stopped {
                 return Ok(Sent { packets, elapsed });
             }
-            let batch = &mut frames[..(most - packets).min(BATCH as u64) as usize];
-            if let Some(random) = &mut random {
-                batch.iter_mut().for_each(|frame| forge_source(frame, random));
+            let batch = &mut self.frames[..(most - packets).min(BATCH as u64) as usize];
+            if let Some(sources) = &mut self.sources {
+                batch.iter_mut().for_each(|frame| sources.forge(frame));
             }
-            match socket.send(batch).with_context(|| format!("cannot send on {}", end.name))? {
+            match self.socket.send(batch)? {
                 0 => {
-                    ensure!(elapsed - progress < PATIENCE, "{} accepts no frames", end.name);
+                    ensure!(elapsed - progress < PATIENCE, "the device accepts no frames");
                     thread::yield_now();
                 }
                 sent => (packets, progress) = (packets + sent, elapsed),
@@ -95,11 +140,20 @@ impl<'a> Flood<'a> {
     }
 }
 
-fn forge_source(frame: &mut Frame, random: &mut fastrand::Rng) {
-    if frame.is_ipv6() {
-        frame.set_source(&Ipv6Addr::from((0x2001_0db8 << 96) | random.u128(..1 << 96)).octets());
-    } else {
-        frame.set_source(&Ipv4Addr::from((10 << 24) | random.u32(..1 << 24)).octets());
+/// The addresses of one prefix, drawn at random.
+#[derive(Clone)]
+struct Sources {
+    network: u128,
+    /// The bits that vary.
+    hosts: u128,
+    random: fastrand::Rng,
+}
+
+impl Sources {
+    fn forge(&mut self, frame: &mut Frame) {
+        let address = (self.network & !self.hosts) | (self.random.u128(..) & self.hosts);
+        let octets = address.to_be_bytes();
+        frame.set_source(if frame.is_ipv6() { &octets } else { &octets[12..] });
     }
 }
 

@@ -13,7 +13,7 @@ mod wire;
 
 pub use bpffs::Bpffs;
 pub use cpu::{cpus, pin_to_cpu};
-pub use flood::{Flood, Sent};
+pub use flood::{Flood, Sender, Sent};
 pub use namespace::Namespace;
 pub use process::{Process, output_of};
 pub use wire::{End, Wire, WireOptions};

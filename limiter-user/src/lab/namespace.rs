@@ -85,6 +85,20 @@ impl Namespace {
             .with_context(|| format!("cannot set {name} in a private namespace"))
     }
 
+    /// One of the stack's own counters in `/proc/net/snmp`, such as `("Ip", "InDelivers")`: a
+    /// witness to what got through that owes nothing to the limiter.
+    pub fn counter(&self, protocol: &str, name: &str) -> Result<u64> {
+        let table = self.run(|| fs::read_to_string("/proc/thread-self/net/snmp"))?;
+        let mut rows = table
+            .lines()
+            .filter_map(|line| line.strip_prefix(protocol)?.strip_prefix(':'))
+            .map(str::split_whitespace);
+        let mut columns = rows.next().into_iter().flatten().zip(rows.next().into_iter().flatten());
+        columns
+            .find_map(|(heading, value)| (heading == name).then(|| value.parse().ok())?)
+            .with_context(|| format!("the kernel has no counter {protocol} {name}"))
+    }
+
     /// A path by which another process can open the namespace.
     pub(super) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.handle.as_raw_fd())
