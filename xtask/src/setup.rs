@@ -1,0 +1,94 @@
+//! Installs what a task needs and the machine lacks, and nothing else.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::root;
+use crate::shell::{Run, cargo, is_installed};
+
+/// A program that a task runs, and the Debian package that has it.
+#[derive(Clone, Copy)]
+pub struct Tool {
+    program: &'static str,
+    package: &'static str,
+}
+
+const IP: Tool = Tool { program: "ip", package: "iproute2" };
+const NFT: Tool = Tool { program: "nft", package: "nftables" };
+const IPTABLES: Tool = Tool { program: "iptables", package: "iptables" };
+const SETPRIV: Tool = Tool { program: "setpriv", package: "util-linux" };
+
+pub const DEMO: &[Tool] = &[IP];
+pub const TEST: &[Tool] = &[IP, SETPRIV];
+pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES];
+
+/// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.
+const BPF_LINKER: &str = "0.10.4";
+
+/// Installs `tools`, and what it takes to build the XDP program.
+pub fn install(tools: &[Tool]) -> Result<()> {
+    packages(tools)?;
+    rust_source()?;
+    bpf_linker()
+}
+
+fn packages(tools: &[Tool]) -> Result<()> {
+    let missing = tools.iter().filter(|tool| !is_installed(tool.program));
+    let missing = Vec::from_iter(missing.map(|tool| tool.package).collect::<BTreeSet<_>>());
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(", ");
+    ensure!(is_installed("apt-get"), "there is no apt-get here: install {names}, then try again");
+    eprintln!("xtask: installing {names}");
+
+    // One unreachable repository fails an update, though the others may have all that is needed.
+    if let Err(error) = apt_get("update the package lists")?.arg("update").run() {
+        eprintln!("xtask: {error}; trying with the lists at hand");
+    }
+    apt_get(&format!("install {names}"))?
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(missing)
+        .run()
+}
+
+fn apt_get(purpose: &str) -> Result<Command> {
+    let mut command = root::env(purpose)?;
+    // Debian starts a service as it installs it, unless told that the system is not up: the first
+    // variable tells systemd, the second the other init systems.
+    command.args(["SYSTEMD_OFFLINE=1", "RUNLEVEL=1", "DEBIAN_FRONTEND=noninteractive"]);
+    // Stdout is kept for the task's own results.
+    command.args(["apt-get", "-qq"]).stdout(std::io::stderr());
+    Ok(command)
+}
+
+fn rust_source() -> Result<()> {
+    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
+    if Path::new(&sysroot).join("lib/rustlib/src/rust/library/core").is_dir() {
+        return Ok(());
+    }
+    eprintln!("xtask: installing rust-src, to build `core` for BPF");
+    Command::new("rustup")
+        .args(["component", "add", "rust-src"])
+        .run()
+        .context("the XDP program needs the Rust library's source")
+}
+
+fn bpf_linker() -> Result<()> {
+    let wanted = format!("bpf-linker {BPF_LINKER}");
+    let found = || Command::new("bpf-linker").arg("--version").read().ok();
+    match found() {
+        Some(version) if version == wanted => return Ok(()),
+        Some(version) => eprintln!("xtask: installing {wanted} in place of {version}"),
+        None => eprintln!("xtask: installing {wanted}"),
+    }
+    cargo(&format!("install bpf-linker --version {BPF_LINKER} --locked --force")).run()?;
+    ensure!(
+        found().as_ref() == Some(&wanted),
+        "{wanted} is installed, but PATH does not lead to it: put cargo's bin directory first"
+    );
+    Ok(())
+}

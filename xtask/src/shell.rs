@@ -1,0 +1,61 @@
+//! Finding and running other programs.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// Cargo with the words of `arguments`, at the top of the workspace.
+pub fn cargo(arguments: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    cargo.args(arguments.split_whitespace());
+    cargo
+}
+
+/// `PATH` as root has it: Debian keeps the sbin directories off everyone else's.
+pub fn search_path() -> Vec<PathBuf> {
+    let own = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into()]).collect()
+}
+
+pub fn is_installed(program: &str) -> bool {
+    search_path().iter().any(|directory| directory.join(program).is_file())
+}
+
+pub trait Run {
+    /// Runs to the end, in view of the user.
+    fn run(&mut self) -> Result<()>;
+
+    /// Runs to the end, and returns what it printed.
+    fn read(&mut self) -> Result<String>;
+
+    /// Takes this process's place, so that the exit status and Ctrl-C are the command's own.
+    fn finish(&mut self) -> Result<()>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| format!("cannot start `{}`", words(self)))?;
+        ensure!(status.success(), "`{}` failed ({status})", words(self));
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.output().with_context(|| format!("cannot start `{}`", words(self)))?;
+        ensure!(output.status.success(), "`{}` failed ({})", words(self), output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Err(self.exec()).with_context(|| format!("cannot start `{}`", words(self)))
+    }
+}
+
+fn words(command: &Command) -> String {
+    let program = Path::new(command.get_program()).file_name();
+    let words = program.into_iter().chain(command.get_args());
+    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+}
