@@ -1,0 +1,66 @@
+//! A well-behaved client: it asks at a steady pace, answered or not, and checks every answer.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::UdpSocket;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{joined, service};
+
+const PACE: Duration = Duration::from_millis(10);
+/// How long after its last request the client still listens.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Visit {
+    pub requests: u64,
+    /// One for each request that got the right answer.
+    pub latencies: Vec<Duration>,
+}
+
+/// Sends requests on a connected `socket` for `duration`, or until `stop` is set.
+pub fn visit(socket: &UdpSocket, duration: Duration, stop: &AtomicBool) -> io::Result<Visit> {
+    let end = Instant::now() + duration;
+    let (asked, answers) = thread::scope(|scope| {
+        let answers = scope.spawn(|| listen(socket, end + PATIENCE, stop));
+        (ask(socket, end, stop), joined(answers))
+    });
+    let (asked, answers) = (asked?, answers?);
+
+    // Checked only now, so that the client's own hashing is in no latency.
+    let latency = |(password, &asked): (u64, &Instant)| {
+        answers.get(&service::answer(password)).map(|&answered| answered - asked)
+    };
+    let latencies = (0..).zip(&asked).filter_map(latency).collect();
+    Ok(Visit { requests: asked.len() as u64, latencies })
+}
+
+/// Returns when each request left. A request's password is its number.
+fn ask(socket: &UdpSocket, end: Instant, stop: &AtomicBool) -> io::Result<Vec<Instant>> {
+    let mut asked = Vec::new();
+    while Instant::now() < end && !stop.load(Ordering::Relaxed) {
+        let request = service::request(asked.len() as u64);
+        asked.push(Instant::now());
+        socket.send(&request)?;
+        thread::sleep(PACE);
+    }
+    Ok(asked)
+}
+
+/// Returns when each answer came.
+fn listen(
+    socket: &UdpSocket,
+    end: Instant,
+    stop: &AtomicBool,
+) -> io::Result<HashMap<[u8; 16], Instant>> {
+    socket.set_read_timeout(Some(service::POLL))?;
+    let mut answers = HashMap::new();
+    while Instant::now() < end && !stop.load(Ordering::Relaxed) {
+        let mut answer = [0; 16];
+        if service::receive(socket, &mut answer)?.is_some() {
+            answers.entry(answer).or_insert_with(Instant::now);
+        }
+    }
+    Ok(answers)
+}

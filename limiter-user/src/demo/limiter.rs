@@ -1,0 +1,78 @@
+//! The limiter as an operator runs it: this same binary, started with `run` and asked for `status`.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::lab::{Bpffs, End, Process, output_of};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A daemon that shares nothing with any other on the machine, and leaves nothing behind.
+pub struct Limiter {
+    // Fields drop in order: the daemon goes before the places it writes to.
+    daemon: Process,
+    home: Home,
+}
+
+struct Home {
+    device: End,
+    pins: Bpffs,
+    files: TempDir,
+}
+
+impl Limiter {
+    /// Returns once `policy` is enforced on `device`, in native XDP.
+    pub fn start(device: &End, policy: &str) -> Result<Self> {
+        let files = TempDir::with_prefix("limiter-demo-")?;
+        let (policy_file, log) = (files.path().join("policy.toml"), files.path().join("log"));
+        fs::write(&policy_file, policy)?;
+        let home = Home { device: device.clone(), pins: Bpffs::mount()?, files };
+
+        let mut run = home.command("run")?;
+        run.args(["--interface", &device.name, "--xdp-mode", "native", "--policy"]);
+        // In a process group of its own, Ctrl-C reaches it only by way of the demo.
+        run.arg(policy_file).stderr(File::create(&log)?).process_group(0);
+        let mut limiter = Self { daemon: Process::spawn(&mut run)?, home };
+
+        let deadline = Instant::now() + PATIENCE;
+        while !fs::read_to_string(&log)?.contains("enforcing") {
+            if limiter.daemon.try_wait()?.is_some() {
+                bail!("the limiter did not start:\n{}", fs::read_to_string(&log)?.trim());
+            }
+            ensure!(Instant::now() < deadline, "the limiter did not start in {PATIENCE:?}");
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(limiter)
+    }
+
+    /// The packets dropped since it started.
+    pub fn dropped(&self) -> Result<u64> {
+        #[derive(Deserialize)]
+        struct Status {
+            dropped: u64,
+        }
+        let json = output_of(self.home.command("status")?.arg("--json"))?;
+        let status: Status = serde_json::from_str(&json).context("cannot read the status")?;
+        Ok(status.dropped)
+    }
+}
+
+impl Home {
+    fn command(&self, subcommand: &str) -> Result<Command> {
+        let binary = env::current_exe().context("cannot find this program's own file")?;
+        let mut command = self.device.namespace.command(binary);
+        command
+            .arg(subcommand)
+            .env("LIMITER_SOCKET", self.files.path().join("socket"))
+            .env("LIMITER_STATE_DIR", self.files.path().join("state"))
+            .env("LIMITER_PIN_DIR", self.pins.path().join("limiter"));
+        Ok(command)
+    }
+}

@@ -1,0 +1,62 @@
+//! A login server in miniature. Like a real one it stretches each password before it can tell a
+//! good request from a bad one, so a flood costs it far more than it costs the sender.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+
+const ROUNDS: usize = 10_000;
+/// How long a reader blocks before it looks whether it should stop.
+pub const POLL: Duration = Duration::from_millis(20);
+
+pub fn request(password: u64) -> [u8; 8] {
+    password.to_be_bytes()
+}
+
+/// The password again, then its hash.
+pub fn answer(password: u64) -> [u8; 16] {
+    let hash = (0..ROUNDS).fold(password, |hash, _| {
+        let mut hasher = DefaultHasher::new();
+        hasher.write_u64(hash);
+        hasher.finish()
+    });
+    let mut answer = [0; 16];
+    let mut rest = &mut answer[..];
+    rest.put_u64(password);
+    rest.put_u64(hash);
+    answer
+}
+
+/// The password that a request or an answer is about.
+pub fn password(mut message: &[u8]) -> Option<u64> {
+    message.try_get_u64().ok()
+}
+
+/// Answers requests in the order they came, until `over` is set.
+pub fn serve(socket: &UdpSocket, over: &AtomicBool) -> io::Result<()> {
+    socket.set_read_timeout(Some(POLL))?;
+    let mut request = [0; 8];
+    while !over.load(Ordering::Relaxed) {
+        if let Some((length, client)) = receive(socket, &mut request)?
+            && let Some(password) = password(&request[..length])
+        {
+            // A forged source has no route back, which the server learns only now.
+            let _ = socket.send_to(&answer(password), client);
+        }
+    }
+    Ok(())
+}
+
+/// The next datagram's length and sender, if one comes in time.
+pub fn receive(socket: &UdpSocket, buffer: &mut [u8]) -> io::Result<Option<(usize, SocketAddr)>> {
+    match socket.recv_from(buffer) {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        received => received.map(Some),
+    }
+}
