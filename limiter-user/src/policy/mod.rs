@@ -1,15 +1,38 @@
 //! A policy as the operator meant it: parsed once, valid from then on.
 
 mod address;
+mod bundle;
+mod conflict;
+mod decimal;
+mod describe;
+mod document;
+mod duration;
+mod error;
+mod limit;
+mod list;
+mod matches;
 mod ranges;
 mod rate;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+mod vocabulary;
 
 use std::collections::BTreeSet;
 
 pub use address::{Addresses, Prefix};
+pub use bundle::Bundle;
+pub use document::{MAX_RULES, parse};
+pub use duration::{format_duration, parse_duration};
+pub use error::{Error, Mistake};
 pub use ranges::Ranges;
 pub use rate::{Rate, Unit};
 use serde::{Deserialize, Serialize};
+pub use text::printable;
+pub use vocabulary::{
+    PROTOCOLS_WITH_PORTS, parse_length_range, parse_port_range, parse_protocol, protocol_name,
+};
 
 /// Every rule of one policy file, in the order written.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +56,28 @@ pub struct RuleName(String);
 impl RuleName {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+impl std::str::FromStr for RuleName {
+    type Err = Mistake;
+
+    fn from_str(name: &str) -> Result<Self, Mistake> {
+        const LONGEST: usize = 64;
+        if name.trim().is_empty() {
+            Err(Mistake::new("the name is empty", "give the rule a name, such as \"dns\""))
+        } else if name.chars().count() > LONGEST {
+            Err(Mistake::new("the name is too long", format!("use at most {LONGEST} characters")))
+        } else if let Some(hidden) = name.chars().find(|&c| text::is_hidden(c)) {
+            let message = format!("the name holds the unprintable character {hidden}");
+            Err(Mistake::new(message, "remove it"))
+        } else if name.contains(char::REPLACEMENT_CHARACTER) {
+            Err(Mistake::new("the name is not valid UTF-8", "save the file as UTF-8"))
+        } else if name.trim() != name {
+            Err(Mistake::new("the name starts or ends with a space", "remove the space"))
+        } else {
+            Ok(Self(name.to_owned()))
+        }
     }
 }
 

@@ -37,6 +37,14 @@ impl<T: Point> Ranges<T> {
         let next = self.0.partition_point(|&(_, high)| high < first);
         self.0.get(next).is_some_and(|&(low, _)| low <= last)
     }
+
+    /// Whether every number of `other` is in this set too.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|&(first, last)| {
+            let next = self.0.partition_point(|&(_, high)| high < first);
+            self.0.get(next).is_some_and(|&(low, high)| low <= first && last <= high)
+        })
+    }
 }
 
 impl<T: Point> FromIterator<(T, T)> for Ranges<T> {

@@ -1,6 +1,24 @@
 //! Rates and sizes as people write them.
 
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+use super::decimal::{self, Fraction};
+use super::duration::{self, DAY, SECOND};
+use super::text::quoted;
+use super::{Mistake, parse_duration};
+
+/// A frame at the usual MTU, without and with two VLAN tags.
+const FRAME: u64 = 1514;
+const TAGGED_FRAME: u64 = 1522;
+
+const DECIMAL: [(&str, u128); 5] =
+    [("", 1), ("k", 1_000), ("M", 1_000_000), ("G", 1_000_000_000), ("T", 1_000_000_000_000)];
+const BINARY: [(&str, u128); 4] =
+    [("Ki", 1 << 10), ("Mi", 1 << 20), ("Gi", 1 << 30), ("Ti", 1 << 40)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -15,4 +33,221 @@ pub struct Rate {
     pub amount: u64,
     pub period_ns: u64,
     pub unit: Unit,
+}
+
+impl Unit {
+    /// An amount in words, exactly: "40 packets", "150 kB".
+    pub fn amount(self, amount: u64) -> String {
+        match self {
+            Self::Packets if amount == 1 => "1 packet".to_owned(),
+            Self::Packets => format!("{} packets", count(amount)),
+            Self::Bytes => {
+                let (number, unit) = size(amount, false);
+                format!("{number} {unit}")
+            }
+        }
+    }
+}
+
+impl Rate {
+    pub fn per_second(&self) -> f64 {
+        self.amount as f64 * SECOND as f64 / self.period_ns as f64
+    }
+
+    /// The rate in words: "20 packets/s", "200 Mbit/s".
+    pub fn describe(&self) -> String {
+        let period = duration::format_period(self.period_ns);
+        match self.unit {
+            Unit::Packets => format!("{}/{period}", self.unit.amount(self.amount)),
+            Unit::Bytes => {
+                let (number, unit) = size(self.amount, self.period_ns == SECOND);
+                format!("{number} {unit}/{period}")
+            }
+        }
+    }
+
+    /// Reads a rate, and the burst that goes with it by default.
+    pub(super) fn with_default_burst(text: &str) -> Result<(Self, u64), Mistake> {
+        let (amount, period) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
+        let (written, unit) = quantity(amount)?;
+        let period = period.ok_or_else(|| {
+            Mistake::new(
+                format!("the rate {} has no period", quoted(text)),
+                format!("write {}", quoted(&format!("{}/s", text.trim()))),
+            )
+        })?;
+        let period = parse_period(period).map_err(|it| it.about(amount.len() + 1..text.len()))?;
+        if written.numerator == 0 {
+            return Err(Mistake::new("the rate is zero", "use a [[deny]] rule to drop everything"));
+        }
+        // A fraction stretches the period: 1.5/s is 3 every 2 seconds.
+        let period_ns = period.as_nanos().saturating_mul(written.denominator);
+        let (Ok(amount), Ok(period_ns)) = (written.numerator.try_into(), period_ns.try_into())
+        else {
+            return Err(decimal::too_many_digits(text));
+        };
+        let rate = Self { amount, period_ns, unit };
+        rate.check_range()?;
+        let least = match unit {
+            Unit::Packets => 1,
+            Unit::Bytes => TAGGED_FRAME,
+        };
+        let burst = written.numerator.div_ceil(written.denominator) as u64;
+        Ok((rate, burst.clamp(least, rate.largest_burst())))
+    }
+
+    /// Reads an explicit burst for this rate.
+    pub(super) fn parse_burst(&self, text: &str) -> Result<u64, Mistake> {
+        let (written, unit) = quantity(text)?;
+        let burst = u64::try_from(written.numerator / written.denominator).unwrap_or(u64::MAX);
+        let largest = self.largest_burst();
+        match (self.unit, unit) {
+            (Unit::Packets, Unit::Bytes) => Err(Mistake::new(
+                "the burst is a size, but the rate counts packets",
+                "write a number of packets, such as 40",
+            )),
+            (Unit::Bytes, Unit::Packets) => Err(Mistake::new(
+                "the burst counts packets, but the rate counts bytes",
+                "write a size, such as \"150kB\"",
+            )),
+            (Unit::Packets, _) if burst == 0 || written.denominator != 1 => Err(Mistake::new(
+                format!("a burst cannot be {} packets", text.trim()),
+                "write a whole number, 1 or more",
+            )),
+            (Unit::Bytes, _) if burst < FRAME => Err(Mistake::new(
+                "the burst is smaller than one full frame, which could then never pass",
+                format!("write \"{FRAME}B\" or more"),
+            )),
+            _ if burst > largest => Err(Mistake::new(
+                "the burst is too large",
+                format!("the most at this rate is {}", unit.amount(largest)),
+            )),
+            _ => Ok(burst),
+        }
+    }
+
+    fn largest_burst(&self) -> u64 {
+        let most = match self.unit {
+            Unit::Packets => 1_000_000_000,
+            Unit::Bytes => 10_000_000_000_000,
+        };
+        let in_a_year =
+            u128::from(self.amount) * u128::from(365 * DAY) / u128::from(self.period_ns);
+        in_a_year.min(most) as u64
+    }
+
+    fn check_range(&self) -> Result<(), Mistake> {
+        let (longest_gap, most_per_second, range) = match self.unit {
+            Unit::Packets => (DAY, 1_000_000_000, "\"1/day\" to \"1G/s\""),
+            Unit::Bytes => (SECOND, 500_000_000_000 / 8, "\"1B/s\" to \"500Gbit/s\""),
+        };
+        let (amount, period) = (u128::from(self.amount), u128::from(self.period_ns));
+        let message = if amount * u128::from(longest_gap) < period {
+            "the rate is too low"
+        } else if amount * u128::from(SECOND) > most_per_second * period {
+            "the rate is too high"
+        } else {
+            return Ok(());
+        };
+        Err(Mistake::new(message, format!("write a rate from {range}")))
+    }
+}
+
+impl FromStr for Rate {
+    type Err = Mistake;
+
+    fn from_str(text: &str) -> Result<Self, Mistake> {
+        Ok(Self::with_default_burst(text)?.0)
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (number, unit) = match self.unit {
+            Unit::Packets => (count(self.amount), String::new()),
+            Unit::Bytes => size(self.amount, self.period_ns == SECOND),
+        };
+        f.pad(&format!("{number}{unit}/{}", duration::format_period(self.period_ns)))
+    }
+}
+
+/// Reads what follows the slash, where "s" stands for "1s".
+fn parse_period(text: &str) -> Result<Duration, Mistake> {
+    let text = text.trim();
+    if text.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
+        parse_duration(text)
+    } else {
+        duration::unit(text).map(Duration::from_nanos)
+    }
+}
+
+/// Reads "50k", "200Mbit" or "1.5 MiB" as packets or bytes.
+fn quantity(text: &str) -> Result<(Fraction, Unit), Mistake> {
+    let (number, rest) = decimal::split(text)?;
+    let written = rest.trim();
+    let kinds = [
+        ("bytes", Unit::Bytes, 1),
+        ("B", Unit::Bytes, 1),
+        ("bits", Unit::Bytes, 8),
+        ("bit", Unit::Bytes, 8),
+        ("packets", Unit::Packets, 1),
+        ("packet", Unit::Packets, 1),
+        ("", Unit::Packets, 1),
+    ];
+    let known = kinds.into_iter().find_map(|(suffix, unit, divisor)| {
+        let prefix = written.strip_suffix(suffix)?.trim_end();
+        let prefix = if prefix == "K" { "k" } else { prefix };
+        let (_, factor) = DECIMAL.iter().chain(&BINARY).find(|(name, _)| *name == prefix)?;
+        Some((number.scaled(*factor, divisor), unit))
+    });
+    known.ok_or_else(|| {
+        let digits = &text[..text.len() - rest.len()];
+        unknown_unit(digits.trim(), written).about(digits.len()..text.len())
+    })
+}
+
+fn unknown_unit(number: &str, unit: &str) -> Mistake {
+    let lower = unit.to_ascii_lowercase();
+    let (prefix, base) = match lower.split_at_checked(1) {
+        Some(("k", base)) => ("k", base),
+        Some(("m", base)) => ("M", base),
+        Some(("g", base)) => ("G", base),
+        _ => ("", lower.as_str()),
+    };
+    let it = format!("{number}{prefix}");
+    let remedy = match base {
+        "bps" => format!("write \"{it}bit/s\" for bits or \"{it}B/s\" for bytes"),
+        "b" | "bit" => format!("write \"{it}bit\" for bits or \"{it}B\" for bytes"),
+        "pps" => format!("write \"{it}/s\""),
+        _ => "write k, M or G for packets, and kB, MB, MiB, Mbit or the like for bytes".to_owned(),
+    };
+    Mistake::new(format!("unknown unit {}", quoted(unit)), remedy)
+}
+
+/// `amount` under the largest prefix that it reaches, to the last digit.
+fn with_prefix(amount: u128) -> (String, &'static str) {
+    let (prefix, factor) = DECIMAL.into_iter().rfind(|it| it.1 <= amount).unwrap_or(DECIMAL[0]);
+    let places = factor.ilog10() as usize;
+    let number = format!("{}.{:0places$}", amount / factor, amount % factor);
+    (number.trim_end_matches('0').trim_end_matches('.').to_owned(), prefix)
+}
+
+fn count(packets: u64) -> String {
+    let (number, prefix) = with_prefix(packets.into());
+    let (short, plain) = (number + prefix, packets.to_string());
+    if short.len() < plain.len() { short } else { plain }
+}
+
+/// The number and unit that say `bytes` in the fewest digits, which is likely how it was written.
+fn size(bytes: u64, or_bits: bool) -> (String, String) {
+    let bytes = u128::from(bytes);
+    let spell = |(number, prefix): (String, &str), unit| (number, format!("{prefix}{unit}"));
+    let plain = (bytes < 10_000 && bytes % 100 != 0).then(|| (bytes.to_string(), ""));
+    let decimal = spell(plain.unwrap_or_else(|| with_prefix(bytes)), "B");
+    let binary = BINARY.into_iter().rfind(|it| bytes >= it.1 && bytes % it.1 == 0);
+    let binary = binary.map(|(prefix, factor)| spell(((bytes / factor).to_string(), prefix), "B"));
+    let bits = or_bits.then(|| spell(with_prefix(bytes * 8), "bit"));
+    let digits = |it: &(String, String)| it.0.replace('.', "").trim_end_matches('0').len();
+    let others = bits.into_iter().chain(binary);
+    others.fold(decimal, |best, other| std::cmp::min_by_key(best, other, digits))
 }

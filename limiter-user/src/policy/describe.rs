@@ -1,0 +1,126 @@
+//! Says a rule in plain words.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::text::series;
+use super::vocabulary::{ICMP_V4, ICMP_V6, flag_names};
+use super::{
+    Addresses, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Ranges, Rule, TcpFlags, Unit,
+    protocol_name,
+};
+
+/// The items of a list that are spelled out before the rest are counted.
+const SHOWN: usize = 6;
+
+impl Rule {
+    /// What the rule matches and what it does, without its name.
+    pub fn describe(&self) -> String {
+        let (effect, mode) = match &self.effect {
+            Effect::Allow => ("always allowed".to_owned(), Mode::Enforce),
+            Effect::Deny(mode) => ("denied".to_owned(), *mode),
+            Effect::Limit(limit) => (allowance(limit), limit.mode),
+        };
+        let shadow = if mode == Mode::Shadow { " (shadow: counted, not dropped)" } else { "" };
+        format!("{}: {effect}{shadow}", self.matches)
+    }
+}
+
+impl fmt::Display for Match {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut subject = match &self.protocols {
+            Some(numbers) => protocols(numbers),
+            None if *self == Self::default() => "all traffic".to_owned(),
+            None => "traffic".to_owned(),
+        };
+        subject.extend(end("from", &self.from, &self.source_port));
+        subject.extend(end("to", &self.to, &self.port));
+        let clauses = [
+            Some(subject),
+            self.except_from.as_ref().map(|it| format!("except from {}", any_of(&it.written))),
+            self.except_port.as_ref().map(|it| format!("except to {}", ports(it))),
+            self.icmp_types.as_ref().map(|it| format!("of ICMP type {}", any_of(&it.names()))),
+            self.tcp_flags.map(flags),
+            self.length.as_ref().map(|it| format!("in frames of {} bytes", numbers(it))),
+            self.only.map(|only| match only {
+                Only::NewConnections => "new connections only".to_owned(),
+                Only::QuicInitial => "QUIC Initial packets only".to_owned(),
+                Only::Fragments => "fragments only".to_owned(),
+            }),
+        ];
+        f.pad(&clauses.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn protocols(numbers: &BTreeSet<u8>) -> String {
+    let both_icmps = numbers.contains(&ICMP_V4) && numbers.contains(&ICMP_V6);
+    let names = numbers.iter().filter_map(|&number| match (number, protocol_name(number)) {
+        (ICMP_V6, _) if both_icmps => None,
+        (ICMP_V4, _) if !both_icmps => Some("ICMPv4".to_owned()),
+        (_, Some(name)) => Some(name.to_uppercase().replace("V6", "v6")),
+        (_, None) => Some(format!("protocol {number}")),
+    });
+    any_of(&names.collect::<Vec<_>>())
+}
+
+/// One end of a packet's journey: " to 192.0.2.1 on port 443".
+fn end(way: &str, addresses: &Option<Addresses>, at: &Option<Ranges<u16>>) -> Option<String> {
+    let place = match (addresses.as_ref().map(|it| any_of(&it.written)), at.as_ref().map(ports)) {
+        (Some(addresses), Some(ports)) => format!("{addresses} on {ports}"),
+        (addresses, ports) => addresses.or(ports)?,
+    };
+    Some(format!(" {way} {place}"))
+}
+
+fn ports(ranges: &Ranges<u16>) -> String {
+    let noun =
+        if matches!(ranges.spans(), [(low, high)] if low == high) { "port" } else { "ports" };
+    format!("{noun} {}", numbers(ranges))
+}
+
+fn numbers(ranges: &Ranges<u16>) -> String {
+    let spell = |&(low, high): &(u16, u16)| {
+        if low == high { low.to_string() } else { format!("{low}-{high}") }
+    };
+    any_of(&ranges.spans().iter().map(spell).collect::<Vec<_>>())
+}
+
+fn any_of(items: &[String]) -> String {
+    match items.split_at_checked(SHOWN) {
+        Some((shown, rest @ [_, _, ..])) => format!("{} or {} more", shown.join(", "), rest.len()),
+        _ => series(items, "or"),
+    }
+}
+
+fn flags(flags: TcpFlags) -> String {
+    let sides = [(flags.set, "set"), (flags.clear, "clear")].into_iter();
+    let sides = sides.filter(|&(bits, _)| bits != 0).map(|(bits, state)| {
+        format!("{} {state}", series(flag_names(bits).map(str::to_uppercase), "and"))
+    });
+    format!("with {}", series(sides, "and"))
+}
+
+fn allowance(limit: &Limit) -> String {
+    let burst = match limit.rate.unit {
+        Unit::Packets => limit.burst.to_string(),
+        Unit::Bytes => Unit::Bytes.amount(limit.burst),
+    };
+    format!("{} {}, in bursts of {burst}", holder(limit.per), limit.rate.describe())
+}
+
+/// Who has a bucket, and the verb that suits them.
+fn holder(per: Per) -> String {
+    let source = per.source.map(|PrefixLengths { v4, v6 }| {
+        format!("{} (/{v4}, /{v6})", if v4 == 32 { "source" } else { "prefix" })
+    });
+    let others =
+        [(per.source_port, "source port"), (per.destination, "destination"), (per.port, "port")];
+    let others = others.into_iter().filter(|&(used, _)| used).map(|(_, name)| name.to_owned());
+    let parts: Vec<_> = source.into_iter().chain(others).collect();
+    let verb = if per.source.is_some() || per.source_port { "send" } else { "receive" };
+    match &parts[..] {
+        [] => "all senders together may send".to_owned(),
+        [part] => format!("each {part} may {verb}"),
+        _ => format!("each combination of {} may {verb}", series(parts, "and")),
+    }
+}

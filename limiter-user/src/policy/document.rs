@@ -1,0 +1,208 @@
+//! Reads a policy file: its version, its rules and the keys that each may have.
+
+use std::collections::HashMap;
+use std::io;
+use std::str::FromStr;
+
+use toml::de::DeTable;
+
+use super::error::Source;
+use super::list::Lists;
+use super::table::{Field, Table};
+use super::text::{BOM, quoted};
+use super::vocabulary::look_up;
+use super::{Effect, Error, Mistake, Mode, Policy, Rule, RuleName, conflict, limit, matches};
+
+pub const MAX_RULES: usize = 1024;
+pub const MAX_POLICY_BYTES: usize = 8 << 20;
+
+const VERSION: &str = "1";
+const UNSUPPORTED_KEYS: [&str; 6] =
+    ["ban", "reserve", "known", "scope", "fallback", "payload-prefix"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Allow,
+    Deny,
+    Limit,
+}
+
+impl Kind {
+    fn keys(self) -> Vec<&'static str> {
+        let own: &[&str] = match self {
+            Self::Allow => &[],
+            Self::Deny => &["mode", "action"],
+            Self::Limit => &limit::KEYS,
+        };
+        [&["name"], &matches::KEYS[..], own].concat()
+    }
+}
+
+/// Reads a policy. `lists` gives the bytes of each list file, by the name that the policy uses.
+pub fn parse(
+    file_name: &str,
+    text: &str,
+    lists: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+) -> Result<Policy, Error> {
+    if text.len() > MAX_POLICY_BYTES {
+        let message = format!("the policy is larger than {} MiB", MAX_POLICY_BYTES >> 20);
+        let remedy = "move its addresses into list files";
+        return Err(Error::in_file(file_name, Mistake::new(message, remedy)));
+    }
+    let source = Source { name: file_name, text: text.trim_start_matches(BOM) };
+    let document = DeTable::parse(source.text).map_err(|error| syntax_error(source, &error))?;
+    if document.get_ref().is_empty() {
+        // A save that was cut short must not take the protection away.
+        let remedy = format!("add a rule, or write version = {VERSION} to let everything pass");
+        return Err(Error::in_file(file_name, Mistake::new("the policy is empty", remedy)));
+    }
+    let root = Table::root(source, document.get_ref());
+    root.read("version", |version| version.parse(check_version))?;
+
+    let mut lists = Lists::new(file_name, lists);
+    let mut lines_by_name = HashMap::new();
+    let mut rules = Vec::new();
+    let (mut line, mut counted_to) = (1, 0);
+    for (kind, table) in rule_tables(&root)? {
+        line += source.text[counted_to..table.offset()].matches('\n').count();
+        counted_to = table.offset();
+        check_keys(kind, &table)?;
+        let name = table.require("name", "dns")?.parse(|name| {
+            let name: RuleName = name.parse()?;
+            match lines_by_name.insert(name.clone(), line) {
+                None => Ok(name),
+                Some(first) => Err(Mistake::new(
+                    format!("the rule on line {first} is already named \"{name}\""),
+                    "give each rule a name of its own",
+                )),
+            }
+        })?;
+        let matches = matches::read(&table, &mut lists)?;
+        let rule = Rule { name, line, matches, effect: effect(kind, &table)? };
+        conflict::check(&rule, &table)?;
+        rules.push(rule);
+    }
+    Ok(Policy { rules })
+}
+
+/// Reads a policy that names no list files.
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse("policy", text, &mut |_| Err(io::Error::other("this policy is not in a file")))
+    }
+}
+
+fn syntax_error(source: Source<'_>, error: &toml::de::Error) -> Error {
+    let span = error.span().unwrap_or_default();
+    let line = source.text.lines().nth(source.line_of(span.start) - 1).unwrap_or_default();
+    let remedy = if line.contains(['“', '”', '‘', '’']) {
+        "use straight quotes"
+    } else if line.contains('\u{a0}') {
+        "replace the no-break spaces on this line with plain ones"
+    } else if error.message().contains("duplicate") {
+        "set each key once in a rule, and start each rule with a header such as [[limit]]"
+    } else {
+        "write key = value, with quotes around text, under a header such as [[limit]]"
+    };
+    source.blame(span, Mistake::new(format!("invalid TOML: {}", error.message()), remedy))
+}
+
+fn check_version(version: &str) -> Result<(), Mistake> {
+    if version == VERSION {
+        return Ok(());
+    }
+    let remedy = format!("write version = {VERSION}, or upgrade limiter");
+    Err(Mistake::unsupported(&format!("policy version {}", quoted(version)), &remedy))
+}
+
+/// The table of every rule, in the order written.
+fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
+    let mut tables = Vec::new();
+    for field in root.fields() {
+        let kind = match field.key() {
+            "version" => continue,
+            "allow" => Kind::Allow,
+            "deny" => Kind::Deny,
+            "limit" => Kind::Limit,
+            other => return Err(field.blame_key(stray_key(other))),
+        };
+        for item in field.items()? {
+            let table = item.as_table().filter(|_| field.is_list());
+            tables.push((kind, table.ok_or_else(|| not_a_rule(field))?));
+        }
+    }
+    tables.sort_by_key(|(_, table)| table.offset());
+    match tables.get(MAX_RULES) {
+        None => Ok(tables),
+        Some((_, table)) => Err(table.blame(Mistake::new(
+            format!("the policy has {} rules, and the most is {MAX_RULES}", tables.len()),
+            "merge rules: one rule can list many ports and addresses",
+        ))),
+    }
+}
+
+fn stray_key(key: &str) -> Mistake {
+    if key == "request" {
+        Mistake::unsupported("[[request]]", "remove the rule")
+    } else if Kind::Limit.keys().contains(&key) {
+        let remedy = "put [[allow]], [[deny]] or [[limit]] on a line above it";
+        Mistake::new(format!("the key \"{key}\" is outside any rule"), remedy)
+    } else {
+        Mistake::unknown("key", key, ["allow", "deny", "limit", "version"])
+    }
+}
+
+fn not_a_rule(field: Field<'_>) -> Error {
+    field.blame_key(Mistake::new(
+        format!("\"{}\" is not a list of rules", field.key()),
+        format!("start each rule with [[{}]], in double brackets", field.key()),
+    ))
+}
+
+fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
+    let valid = kind.keys();
+    let Some(field) = table.fields().into_iter().find(|field| !valid.contains(&field.key())) else {
+        return Ok(());
+    };
+    let key = field.key();
+    Err(field.blame_key(if UNSUPPORTED_KEYS.contains(&key) {
+        Mistake::unsupported(&format!("the key \"{key}\""), "remove it")
+    } else if key == "version" {
+        Mistake::new("the key \"version\" is inside a rule", "move it to the top of the file")
+    } else if limit::KEYS.contains(&key) {
+        let rule = if kind == Kind::Allow { "an [[allow]]" } else { "a [[deny]]" };
+        let message = format!("{rule} rule cannot have the key \"{key}\"");
+        Mistake::new(message, "remove it, or make the rule a [[limit]]")
+    } else {
+        Mistake::unknown("key", key, valid)
+    }))
+}
+
+fn effect(kind: Kind, table: &Table<'_>) -> Result<Effect, Error> {
+    const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("shadow", Mode::Shadow)];
+    const ACTIONS: [&str; 4] = ["challenge", "reject", "mark", "redirect"];
+    const ALGORITHMS: [&str; 4] = ["leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
+
+    table.read("action", |field| check_default(field, "drop", &ACTIONS))?;
+    table.read("algorithm", |field| check_default(field, "token-bucket", &ALGORITHMS))?;
+    let mode = table.read("mode", |field| field.parse(|word| look_up("mode", word, &MODES)))?;
+    let mode = mode.unwrap_or_default();
+    Ok(match kind {
+        Kind::Allow => Effect::Allow,
+        Kind::Deny => Effect::Deny(mode),
+        Kind::Limit => Effect::Limit(limit::read(table, mode)?),
+    })
+}
+
+/// Checks a key whose default is its only supported value.
+fn check_default(field: Field<'_>, default: &str, unsupported: &[&str]) -> Result<(), Error> {
+    field.parse(|word| {
+        if unsupported.contains(&word) {
+            let remedy = format!("write \"{default}\", or remove the key");
+            return Err(Mistake::unsupported(&format!("{} = \"{word}\"", field.key()), &remedy));
+        }
+        look_up(field.key(), word, &[(default, ())])
+    })
+}

@@ -1,0 +1,137 @@
+//! TOML tables and values that know their place in the file, so that a mistake can point at it.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::error::Source;
+use super::{Error, Mistake};
+
+#[derive(Clone)]
+pub struct Table<'a> {
+    source: Source<'a>,
+    header: Range<usize>,
+    entries: &'a DeTable<'a>,
+}
+
+/// A key and its value, or one item of its list.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    source: Source<'a>,
+    key: &'a Spanned<Cow<'a, str>>,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Table<'a> {
+    pub fn root(source: Source<'a>, entries: &'a DeTable<'a>) -> Self {
+        Self { source, header: 0..0, entries }
+    }
+
+    pub fn offset(&self) -> usize {
+        self.header.start
+    }
+
+    /// The fields in the order written.
+    pub fn fields(&self) -> Vec<Field<'a>> {
+        let field = |(key, value)| Field { source: self.source, key, value };
+        let mut fields: Vec<_> = self.entries.iter().map(field).collect();
+        fields.sort_by_key(|field| field.key.span().start);
+        fields
+    }
+
+    pub fn get(&self, key: &str) -> Option<Field<'a>> {
+        let (key, value) = self.entries.get_key_value(key)?;
+        Some(Field { source: self.source, key, value })
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Result<Field<'a>, Error> {
+        self.get(key).ok_or_else(|| {
+            let remedy = format!("add one, such as {key} = \"{example}\"");
+            self.blame(Mistake::new(format!("the key \"{key}\" is missing"), remedy))
+        })
+    }
+
+    /// Reads the value of `key`, if it is set.
+    pub fn read<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(Field<'a>) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.get(key).map(read).transpose()
+    }
+
+    pub fn blame(&self, mistake: Mistake) -> Error {
+        self.source.blame(self.header.clone(), mistake)
+    }
+}
+
+impl<'a> Field<'a> {
+    pub fn key(self) -> &'a str {
+        self.key.get_ref()
+    }
+
+    pub fn is_list(self) -> bool {
+        self.value.get_ref().is_array()
+    }
+
+    pub fn as_table(self) -> Option<Table<'a>> {
+        let entries = self.value.get_ref().as_table()?;
+        Some(Table { source: self.source, header: self.value.span(), entries })
+    }
+
+    /// The items of a list, or a lone value as a list of one.
+    pub fn items(self) -> Result<Vec<Self>, Error> {
+        match self.value.get_ref().as_array() {
+            None => Ok(vec![self]),
+            Some(items) if items.is_empty() => Err(self.blame(Mistake::new(
+                format!("the list for \"{}\" is empty", self.key()),
+                "list at least one value, or remove the key",
+            ))),
+            Some(items) => Ok(items.iter().map(|value| Self { value, ..self }).collect()),
+        }
+    }
+
+    /// Reads a string, or a number as if it were in quotes.
+    pub fn parse<T>(self, parse: impl FnOnce(&str) -> Result<T, Mistake>) -> Result<T, Error> {
+        let parsed = match self.value.get_ref() {
+            DeValue::String(text) => parse(text),
+            DeValue::Float(number) => parse(number.as_str()),
+            DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix())
+            {
+                Ok(number) => parse(&number.to_string()),
+                Err(_) => Err(Mistake::new("the number is too large", "write a smaller one")),
+            },
+            other => {
+                let kind = if other.is_array() { "list" } else { other.type_str() };
+                let message = format!("\"{}\" cannot take a {kind} here", self.key());
+                Err(Mistake::new(message, "write one number, or one value in quotes"))
+            }
+        };
+        parsed.map_err(|mistake| self.blame(mistake))
+    }
+
+    /// Reads one value or a list of them.
+    pub fn parse_each<T, All: FromIterator<T>>(
+        self,
+        parse: impl Fn(&str) -> Result<T, Mistake>,
+    ) -> Result<All, Error> {
+        self.items()?.into_iter().map(|item| item.parse(&parse)).collect()
+    }
+
+    pub fn blame(self, mistake: Mistake) -> Error {
+        let whole = self.value.span();
+        // Offsets into a string hold in the file only if it has plain quotes and no escapes.
+        let verbatim = self.value.get_ref().as_str().is_some_and(|it| it.len() + 2 == whole.len());
+        let span = match mistake.part() {
+            Some(part) if verbatim => whole.start + 1 + part.start..whole.start + 1 + part.end,
+            _ => whole,
+        };
+        self.source.blame(span, mistake)
+    }
+
+    pub fn blame_key(self, mistake: Mistake) -> Error {
+        self.source.blame(self.key.span(), mistake)
+    }
+}
