@@ -25,9 +25,9 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn line(&mut self, line: &'a str) -> Result<(), Mistake> {
+    fn line(&mut self, whole: &'a str) -> Result<(), Mistake> {
         // Files joined with `cat` keep their byte order marks.
-        let line = line.trim_start_matches(BOM);
+        let line = whole.trim_start_matches(BOM);
         let line =
             &line[..line.bytes().position(|it| it == b'#' || it == b';').unwrap_or(line.len())];
         let mut columns =
@@ -36,7 +36,10 @@ impl<'a> Reader<'a> {
             // DShield heads its columns with a line that is not a comment.
             (None, _) | (Some("Start"), Some("End")) => {}
             (Some("create"), Some(set)) => self.ipset_create(set, columns)?,
-            (Some("add"), Some(set)) => self.ipset_add(set, line.split_whitespace().skip(2))?,
+            (Some("add"), Some(set)) => {
+                let entry = line.split_whitespace().nth(2).unwrap_or_default();
+                self.ipset_add(set, entry, whole)?;
+            }
             (Some(first), None) => self.entry(first)?,
             (Some(first), Some(second)) => self.columns(first, second, columns.next())?,
         }
@@ -70,11 +73,9 @@ impl<'a> Reader<'a> {
         if let Some(last) = range_end.filter(|it| like_address(it) || address(it).is_some()) {
             return self.entry(&format!("{}-{last}", first.trim_end_matches('-')));
         }
-        if second.strip_prefix('/').is_some_and(|length| numeric(length) || length.is_empty()) {
-            let length = if second == "/" { third.unwrap_or_default() } else { &second[1..] };
-            if numeric(length) {
-                return self.entry(&format!("{first}/{length}"));
-            }
+        let length = if second == "/" { third } else { second.strip_prefix('/') };
+        if let Some(length) = length.filter(|it| numeric(it)) {
+            return self.entry(&format!("{first}/{length}"));
         }
         if !like_address(second) && !is_prefix(second) {
             return self.entry(first);
@@ -111,19 +112,14 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn ipset_add(
-        &mut self,
-        set: &str,
-        mut words: impl Iterator<Item = &'a str>,
-    ) -> Result<(), Mistake> {
-        let entry = words.next().unwrap_or_default();
+    fn ipset_add(&mut self, set: &str, entry: &str, line: &str) -> Result<(), Mistake> {
         if entry.contains(',') {
             return Err(Mistake::new(
                 format!("the ipset entry {} holds more than an address", quoted(entry)),
                 "save a hash:ip or hash:net set, and put ports in the rule",
             ));
         }
-        if has_nomatch(words) {
+        if has_nomatch(line) {
             return Err(Mistake::new(
                 "a list cannot hold a \"nomatch\" exception",
                 "move the entry to the rule's \"except-from\"",
@@ -137,12 +133,8 @@ impl<'a> Reader<'a> {
 }
 
 /// Whether `nomatch` is among an ipset entry's options, outside its quoted comment.
-fn has_nomatch<'a>(mut options: impl Iterator<Item = &'a str>) -> bool {
-    let mut quotes = 0;
-    options.any(|word| {
-        quotes += word.matches('"').count();
-        word == "nomatch" && quotes % 2 == 0
-    })
+fn has_nomatch(line: &str) -> bool {
+    line.split('"').step_by(2).flat_map(str::split_whitespace).any(|word| word == "nomatch")
 }
 
 fn is_prefix(text: &str) -> bool {
