@@ -4,6 +4,8 @@ mod root;
 mod setup;
 mod shell;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::{Args, Parser};
 
@@ -30,14 +32,17 @@ struct Passed {
     arguments: Vec<String>,
 }
 
-fn main() -> Result<()> {
-    match Task::parse_from(keeping_separator(std::env::args().collect())) {
+fn main() -> ExitCode {
+    let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
         Task::Setup => setup::install(&[setup::DEMO, setup::TEST, setup::BENCH].concat()),
         Task::Demo(passed) => demo(&passed.arguments),
         Task::Test(passed) => test(&passed.arguments),
         Task::Lint => lint(),
         Task::Bench(passed) => bench(&passed.arguments),
-    }
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("xtask: {error:#}");
+    ExitCode::FAILURE
 }
 
 /// clap swallows a leading `--`, which `cargo test -- --nocapture` needs to see.
