@@ -1,0 +1,292 @@
+//! The built `limiter` binary, run the way an operator runs it, on a host of its own.
+//!
+//! Everything here panics with the reason when it cannot do its job, as a test wants.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use limiter_user::lab::packet::Packet;
+use limiter_user::lab::{Bpffs, End, Flood, Process, Wire, WireOptions};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// How long anything may take, on a machine that is busy with other tests.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The `limiter` of the same profile as the running test or benchmark.
+pub fn binary() -> PathBuf {
+    let own = env::current_exe().expect("a program can find its own file");
+    let mut nearby = own.ancestors().skip(1).take(2).map(|directory| directory.join("limiter"));
+    nearby.find(|path| path.is_file()).expect("`limiter` is not built: use `cargo xtask test`")
+}
+
+/// Returns as soon as `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited {PATIENCE:?} in vain until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A host with one wire to a peer, and its own socket, pins and state.
+pub struct Instance {
+    pub wire: Wire,
+    pins: Bpffs,
+    files: TempDir,
+    started: Cell<u32>,
+}
+
+impl Default for Instance {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Instance {
+    pub fn new() -> Self {
+        Self::with(WireOptions::default())
+    }
+
+    pub fn with(options: WireOptions) -> Self {
+        Self::on(Wire::with(options).unwrap())
+    }
+
+    /// An instance on an existing wire, which another may be using.
+    pub fn on(wire: Wire) -> Self {
+        let files = TempDir::with_prefix("limiter-test-").unwrap();
+        Self { wire, pins: Bpffs::mount().unwrap(), files, started: Cell::new(0) }
+    }
+
+    /// One more wire between the same host and peer.
+    pub fn add_wire(&self) -> Wire {
+        let Wire { host, peer } = &self.wire;
+        Wire::between(&host.namespace, &peer.namespace, WireOptions::default()).unwrap()
+    }
+
+    /// The working directory of every command.
+    pub fn directory(&self) -> &Path {
+        self.files.path()
+    }
+
+    pub fn pin_dir(&self) -> PathBuf {
+        self.pins.path().join("limiter")
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.directory().join("socket")
+    }
+
+    /// Writes a file that commands can refer to by `name`.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.directory().join(name), contents).unwrap();
+    }
+
+    /// `program` on the host, with the environment that points `limiter` at this instance.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = self.wire.host.namespace.command(program.as_ref());
+        command
+            .current_dir(self.directory())
+            .env("LIMITER_SOCKET", self.socket())
+            .env("LIMITER_PIN_DIR", self.pin_dir())
+            .env("LIMITER_STATE_DIR", self.directory().join("state"))
+            .env_remove("RUST_BACKTRACE");
+        command
+    }
+
+    pub fn spawn_command(&self, command: &mut Command) -> Running {
+        let number = self.started.replace(self.started.get() + 1);
+        let path = |stream| self.directory().join(format!("{number}.{stream}"));
+        let (stdout, stderr) = (path("stdout"), path("stderr"));
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Running { process: Process::spawn(command).unwrap(), stdout, stderr }
+    }
+
+    /// Starts `limiter` on the words of `arguments`.
+    pub fn spawn(&self, arguments: &str) -> Running {
+        self.spawn_command(self.command(binary()).args(arguments.split_whitespace()))
+    }
+
+    /// Runs `limiter` on the words of `arguments`, to its end.
+    #[track_caller]
+    pub fn limiter(&self, arguments: &str) -> Outcome {
+        self.spawn(arguments).wait()
+    }
+
+    /// Starts the daemon on the first wire, and returns once it enforces `policy`.
+    #[track_caller]
+    pub fn enforce(&self, policy: &str) -> Running {
+        self.enforce_with(policy, "")
+    }
+
+    /// As [`enforce`](Self::enforce), with more arguments to `run`.
+    #[track_caller]
+    pub fn enforce_with(&self, policy: &str, arguments: &str) -> Running {
+        let mut daemon = self.spawn_daemon(policy, arguments);
+        wait_until("the daemon enforces", || {
+            assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
+            daemon.stderr().contains("enforcing")
+        });
+        daemon
+    }
+
+    /// Starts the daemon on the first wire, with `policy` saved as `policy.toml`.
+    pub fn spawn_daemon(&self, policy: &str, arguments: &str) -> Running {
+        self.write("policy.toml", policy);
+        let interface = &self.wire.host.name;
+        self.spawn(&format!("run --policy policy.toml --interface {interface} {arguments}"))
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Status {
+        Status(self.limiter("status --json").json())
+    }
+
+    /// Sends `count` of `packet` down the first wire, and returns how many the limiter let by.
+    #[track_caller]
+    pub fn send(&self, packet: &Packet, count: u64) -> u64 {
+        self.send_on(&self.wire, &Flood::of(packet), count)
+    }
+
+    /// Sends `count` packets down `wire`, and returns how many the host's IP stack took in.
+    #[track_caller]
+    pub fn send_on(&self, wire: &Wire, flood: &Flood, count: u64) -> u64 {
+        let before = self.delivered();
+        flood.send(&wire.peer, count).unwrap();
+        // A veth receives during the send, and closing the socket waits for any stragglers.
+        self.delivered() - before
+    }
+
+    /// The IPv4 packets that the host's stack has taken in.
+    pub fn delivered(&self) -> u64 {
+        self.wire.host.namespace.counter("Ip", "InDelivers").unwrap()
+    }
+
+    /// The names in the pin directory, if there is one.
+    pub fn pinned(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.pin_dir()).into_iter().flatten();
+        entries.map(|entry| entry.unwrap().file_name().display().to_string()).collect()
+    }
+}
+
+/// A command that has been started, and is killed on drop.
+pub struct Running {
+    process: Process,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Running {
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn is_alive(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_none()
+    }
+
+    /// What it has printed so far.
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn stop(mut self, signal: Signal) -> Outcome {
+        self.process.signal(signal).unwrap();
+        self.wait()
+    }
+
+    #[track_caller]
+    pub fn wait(mut self) -> Outcome {
+        wait_until("the command ends", || !self.is_alive());
+        let status = self.process.wait().unwrap();
+        Outcome { status, stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    /// The results of a command that must have succeeded.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert!(self.status.success(), "{}:\n{}{}", self.status, self.stdout, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        let text = self.success();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
+    }
+
+    /// The complaint of a command that must have failed, with status 1 and no results.
+    #[track_caller]
+    pub fn failure(self) -> String {
+        assert_eq!((self.status.code(), &*self.stdout), (Some(1), ""), "{}", self.stderr);
+        self.stderr
+    }
+}
+
+/// What `status --json` printed.
+#[derive(Debug)]
+pub struct Status(pub Value);
+
+impl Status {
+    #[track_caller]
+    pub fn total(&self, counter: &str) -> u64 {
+        self.0[counter].as_u64().unwrap_or_else(|| panic!("no {counter} in {}", self.0))
+    }
+
+    #[track_caller]
+    pub fn rule(&self, name: &str, counter: &str) -> u64 {
+        let mut rules = self.0["rules"].as_array().into_iter().flatten();
+        let count = rules.find(|rule| rule["name"] == name).and_then(|rule| rule[counter].as_u64());
+        count.unwrap_or_else(|| panic!("no {counter} for rule {name} in {}", self.0))
+    }
+}
+
+/// What is on a device's XDP hook, by the kernel's account.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Empty,
+    Native,
+    Generic,
+}
+
+impl Hook {
+    pub fn of(device: &End) -> Self {
+        match xdp(device)["mode"].as_u64() {
+            None => Self::Empty,
+            Some(1) => Self::Native,
+            Some(2) => Self::Generic,
+            Some(mode) => panic!("{} is in XDP mode {mode}", device.name),
+        }
+    }
+}
+
+/// The kernel's id for the XDP program on `device`.
+pub fn program_id(device: &End) -> Option<u32> {
+    xdp(device)["prog"]["id"].as_u64()?.try_into().ok()
+}
+
+fn xdp(device: &End) -> Value {
+    let links = device.namespace.ip(&format!("-json link show {}", device.name)).unwrap();
+    serde_json::from_str::<Value>(&links).unwrap()[0]["xdp"].take()
+}
