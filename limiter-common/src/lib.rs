@@ -1,2 +1,19 @@
-//! The packet decision.
+//! The packet decision, written once. The XDP program, `replay` and the tests all run this code,
+//! each giving it a [`Host`](host::Host) that holds the maps and tells the time.
+//!
+//! Everything here must pass the kernel's verifier: loops have constant bounds, indexes are
+//! masked where they are used, and nothing panics.
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+
+pub mod admit;
+pub mod bucket;
+pub mod classify;
+pub mod decide;
+pub mod frame;
+pub mod host;
+pub mod kind;
+pub mod layout;
+pub mod packet;
+pub mod trie;
+pub mod word;

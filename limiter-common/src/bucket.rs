@@ -1,0 +1,123 @@
+//! A token bucket in one word.
+//!
+//! Each limit has a *line*: all the credit it has ever earned, `now × rate`, in *quanta*, which
+//! are fractions of a token. A bucket's word is a point on that line. At or under the line the
+//! bucket is full, and the height above it is what has been spent. Time refills every bucket
+//! without touching any, and a word never falls, so no order of writes can mint credit.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::word::{ATTEMPTS, Word};
+
+/// The longest that a dry bucket is believed dry without another look.
+const LONGEST_WAIT_NS: u64 = 1_000_000;
+
+/// Fraction bits in [`Meter::pace`].
+pub const PACE_BITS: u32 = 8;
+
+/// A limit's rate and burst, in quanta.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Meter {
+    /// When the line stood at `base`. A new rate starts where the old one had got to.
+    pub origin: u64,
+    pub base: u64,
+    /// Quanta per nanosecond, as 64.64 fixed point.
+    pub whole: u64,
+    pub fraction: u64,
+    /// Quanta in one packet, or in one byte.
+    pub token: u64,
+    pub burst: u64,
+    /// Nanoseconds per quantum, rounded down; under 2^40.
+    pub pace: u64,
+    pub _reserved: u64,
+}
+
+/// The quanta that a bucket lacks for a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall(pub u64);
+
+/// One packet's claim on a bucket, at one instant.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Charge {
+    level: u64,
+    cost: u64,
+    ceiling: u64,
+}
+
+impl Meter {
+    /// Where the line stands. A clock that reads before the origin earns nothing.
+    #[inline(always)]
+    pub fn level(&self, now: u64) -> u64 {
+        let elapsed = now.saturating_sub(self.origin);
+        self.base
+            .wrapping_add(elapsed.wrapping_mul(self.whole))
+            .wrapping_add(high_product(elapsed, self.fraction))
+    }
+
+    #[inline(always)]
+    pub fn charge(&self, now: u64, tokens: u64) -> Charge {
+        let level = self.level(now);
+        Charge { level, cost: tokens.wrapping_mul(self.token), ceiling: level.wrapping_add(self.burst) }
+    }
+
+    /// Nanoseconds for which a bucket that lacks this much surely stays dry; at least one.
+    #[inline(always)]
+    pub fn wait(&self, Shortfall(quanta): Shortfall) -> u64 {
+        // The first quantum may be all but earned already.
+        let whole_quanta = quanta.saturating_sub(1).min(1 << 23);
+        (whole_quanta.wrapping_mul(self.pace) >> PACE_BITS).clamp(1, LONGEST_WAIT_NS)
+    }
+}
+
+impl Charge {
+    /// The word that a bucket holds after paying.
+    #[inline(always)]
+    pub fn on(&self, word: u64) -> Result<u64, Shortfall> {
+        let paid = word.max(self.level).wrapping_add(self.cost);
+        if paid <= self.ceiling { Ok(paid) } else { Err(Shortfall(paid - self.ceiling)) }
+    }
+
+    /// Pays from a shared bucket. A packet that loses every swap is refused, short of nothing.
+    #[inline(always)]
+    pub fn pay(&self, bucket: &Word) -> Result<u64, Shortfall> {
+        let mut seen = bucket.load();
+        for _ in 0..ATTEMPTS {
+            let paid = self.on(seen)?;
+            match bucket.swap(seen, paid) {
+                Ok(()) => return Ok(paid),
+                Err(newer) => seen = newer,
+            }
+        }
+        Err(Shortfall(0))
+    }
+}
+
+/// The upper half of a 128-bit product, which BPF has no instruction for.
+#[inline(always)]
+fn high_product(a: u64, b: u64) -> u64 {
+    const LOW: u64 = u32::MAX as u64;
+    let middle = (a >> 32) * (b & LOW) + (((a & LOW) * (b & LOW)) >> 32);
+    let carry = ((a & LOW) * (b >> 32) + (middle & LOW)) >> 32;
+    // Wrapping keeps the optimiser's overflow checks out; the sum always fits.
+    ((a >> 32) * (b >> 32)).wrapping_add(middle >> 32).wrapping_add(carry)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_high_product_equals_wide_multiplication() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut number = || match rng.u8(..4) {
+            0 => u64::MAX - rng.u64(..3),
+            _ => rng.u64(..) >> rng.u32(..64),
+        };
+        for _ in 0..100_000 {
+            let (a, b) = (number(), number());
+            assert_eq!(u128::from(high_product(a, b)), (u128::from(a) * u128::from(b)) >> 64);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The bytes of one frame, and the one place where they become headers.
+
+use network_types::{
+    eth::EthHdr,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+    vlan::VlanHdr,
+};
+
+/// An Ethernet frame, wherever it is kept.
+pub trait Frame {
+    /// Whether this was read from a capture. Its end may then be missing, and segmentation
+    /// offload may have left its length fields zero; neither makes it malformed.
+    const RECORDED: bool = false;
+
+    /// Exactly `length` bytes, if they are at hand.
+    fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]>;
+
+    /// The length on the wire. `expected` is what the headers claim, which can spare a frame in
+    /// several buffers from adding them up.
+    fn length(&self, expected: usize) -> usize;
+}
+
+impl Frame for [u8] {
+    #[inline(always)]
+    fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]> {
+        self.get(offset..offset + length)
+    }
+
+    #[inline(always)]
+    fn length(&self, _expected: usize) -> usize {
+        self.len()
+    }
+}
+
+/// Wire formats: made of integers alone, with no padding and an alignment of one.
+pub(crate) trait Header {}
+
+impl Header for EthHdr {}
+impl Header for VlanHdr {}
+impl Header for Ipv4Hdr {}
+impl Header for Ipv6Hdr {}
+impl Header for UdpHdr {}
+impl<const N: usize> Header for [u8; N] {}
+
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(crate) fn header<H: Header>(frame: &(impl Frame + ?Sized), offset: usize) -> Option<&H> {
+    const { assert!(align_of::<H>() == 1) };
+    let bytes = frame.bytes(offset, size_of::<H>()).filter(|bytes| bytes.len() == size_of::<H>())?;
+    // SAFETY: size and alignment are checked above, and any bytes are a valid `Header`.
+    Some(unsafe { &*bytes.as_ptr().cast() })
+}

@@ -1,0 +1,41 @@
+//! What the decision needs from wherever it runs.
+
+use core::ops::Deref;
+
+use crate::{
+    layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
+    trie::Node,
+    word::Word,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// Moves once a scheduler tick, and costs next to nothing.
+    Coarse,
+    Fine,
+}
+
+/// A loaded policy: enough to tell which rules a packet meets.
+pub trait Rules {
+    fn words(&self) -> usize;
+    fn depth(&self) -> usize;
+    fn uses(&self, field: Field) -> bool;
+    fn tables(&self) -> &Tables;
+    fn node(&self, index: u32) -> Option<impl Deref<Target = Node>>;
+}
+
+/// A loaded policy with its buckets and a clock.
+pub trait Host: Rules {
+    fn meters(&self) -> &Meters;
+    fn switches(&self) -> &Switches;
+
+    /// Monotonic nanoseconds.
+    fn now(&self, clock: Clock) -> u64;
+
+    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>>;
+
+    /// Adds an entry unless the key has one. It may evict any other, and it may fail.
+    fn insert(&self, table: Table, key: u64, entry: &Entry);
+
+    fn cell(&self, shelf: u32, index: u32) -> Option<&Word>;
+}

@@ -1,0 +1,283 @@
+//! What the maps hold. Pinned maps outlive the binary, so any change here needs a new [`VERSION`].
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    bucket::{Charge, Meter},
+    kind::Kind,
+    packet::{Address, Packet},
+};
+
+pub const VERSION: u32 = 1;
+
+pub const MAX_RULES: usize = 1024;
+/// Words in the widest set of rules.
+pub const MAX_WORDS: usize = MAX_RULES / 64;
+/// The most limits that one packet may match.
+pub const MAX_LIMITS: usize = 8;
+/// Places for rules' counters, and as many for their cells: the old policy's and the new one's, during a reload.
+pub const SLOTS: usize = 2 * MAX_RULES;
+/// Words in all the distinct sets of rules together.
+pub const ROW_WORDS: usize = 1 << 17;
+pub const MEMO_BITS: u32 = 9;
+
+/// What a policy uses. The loader fixes it, so that the verifier removes the code for the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Shape {
+    /// Words in a set of rules.
+    pub words: u32,
+    /// The most limits that a packet can match.
+    pub depth: u32,
+    /// The [`Field`]s that some rule asks about, as bits.
+    pub fields: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Field {
+    Port = 1,
+    SourcePort = 2,
+    Length = 4,
+    From = 8,
+    To = 16,
+}
+
+/// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
+pub type RuleSet = [u64; MAX_WORDS];
+
+/// The compiled policy. Each field's table gives the *row*, an offset in `rows`, of the rules
+/// that accept that value. Row zero is empty.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tables {
+    /// Tells this policy's memos from an earlier one's.
+    pub generation: u32,
+    pub _reserved: [u32; 15],
+    pub allows: RuleSet,
+    /// The allows and the denies.
+    pub filters: RuleSet,
+    /// By [`seat`].
+    pub rules: [Rule; MAX_RULES],
+    pub kinds: [u32; Kind::COUNT],
+    pub ports: [u32; 1 << 16],
+    pub source_ports: [u32; 1 << 16],
+    pub lengths: [u32; 1 << 16],
+    /// The spare words let any row be read at full width.
+    pub rows: [u64; ROW_WORDS + MAX_WORDS],
+}
+
+/// The roots in the array of trie nodes: IPv4 here, and IPv6 in the node after.
+pub const FROM_ROOT: u32 = 0;
+pub const TO_ROOT: u32 = 2;
+
+/// Where the rule with the lowest bit of `bits`, in this word of a set, sits in the tables.
+///
+/// BPF cannot count zeros. A de Bruijn product tells the 64 bits apart just as well, and the
+/// tables are stored in its order.
+#[inline(always)]
+pub fn seat(word: usize, bits: u64) -> usize {
+    let lowest = bits & bits.wrapping_neg();
+    word * 64 + (lowest.wrapping_mul(0x03f7_9d71_b4cb_0a89) >> 58) as usize
+}
+
+/// By [`seat`]. Kept apart from the tables because it changes while the program runs.
+pub type Meters = [Meter; MAX_RULES];
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rule {
+    /// The bits of a packet that pick its bucket, for IPv4 and for IPv6.
+    pub masks: [Who; 2],
+    /// Secret and odd. It keys the hash, and keeps this rule's buckets apart from all others'.
+    pub salt: u64,
+    /// Never reused.
+    pub id: u32,
+    /// Where its counters are.
+    pub slot: u32,
+    /// Where its cells are. A rule whose key changes keeps its slot and moves to another shelf.
+    pub shelf: u32,
+    /// One less than the number of cells, which is a power of two.
+    pub cell_mask: u32,
+    pub flags: u32,
+    pub _reserved: [u32; 5],
+}
+
+impl Rule {
+    /// Counts bytes, not packets.
+    pub const BYTES: u32 = 1;
+    /// Its burst is too small for the coarse clock.
+    pub const FINE_CLOCK: u32 = 2;
+    /// Its buckets live in [`Table::Sources`].
+    pub const BY_SOURCE: u32 = 4;
+    /// Its key reaches past the first half of the source address and the ports.
+    pub const WIDE: u32 = 8;
+    /// Its key is one port, which is its cell's index, so no two keys share a cell.
+    pub const OWN_CELLS: u32 = 16;
+
+    #[inline(always)]
+    pub fn is(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// Whose bucket: a packet's addresses and ports under a rule's masks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Who {
+    pub source: Address,
+    pub destination: Address,
+    /// As [`Packet::ends`].
+    pub ends: u64,
+}
+
+/// The two LRU hash maps. Sources are kept apart so that a flood of them evicts no port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    Sources,
+    Services,
+}
+
+/// A bucket in a [`Table`]. The fields that CPUs share are [`Word`](crate::word::Word)s in a
+/// live map, and plain numbers in a copy.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Bucket<W = u64> {
+    /// [`UNSET`] until it has been copied from the key's cell.
+    pub word: W,
+}
+
+pub const UNSET: u64 = 0;
+
+/// A [`Table`]'s value. The key is a hash, so this says whose the bucket is.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Entry {
+    pub word: u64,
+    pub who: Who,
+    pub rule: u32,
+    pub _reserved: u32,
+}
+
+/// What can be changed under a running program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Switches {
+    /// Reasons to drop nothing at all, as bits.
+    pub off: u64,
+    /// The time, for a program that a test loaded with a clock of its own.
+    pub scripted_now: u64,
+    /// The rules that count what they would drop, and drop nothing: shadow and disabled ones.
+    pub muted: RuleSet,
+    /// The disabled ones alone. Only user space reads this.
+    pub disabled: RuleSet,
+}
+
+impl Switches {
+    pub const SHADOW: u64 = 1;
+    pub const DISABLED: u64 = 2;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Count {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Count {
+    #[inline(always)]
+    pub fn add(&mut self, length: u32) {
+        self.packets = self.packets.wrapping_add(1);
+        self.bytes = self.bytes.wrapping_add(u64::from(length));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    pub passed: Count,
+    pub dropped: Count,
+    /// Passed, though a rule refused it.
+    pub would_drop: Count,
+    pub malformed: Count,
+    /// Refused by one limit after another had been paid.
+    pub raced: Count,
+    pub _reserved: [Count; 3],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct RuleCounts {
+    pub matched: Count,
+    pub dropped: Count,
+    pub would_drop: Count,
+    pub _reserved: Count,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub totals: Totals,
+    /// By slot.
+    pub rules: [RuleCounts; SLOTS],
+}
+
+/// A bucket known to be dry, so that a flood against it needs no lookup.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Memo {
+    pub key: u64,
+    pub until: u64,
+    pub generation: u32,
+    /// A shorter frame may still fit.
+    pub length: u32,
+    pub _reserved: u64,
+}
+
+/// One matched limit, on its way to being paid.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Claim {
+    pub seat: u64,
+    pub key: u64,
+    pub now: u64,
+    pub charge: Charge,
+    pub _reserved: [u64; 2],
+}
+
+/// Limits that a packet pays all together or not at all, from narrow to wide.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Claims {
+    pub count: u64,
+    pub claims: [Claim; MAX_LIMITS],
+}
+
+/// What a CPU keeps from packet to packet, besides its counters.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Memory {
+    /// The bucket that rations new entries, in nanoseconds.
+    pub inserts: u64,
+    pub _reserved: [u64; 5],
+    pub memos: [Memo; 1 << MEMO_BITS],
+}
+
+/// All that one CPU has to itself.
+///
+/// The packet and its claims are here and not on the stack because the verifier does not track
+/// map memory: every path through the parser then looks alike, and the rest is verified once.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Cpu {
+    pub packet: Packet,
+    /// The enforced limits, then the muted ones.
+    pub claims: [Claims; 2],
+    pub _reserved: [u64; 2],
+    pub memory: Memory,
+    pub counters: Counters,
+}
+
+// Neighbours in an array of these must not share a cache line.
+const _: () = assert!(size_of::<Cpu>().is_multiple_of(64));

@@ -1,0 +1,303 @@
+//! The parser: from a frame to the facts that rules ask about.
+
+use bytemuck::{Pod, Zeroable};
+use network_types::{
+    eth::EthHdr,
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+    vlan::VlanHdr,
+};
+
+use crate::{
+    frame::{Frame, Header, header},
+    kind::{self, Kind, Transport},
+};
+
+pub const MAX_VLAN_TAGS: usize = 2;
+pub const MAX_EXTENSIONS: usize = 8;
+/// The transport header must start within this many bytes of the frame's start.
+pub const MAX_DEPTH: usize = 1024;
+/// The UDP payload that rules may look at. A first fragment cannot leave it for the next.
+pub const PAYLOAD_SEEN: usize = 16;
+/// The parser reads no byte past this.
+pub const MAX_READ: usize = MAX_DEPTH + UdpHdr::LEN + PAYLOAD_SEEN;
+
+const IPV4: u16 = 0x0800_u16.to_be();
+const IPV6: u16 = 0x86dd_u16.to_be();
+const VLAN_TAGS: [u16; 3] = [0x8100_u16.to_be(), 0x88a8_u16.to_be(), 0x9100_u16.to_be()];
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+
+const TCP_HEADER: usize = 20;
+const QUIC_V2: u32 = 0x6b33_43cf;
+
+/// An address as two numbers, high half first. IPv4 fills the top 32 bits.
+pub type Address = [u64; 2];
+
+/// An IP packet, with no pointer back into the frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Packet {
+    pub source: Address,
+    pub destination: Address,
+    /// The destination port, the source port above it, and above both a one for IPv6.
+    pub ends: u64,
+    pub kind: Kind,
+    /// Frame bytes, from the Ethernet header on.
+    pub length: u32,
+}
+
+impl Packet {
+    pub const PORT: u64 = 0xffff;
+    pub const SOURCE_PORT: u64 = 0xffff << 16;
+    pub const IPV6: u64 = 1 << 32;
+
+    #[inline(always)]
+    pub fn port(&self) -> u16 {
+        self.ends as u16
+    }
+
+    #[inline(always)]
+    pub fn source_port(&self) -> u16 {
+        (self.ends >> 16) as u16
+    }
+
+    /// Zero for IPv4 and one for IPv6.
+    #[inline(always)]
+    pub fn family(&self) -> usize {
+        (self.ends >> 32) as usize & 1
+    }
+}
+
+/// Why a frame never meets the rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unjudged {
+    /// It is not IP, or it is neighbour discovery: the link needs it.
+    Exempt,
+    Malformed,
+}
+
+/// The headers not yet read: they start at `offset`, and the IP packet stops at `end`.
+struct Rest {
+    protocol: u8,
+    offset: usize,
+    end: usize,
+    flags: u32,
+}
+
+/// Fills in `packet`, which holds nothing of use after an error.
+#[inline(always)]
+pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Unjudged> {
+    let mut ether_type = outer::<EthHdr, F>(frame, 0)?.ether_type;
+    let mut offset = EthHdr::LEN;
+    for tags in 0..=MAX_VLAN_TAGS {
+        match ether_type {
+            IPV4 | IPV6 => break,
+            other if VLAN_TAGS.iter().all(|&tag| tag != other) => return Err(Unjudged::Exempt),
+            _ if tags == MAX_VLAN_TAGS => return Err(Unjudged::Malformed),
+            _ => ether_type = outer::<VlanHdr, F>(frame, offset)?.ether_type,
+        }
+        offset += VlanHdr::LEN;
+    }
+    if ether_type == IPV4 { ipv4(frame, offset, packet) } else { ipv6(frame, offset, packet) }
+}
+
+/// A header that comes before the addresses are known. A capture that cut it off leaves nothing
+/// to judge.
+#[inline(always)]
+fn outer<H: Header, F: Frame + ?Sized>(frame: &F, offset: usize) -> Result<&H, Unjudged> {
+    let end = offset + size_of::<H>();
+    header(frame, offset).ok_or_else(|| match F::RECORDED && end <= frame.length(end) {
+        true => Unjudged::Exempt,
+        false => Unjudged::Malformed,
+    })
+}
+
+#[inline(always)]
+fn require(sound: bool) -> Result<(), Unjudged> {
+    if sound { Ok(()) } else { Err(Unjudged::Malformed) }
+}
+
+/// Where the IP packet stops, given a length field that counts from `start`.
+#[inline(always)]
+fn measure<F: Frame + ?Sized>(frame: &F, start: usize, field: [u8; 2], packet: &mut Packet) -> Result<usize, Unjudged> {
+    let end = start + usize::from(u16::from_be_bytes(field));
+    let length = frame.length(end);
+    packet.length = length as u32;
+    require(end <= length)?;
+    Ok(if F::RECORDED && end == start { length } else { end })
+}
+
+#[inline(always)]
+fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
+    const MORE_FRAGMENTS: u16 = 0x2000;
+    const POSITION: u16 = 0x1fff;
+
+    let ip = outer::<Ipv4Hdr, F>(frame, offset)?;
+    require((0x45..=0x4f).contains(&ip.vihl))?;
+    packet.source = [u64::from(u32::from_be_bytes(ip.src_addr)) << 32, 0];
+    packet.destination = [u64::from(u32::from_be_bytes(ip.dst_addr)) << 32, 0];
+    packet.ends = 0;
+    let mut rest = Rest {
+        protocol: ip.proto,
+        offset: offset + usize::from(ip.vihl & 0xf) * 4,
+        end: measure(frame, offset, ip.tot_len, packet)?,
+        flags: 0,
+    };
+
+    let fragment = u16::from_be_bytes(ip.frags);
+    if fragment & (MORE_FRAGMENTS | POSITION) != 0 {
+        rest.flags = Kind::FRAGMENT;
+        if fragment & POSITION != 0 {
+            return later_fragment(&rest, fragment & POSITION, packet);
+        }
+    }
+    if rest.protocol == kind::AH {
+        require(rest.offset + 8 <= rest.end)?;
+        let Some(&[next, words]) = header::<[u8; 2]>(frame, rest.offset) else { return cut::<F>(&rest, packet) };
+        rest.skip_authentication(next, words);
+        require(rest.protocol != kind::AH && rest.offset <= MAX_DEPTH)?;
+    }
+    transport(frame, &rest, packet)
+}
+
+#[inline(always)]
+fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
+    let ip = outer::<Ipv6Hdr, F>(frame, offset)?;
+    require(ip.vcf[0] >> 4 == 6)?;
+    packet.source = halves(&ip.src_addr);
+    packet.destination = halves(&ip.dst_addr);
+    packet.ends = Packet::IPV6;
+    let offset = offset + Ipv6Hdr::LEN;
+    let end = measure(frame, offset, ip.payload_len, packet)?;
+    let mut rest = Rest { protocol: ip.next_hdr, offset, end, flags: 0 };
+
+    for seen in 0..=MAX_EXTENSIONS {
+        if !matches!(rest.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | kind::AH | DESTINATION_OPTIONS) {
+            break;
+        }
+        require(seen < MAX_EXTENSIONS && rest.offset + 8 <= rest.end)?;
+        let Some(&[next, size, high, low]) = header::<[u8; 4]>(frame, rest.offset) else { return cut::<F>(&rest, packet) };
+        match rest.protocol {
+            kind::AH => rest.skip_authentication(next, size),
+            FRAGMENT => {
+                rest.skip(next, 8);
+                let (position, more) = (u16::from_be_bytes([high, low]) >> 3, low & 1 != 0);
+                if position != 0 || more {
+                    rest.flags |= Kind::FRAGMENT;
+                }
+                if position != 0 {
+                    return later_fragment(&rest, position, packet);
+                }
+            }
+            _ => rest.skip(next, (usize::from(size) + 1) * 8),
+        }
+        require(rest.offset <= MAX_DEPTH)?;
+    }
+    transport(frame, &rest, packet)?;
+
+    // A router lowers the hop limit, so 255 proves that the sender is on this link.
+    let first = Kind::new(Transport::Icmpv6 { message: 133 }, 0).0;
+    let discovery = ip.hop_limit == 255 && (first..first + 5).contains(&packet.kind.0);
+    if discovery { Err(Unjudged::Exempt) } else { Ok(()) }
+}
+
+impl Rest {
+    #[inline(always)]
+    fn skip(&mut self, next: u8, length: usize) {
+        self.protocol = next;
+        self.offset += length;
+    }
+
+    #[inline(always)]
+    fn skip_authentication(&mut self, next: u8, words: u8) {
+        self.skip(next, (usize::from(words) + 2) * 4);
+        self.flags |= Kind::AUTHENTICATED;
+    }
+}
+
+#[inline(always)]
+fn halves(address: &[u8; 16]) -> Address {
+    let halves: &[[u8; 8]; 2] = bytemuck::must_cast_ref(address);
+    [u64::from_be_bytes(halves[0]), u64::from_be_bytes(halves[1])]
+}
+
+#[inline(always)]
+fn later_fragment(rest: &Rest, position: u16, packet: &mut Packet) -> Result<(), Unjudged> {
+    // Eight bytes in, a fragment would overwrite the TCP flags that were judged (RFC 1858).
+    require(rest.offset <= rest.end && (rest.protocol != kind::TCP || position > 1))?;
+    packet.kind = Kind::new(Transport::Opaque(rest.protocol), rest.flags);
+    Ok(())
+}
+
+/// A header lies inside the packet but is not at hand: judge a capture on what it shows.
+#[inline(always)]
+fn cut<F: Frame + ?Sized>(rest: &Rest, packet: &mut Packet) -> Result<(), Unjudged> {
+    packet.kind = Kind::new(Transport::Opaque(rest.protocol), rest.flags);
+    require(F::RECORDED)
+}
+
+#[inline(always)]
+fn transport<F: Frame + ?Sized>(frame: &F, rest: &Rest, packet: &mut Packet) -> Result<(), Unjudged> {
+    let &Rest { protocol, offset, end, flags } = rest;
+    let room = end.checked_sub(offset).ok_or(Unjudged::Malformed)?;
+    let whole = flags & Kind::FRAGMENT == 0;
+    let mut found = |transport, ports: [u8; 4]| {
+        packet.ends |= u64::from(u32::from_be_bytes(ports));
+        packet.kind = Kind::new(transport, flags);
+        Ok(())
+    };
+
+    if protocol == kind::TCP {
+        require(room >= TCP_HEADER)?;
+        if let Some(tcp) = header::<[u8; 14]>(frame, offset) {
+            let size = usize::from(tcp[12] >> 4) * 4;
+            require(size >= TCP_HEADER && (size <= room || !whole))?;
+            return found(Transport::Tcp { flags: tcp[13] }, [tcp[0], tcp[1], tcp[2], tcp[3]]);
+        }
+        require(F::RECORDED)?;
+    } else if protocol == kind::UDP {
+        require(room >= if whole { UdpHdr::LEN } else { UdpHdr::LEN + PAYLOAD_SEEN })?;
+        if let Some(udp) = header::<UdpHdr>(frame, offset) {
+            let size = match usize::from(u16::from_be_bytes(udp.len)) {
+                0 if F::RECORDED => room,
+                size => size,
+            };
+            require(size >= UdpHdr::LEN && (size <= room || !whole))?;
+            let transport = match size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)? {
+                true => Transport::QuicInitial,
+                false => Transport::Ports(kind::UDP),
+            };
+            return found(transport, [udp.src[0], udp.src[1], udp.dst[0], udp.dst[1]]);
+        }
+        require(F::RECORDED)?;
+    } else if protocol != kind::ICMP && protocol != kind::ICMPV6 && !kind::has_ports(protocol) {
+        return found(Transport::Opaque(protocol), [0; 4]);
+    }
+
+    require(room >= 4)?;
+    match (protocol, header::<[u8; 4]>(frame, offset)) {
+        (_, None) => cut::<F>(rest, packet),
+        (kind::ICMP, Some(&[message, ..])) => found(Transport::Icmp { message }, [0; 4]),
+        (kind::ICMPV6, Some(&[message, ..])) => found(Transport::Icmpv6 { message }, [0; 4]),
+        (_, Some(&ports)) => found(Transport::Ports(protocol), ports),
+    }
+}
+
+#[inline(always)]
+fn is_quic_initial<F: Frame + ?Sized>(frame: &F, offset: usize) -> Result<bool, Unjudged> {
+    const LONG_HEADER: u8 = 0x80;
+    let Some(&[first, a, b, c, d]) = header::<[u8; 5]>(frame, offset) else {
+        return require(F::RECORDED).map(|()| false);
+    };
+    Ok(first & LONG_HEADER != 0
+        && match u32::from_be_bytes([a, b, c, d]) {
+            // Version zero is version negotiation, and version two renumbered the packet types.
+            0 => false,
+            QUIC_V2 => first & 0x30 == 0x10,
+            _ => first & 0x30 == 0,
+        })
+}

@@ -1,0 +1,80 @@
+//! One 64-bit word of map memory that all CPUs share.
+
+use core::sync::atomic::AtomicU64;
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::Ordering;
+
+/// Swaps tried before giving up. Eight CPUs on one word need more than eight, and fewer than this.
+pub const ATTEMPTS: u32 = 64;
+
+#[derive(Debug, Default)]
+#[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
+#[repr(transparent)]
+pub struct Word(AtomicU64);
+
+impl Word {
+    #[inline(always)]
+    pub const fn new(value: u64) -> Self {
+        Self(AtomicU64::new(value))
+    }
+
+    /// Raises the word to at least `floor`.
+    #[inline(always)]
+    pub fn raise(&self, floor: u64) {
+        let mut seen = self.load();
+        for _ in 0..ATTEMPTS {
+            if seen >= floor {
+                return;
+            }
+            match self.swap(seen, floor) {
+                Ok(()) => return,
+                Err(newer) => seen = newer,
+            }
+        }
+    }
+}
+
+#[cfg(not(target_arch = "bpf"))]
+impl Word {
+    #[inline(always)]
+    pub fn load(&self) -> u64 {
+        self.0.load(Ordering::SeqCst)
+    }
+
+    #[inline(always)]
+    pub fn store(&self, value: u64) {
+        self.0.store(value, Ordering::Release);
+    }
+
+    /// Replaces `old` with `new`, or returns what stands there instead.
+    #[inline(always)]
+    pub fn swap(&self, old: u64, new: u64) -> Result<(), u64> {
+        self.0.compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst).map(drop)
+    }
+}
+
+// BPF has compare-and-swap from v3 on, but Rust's target description does not offer it, and
+// ordered loads and stores need a newer kernel than we ask for.
+#[cfg(target_arch = "bpf")]
+#[allow(unsafe_code)]
+impl Word {
+    #[inline(always)]
+    pub fn load(&self) -> u64 {
+        // SAFETY: the pointer comes from a reference, and BPF loads an aligned word whole.
+        unsafe { self.0.as_ptr().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn store(&self, value: u64) {
+        // SAFETY: the pointer comes from a cell, and BPF stores an aligned word whole.
+        unsafe { self.0.as_ptr().write_volatile(value) }
+    }
+
+    #[inline(always)]
+    pub fn swap(&self, old: u64, new: u64) -> Result<(), u64> {
+        use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
+        // SAFETY: the pointer comes from an atomic, so it is valid and aligned.
+        let (seen, _) = unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new) };
+        if seen == old { Ok(()) } else { Err(seen) }
+    }
+}

@@ -1,0 +1,139 @@
+//! The maps, and the only code that turns their pointers into references.
+//!
+//! The loader sets the sizes that are given here as one.
+#![allow(unsafe_code)]
+
+use core::cell::UnsafeCell;
+
+use aya_ebpf::{
+    Global,
+    bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_NOEXIST},
+    btf_maps::{Array, ArrayOfMaps, LruHashMap, PerCpuArray},
+    helpers::generated::bpf_get_smp_processor_id,
+    macros::btf_map,
+};
+use bytemuck::Zeroable;
+use limiter_common::{
+    layout::{Bucket, Cpu, Entry, Meters, SLOTS, Switches, Table, Tables},
+    packet::MAX_READ,
+    trie::Node,
+    word::Word,
+};
+
+// State, which outlives this program.
+
+#[btf_map]
+static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
+#[btf_map]
+static SERVICES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
+#[btf_map]
+static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> = ArrayOfMaps::new();
+/// A plain array, since a per-CPU map's values stop at 32 KiB.
+#[btf_map]
+static CPUS: Array<Cpu, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+
+// The policy, which is loaded with this program.
+
+#[btf_map]
+static NODES: Array<Node, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.tables")]
+pub static TABLES: Section<Tables> = Section::zeroed();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.meters")]
+pub static METERS: Section<Meters> = Section::zeroed();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.switches")]
+pub static SWITCHES: Section<Switches> = Section::zeroed();
+
+#[unsafe(no_mangle)]
+pub static WORDS: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
+pub static DEPTH: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
+pub static FIELDS: Global<u32> = Global::new(0);
+
+/// Not zero where the time comes from [`SWITCHES`], as tests ask.
+#[unsafe(no_mangle)]
+pub static SCRIPTED: Global<u32> = Global::new(0);
+
+#[btf_map]
+static HEADS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
+
+/// A value in an ELF section of its own. It becomes a map that user space writes and that the
+/// program reads with no lookup.
+#[repr(transparent)]
+pub struct Section<T>(UnsafeCell<T>);
+
+// SAFETY: the program only reads a section.
+unsafe impl<T> Sync for Section<T> {}
+
+impl<T: Zeroable> Section<T> {
+    const fn zeroed() -> Self {
+        Self(UnsafeCell::new(bytemuck::zeroed()))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> &T {
+        // SAFETY: the map lives as long as the program. User space changes whole words, any
+        // value of which is valid.
+        unsafe { &*self.0.get() }
+    }
+}
+
+/// Call once per packet.
+#[inline(always)]
+pub fn this_cpu() -> Option<&'static mut Cpu> {
+    // SAFETY: XDP programs neither migrate nor nest, so this run alone uses this CPU's element.
+    unsafe { CPUS.get_ptr_mut(bpf_get_smp_processor_id())?.as_mut() }
+}
+
+/// Call once per packet.
+#[inline(always)]
+pub fn head_buffer() -> Option<&'static mut [u8; MAX_READ]> {
+    // SAFETY: as in `this_cpu`.
+    unsafe { HEADS.get_ptr_mut(0)?.as_mut() }
+}
+
+#[inline(always)]
+pub fn node(index: u32) -> Option<&'static Node> {
+    NODES.get(index)
+}
+
+#[inline(always)]
+pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket<Word>> {
+    // One call per map, because the kernel inlines a lookup only where it knows the map.
+    let entry = match table {
+        Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key)),
+        Table::Services => apart::<1, _>(SERVICES.get_ptr_mut(key)),
+    };
+    // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory
+    // is allocated up front, so it stays valid even if the entry is evicted meanwhile.
+    unsafe { entry?.cast::<Bucket<Word>>().as_ref() }
+}
+
+/// Keeps the optimiser from merging the calls in two arms of a `match`.
+#[inline(always)]
+pub fn apart<const ARM: u8, T>(value: T) -> T {
+    // SAFETY: the template is a comment.
+    unsafe { core::arch::asm!("/* {0} */", const ARM, options(nomem, nostack)) };
+    value
+}
+
+#[inline(always)]
+pub fn insert(table: Table, key: u64, entry: &Entry) {
+    let map = match table {
+        Table::Sources => &SOURCES,
+        Table::Services => &SERVICES,
+    };
+    // After a failure the key goes on using its cell.
+    let _ = map.insert(key, entry, BPF_NOEXIST.into());
+}
+
+#[inline(always)]
+pub fn cell(shelf: u32, index: u32) -> Option<&'static Word> {
+    // SAFETY: a `Word` is an atomic `u64`, and the kernel frees an inner map only after every
+    // program that could have found it has returned.
+    unsafe { CELLS.get_value_ptr_mut(shelf, &index)?.cast::<Word>().as_ref() }
+}

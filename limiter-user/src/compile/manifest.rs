@@ -1,0 +1,263 @@
+//! Ties a policy's rules to counters and buckets, and carries those ties across a reload.
+
+use std::collections::BTreeSet;
+
+use limiter_common::{
+    bucket::Meter,
+    layout::{self, Meters, SLOTS, Switches, Who},
+    packet::Packet,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Cap, Compiled, meter, rows::Set, seat_of, trie::halves};
+use crate::policy::{Effect, Limit, Mode, Per, Rate, RuleName, Unit};
+
+/// The rules that get cells at full size. More than this many share the same memory.
+const FULL_SHELVES: u32 = 16;
+
+/// How many source and prefix buckets have entries of their own. A power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableSize(u32);
+
+impl Default for TableSize {
+    fn default() -> Self {
+        Self(1 << 18)
+    }
+}
+
+impl TableSize {
+    pub const RANGE: std::ops::RangeInclusive<u32> = 1024..=1 << 24;
+
+    /// Rounds up to a power of two.
+    pub fn new(keys: u32) -> Option<Self> {
+        Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
+    }
+
+    pub fn entries(self, table: layout::Table) -> u32 {
+        match table {
+            layout::Table::Sources => self.0,
+            layout::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
+        }
+    }
+}
+
+/// One loaded version of the policy. It is pinned beside its program.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub generation: u32,
+    pub table_size: TableSize,
+    /// The highest id given out so far.
+    pub last_id: u32,
+    /// In the policy's order.
+    pub rules: Vec<Placed>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Allow,
+    Deny,
+    Limit,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placed {
+    pub name: RuleName,
+    pub role: Role,
+    pub mode: Mode,
+    pub bit: usize,
+    pub slot: u32,
+    pub buckets: Option<Buckets>,
+}
+
+/// A limit's buckets. They last as long as the rule keeps its name, its key and its unit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Buckets {
+    pub id: u32,
+    pub salt: u64,
+    pub shelf: u32,
+    pub cells: u32,
+    pub token: u64,
+    pub per: Per,
+    pub rate: Rate,
+    pub burst: u64,
+}
+
+impl Manifest {
+    /// Places a policy after `live`. `loaded` are all the versions whose programs may still run,
+    /// and nothing of theirs is given away. Start-up is a reload from nothing.
+    pub fn plan(
+        compiled: &Compiled,
+        live: Option<&Self>,
+        loaded: &[&Self],
+        table_size: TableSize,
+        mut secret: impl FnMut() -> u64,
+    ) -> Option<Self> {
+        let held = || loaded.iter().flat_map(|manifest| &manifest.rules);
+        let mut slots = free(held().map(|rule| rule.slot));
+        let mut shelves = free(held().filter_map(|rule| Some(rule.buckets?.shelf)));
+        let mut last_id = loaded.iter().map(|manifest| manifest.last_id).max().unwrap_or(0);
+        let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
+        let sharing = compiled.policy.rules.iter().filter(|rule| hashed(&rule.effect)).count() as u32;
+        let hashed_cells = 4 * table_size.0 / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
+
+        let mut rules = Vec::new();
+        for (rule, &bit) in compiled.policy.rules.iter().zip(&compiled.bits) {
+            let before = live.and_then(|live| live.rule(rule.name.as_str()));
+            let (role, mode, limit) = match &rule.effect {
+                Effect::Allow => (Role::Allow, Mode::Enforce, None),
+                Effect::Deny(mode) => (Role::Deny, *mode, None),
+                Effect::Limit(limit) => (Role::Limit, limit.mode, Some(limit)),
+            };
+            let buckets = match (limit, before.and_then(|before| before.buckets)) {
+                (None, _) => None,
+                (Some(limit), Some(kept)) if kept.can_serve(limit) => Some(Buckets { rate: limit.rate, burst: limit.burst, ..kept }),
+                (Some(&Limit { per, rate, burst, .. }), _) => {
+                    last_id += 1;
+                    let (shelf, cells) = (shelves.next()?, own_cells(per).unwrap_or(hashed_cells));
+                    Some(Buckets { id: last_id, salt: secret() | 1, shelf, cells, token: meter::token(rate), per, rate, burst })
+                }
+            };
+            let slot = before.map(|before| before.slot).or_else(|| slots.next())?;
+            rules.push(Placed { name: rule.name.clone(), role, mode, bit, slot, buckets });
+        }
+        let generation = loaded.iter().map(|manifest| manifest.generation).max().unwrap_or(0) + 1;
+        Some(Self { generation, table_size, last_id, rules })
+    }
+
+    /// A first load, with salts that are the same every time.
+    pub fn seeded(compiled: &Compiled, table_size: TableSize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(0);
+        Self::plan(compiled, None, &[], table_size, || rng.u64(..)).expect("one policy fits in the slots")
+    }
+
+    pub fn rule(&self, name: &str) -> Option<&Placed> {
+        self.rules.iter().find(|rule| rule.name.as_str() == name)
+    }
+
+    pub fn limits(&self) -> impl Iterator<Item = (&Placed, &Buckets)> {
+        self.rules.iter().filter_map(|rule| Some((rule, rule.buckets.as_ref()?)))
+    }
+
+    pub fn limit(&self, id: u32) -> Option<(&Placed, &Buckets)> {
+        self.limits().find(|(_, buckets)| buckets.id == id)
+    }
+
+    /// Each limit's meter, its line going on from where the earlier one stands `now`.
+    pub fn meters(&self, earlier: Option<(&Self, &Meters)>, now: u64) -> Box<Meters> {
+        let mut meters = bytemuck::zeroed_box::<Meters>();
+        for (rule, buckets) in self.limits() {
+            let (origin, base) = match earlier.and_then(|(manifest, meters)| manifest.meter_of(buckets.id, meters)) {
+                Some((rate, old)) if rate == buckets.rate => (old.origin, old.base),
+                Some((_, old)) => (now.max(old.origin), old.level(now)),
+                None => (now, 0),
+            };
+            meters[rule.seat()] = meter::meter(buckets.rate, buckets.burst, buckets.token, origin, base);
+        }
+        meters
+    }
+
+    /// Lifts each line to where the earlier one stands, once the earlier program has stopped. A
+    /// faster line ran ahead during the swap, and the buckets that it touched would owe the gap.
+    pub fn catch_up(&self, meters: &mut Meters, earlier: (&Self, &Meters), now: u64) {
+        for (rule, buckets) in self.limits() {
+            if let Some((_, old)) = earlier.0.meter_of(buckets.id, earlier.1) {
+                let meter = &mut meters[rule.seat()];
+                meter.base += old.level(now).saturating_sub(meter.level(now));
+            }
+        }
+    }
+
+    fn meter_of(&self, id: u32, meters: &Meters) -> Option<(Rate, Meter)> {
+        self.limit(id).map(|(rule, buckets)| (buckets.rate, meters[rule.seat()]))
+    }
+
+    /// The limits whose bursts are smaller than they were in any of `earlier`.
+    pub fn caps(&self, meters: &Meters, earlier: &[&Self], now: u64) -> Vec<(Buckets, Cap)> {
+        let shrank = |new: &Buckets| earlier.iter().filter_map(|old| old.limit(new.id)).any(|(_, old)| old.burst > new.burst);
+        let shrunk = self.limits().filter(|(_, buckets)| shrank(buckets));
+        shrunk.map(|(rule, buckets)| (*buckets, Cap::new(meters[rule.seat()], now))).collect()
+    }
+
+    /// `switches` with the muted rules set: those in shadow, and those that are `disabled`.
+    pub fn mute(&self, switches: Switches, disabled: impl Fn(&Placed) -> bool) -> Switches {
+        let those = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
+            self.rules.iter().filter(|rule| rule.role != Role::Allow && wanted(rule)).map(|rule| rule.bit).collect()
+        };
+        let disabled = those(&disabled);
+        Switches { muted: (disabled | those(&|rule| rule.mode == Mode::Shadow)).0, disabled: disabled.0, ..switches }
+    }
+}
+
+fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
+    let taken: BTreeSet<_> = taken.collect();
+    (0..SLOTS as u32).filter(move |place| !taken.contains(place))
+}
+
+/// The number of keys, where they are few enough for each to have a cell to itself.
+fn own_cells(per: Per) -> Option<u32> {
+    match per {
+        Per { source: Some(_), .. } | Per { destination: true, .. } | Per { port: true, source_port: true, .. } => None,
+        Per { port: false, source_port: false, .. } => Some(1),
+        _ => Some(1 << 16),
+    }
+}
+
+impl Buckets {
+    fn can_serve(&self, limit: &Limit) -> bool {
+        self.per == limit.per && self.rate.unit == limit.rate.unit && meter::fits(limit.rate, self.token)
+    }
+
+    pub fn shares_cells(&self) -> bool {
+        own_cells(self.per).is_none()
+    }
+
+    pub fn uses_fine_clock(&self) -> bool {
+        meter::needs_fine_clock(self.rate, self.burst)
+    }
+
+    fn mask(&self, source_length: Option<u8>) -> Who {
+        let Per { source, destination, port, source_port } = self.per;
+        let when = |wanted: bool, bits: u64| if wanted { bits } else { 0 };
+        Who {
+            source: halves(!u128::MAX.unbounded_shr(source_length.unwrap_or(0).into())),
+            destination: [when(destination, u64::MAX); 2],
+            ends: when(port, Packet::PORT)
+                | when(source_port, Packet::SOURCE_PORT)
+                | when(source.is_some() || destination, Packet::IPV6),
+        }
+    }
+}
+
+impl Placed {
+    pub fn seat(&self) -> usize {
+        seat_of(self.bit)
+    }
+
+    pub fn is_disabled(&self, switches: &Switches) -> bool {
+        Set(switches.disabled).has(self.bit)
+    }
+
+    /// The rule as the decision reads it.
+    pub fn entry(&self) -> layout::Rule {
+        let Some(buckets) = &self.buckets else { return layout::Rule { slot: self.slot, ..Default::default() } };
+        let source = buckets.per.source;
+        let flags = [
+            (layout::Rule::BYTES, buckets.rate.unit == Unit::Bytes),
+            (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
+            (layout::Rule::BY_SOURCE, source.is_some()),
+            (layout::Rule::WIDE, buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64)),
+            (layout::Rule::OWN_CELLS, !buckets.shares_cells()),
+        ];
+        layout::Rule {
+            masks: [buckets.mask(source.map(|lengths| lengths.v4)), buckets.mask(source.map(|lengths| lengths.v6))],
+            salt: buckets.salt,
+            id: buckets.id,
+            slot: self.slot,
+            shelf: buckets.shelf,
+            cell_mask: buckets.cells - 1,
+            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum(),
+            ..Default::default()
+        }
+    }
+}

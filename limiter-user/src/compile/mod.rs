@@ -1,0 +1,128 @@
+//! Turns a policy into the tables that the decision reads. Nothing here does I/O.
+
+mod advice;
+mod fields;
+mod manifest;
+mod meter;
+mod rows;
+mod space;
+pub mod trie;
+
+use std::cmp::Reverse;
+
+pub use advice::{Warning, advise};
+use limiter_common::{
+    layout::{MAX_LIMITS, MAX_RULES, Shape, Tables, seat},
+    trie::Node,
+};
+pub use manifest::{Buckets, Manifest, Placed, Role, TableSize};
+pub use meter::{Cap, newcomer_capacity};
+use rows::{Rows, Set};
+use space::Space;
+
+use crate::policy::{Effect, Per, Policy, Rule};
+
+/// A policy that is well written and still cannot be loaded.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Overreach {
+    pub line: usize,
+    pub message: String,
+    pub remedy: String,
+}
+
+impl std::fmt::Display for Overreach {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "line {}: {}; {}", self.line, self.message, self.remedy)
+    }
+}
+
+impl std::error::Error for Overreach {}
+
+/// A policy with its classifier. A [`Manifest`] adds what ties it to the state in the maps.
+pub struct Compiled {
+    pub policy: Policy,
+    pub shape: Shape,
+    pub nodes: Vec<Node>,
+    tables: Box<Tables>,
+    /// Each rule's bit, in the policy's order.
+    bits: Vec<usize>,
+    space: Space,
+}
+
+impl Compiled {
+    pub fn new(policy: Policy) -> Result<Self, Overreach> {
+        let blame_last = |message: String, remedy: &str| Overreach {
+            line: policy.rules.last().map_or(1, |rule| rule.line),
+            message,
+            remedy: remedy.into(),
+        };
+        if policy.rules.len() > MAX_RULES {
+            return Err(blame_last(format!("more than {MAX_RULES} rules"), "join rules by listing their ports"));
+        }
+        let mut order: Vec<_> = (0..policy.rules.len()).collect();
+        order.sort_by_key(|&index| rank(&policy.rules[index]));
+        let mut bits = vec![0; order.len()];
+        for (bit, &index) in order.iter().enumerate() {
+            bits[index] = bit;
+        }
+        let rules: Vec<&Rule> = order.iter().map(|&index| &policy.rules[index]).collect();
+        let those = |wanted: fn(&Effect) -> bool| Set::of(&rules, |rule| wanted(&rule.effect));
+        let limits = those(|effect| matches!(effect, Effect::Limit(_)));
+
+        let words = rules.len().div_ceil(64);
+        let mut tables = bytemuck::zeroed_box::<Tables>();
+        tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
+        tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
+        let fields = fields::fill(&rules, &mut tables, Rows::new(words))
+            .map_err(|full| blame_last(full.to_string(), "use fewer rules with lists that overlap, or shorter lists"))?;
+
+        match fields.space.crowd(limits, MAX_LIMITS) {
+            Ok(None) => {}
+            Ok(Some(crowd)) => return Err(crowded(crowd.iter().map(|bit| rules[bit]).collect())),
+            Err(space::TooIntricate) => {
+                let message = format!("the limits overlap in too many ways to prove that no packet meets more than {MAX_LIMITS}");
+                return Err(blame_last(message, "give more of them ports or protocols of their own"));
+            }
+        }
+        let shape = Shape { words: words as u32, depth: limits.len().min(MAX_LIMITS) as u32, fields: fields.used };
+        Ok(Self { policy, shape, nodes: fields.nodes, tables, bits, space: fields.space })
+    }
+
+    /// The tables to load, with each rule bound to its counters and buckets.
+    pub fn tables(&self, manifest: &Manifest) -> Box<Tables> {
+        let mut tables = bytemuck::zeroed_box::<Tables>();
+        bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
+        tables.generation = manifest.generation;
+        for rule in &manifest.rules {
+            tables.rules[rule.seat()] = rule.entry();
+        }
+        tables
+    }
+}
+
+fn seat_of(bit: usize) -> usize {
+    seat(bit / 64, 1 << (bit % 64))
+}
+
+/// Allows, denies, then limits from the narrowest to the widest.
+fn rank(rule: &Rule) -> impl Ord + use<> {
+    let detail = |per: Per| {
+        let parts = [per.destination, per.port, per.source_port].into_iter().filter(|&part| part).count();
+        (per.source.map(|lengths| (lengths.v4, lengths.v6)), parts)
+    };
+    match &rule.effect {
+        Effect::Allow => (0, None),
+        Effect::Deny(_) => (1, None),
+        Effect::Limit(limit) => (2, Some(Reverse(detail(limit.per)))),
+    }
+}
+
+fn crowded(mut rules: Vec<&Rule>) -> Overreach {
+    rules.sort_by_key(|rule| rule.line);
+    let names: Vec<_> = rules.iter().take(MAX_LIMITS + 1).map(|rule| format!("\"{}\"", rule.name)).collect();
+    Overreach {
+        line: rules[MAX_LIMITS].line,
+        message: format!("one packet can match more than {MAX_LIMITS} limits: {}", names.join(", ")),
+        remedy: "narrow one of them by protocol, port or address, or remove it".into(),
+    }
+}

@@ -1,0 +1,108 @@
+//! One pinned version of the policy: its program, its own maps and its manifest.
+
+use std::{
+    fs,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use aya::programs::ProgramInfo;
+use limiter_common::layout::{Meters, Switches};
+
+use super::{
+    map::Map,
+    pins::make_dir,
+    program::Program,
+    sys,
+};
+use crate::compile::Manifest;
+
+/// bpffs holds no plain files, so the manifest is JSON in an array of these, padded with spaces.
+type Page = [u8; 4096];
+
+pub struct Generation {
+    pub manifest: Manifest,
+    pub program_id: u32,
+    directory: PathBuf,
+    program: OwnedFd,
+    meters: Map<u32, Meters>,
+    switches: Map<u32, Switches>,
+}
+
+impl Generation {
+    /// Pins everything aside and renames it into place, so that a policy is there whole or not at all.
+    pub(super) fn pin(layout: &Path, program: &Program, manifest: &Manifest) -> Result<Self> {
+        let staging = layout.join("staging");
+        if staging.exists() {
+            fs::remove_dir_all(&staging)?;
+        }
+        make_dir(&staging)?;
+        let mut json = serde_json::to_vec(manifest)?;
+        json.resize(json.len().next_multiple_of(size_of::<Page>()), b' ');
+        let pages: &[Page] = json.as_chunks().0;
+        let map = Map::<u32, Page>::array("limiter_names", pages.len() as u32, 0)?;
+        pages.iter().zip(0..).try_for_each(|(page, index)| map.set(index, page))?;
+        map.pin(&staging.join("manifest"))?;
+        program.tables.pin(&staging.join("tables"))?;
+        program.nodes.pin(&staging.join("nodes"))?;
+        program.meters.pin(&staging.join("meters"))?;
+        program.switches.pin(&staging.join("switches"))?;
+        sys::pin(program.fd.as_fd(), &staging.join("program"))?;
+
+        let directory = layout.join(format!("policy-{}", manifest.generation));
+        fs::rename(&staging, &directory)?;
+        Self::open(&directory)
+    }
+
+    pub(super) fn open(directory: &Path) -> Result<Self> {
+        let map = Map::<u32, Page>::open(&directory.join("manifest"))?;
+        let mut json = Vec::new();
+        for index in 0..map.capacity() {
+            json.extend_from_slice(&*map.get(index)?.context("a page of the manifest is missing")?);
+        }
+        let program = directory.join("program");
+        Ok(Self {
+            manifest: serde_json::from_slice(&json).with_context(|| format!("cannot read the manifest in {}", directory.display()))?,
+            program_id: ProgramInfo::from_pin(&program)?.id(),
+            directory: directory.into(),
+            program: sys::open(&program)?,
+            meters: Map::open(&directory.join("meters"))?,
+            switches: Map::open(&directory.join("switches"))?,
+        })
+    }
+
+    /// Renames first, so that nobody finds half a policy.
+    pub(super) fn unpin(directory: &Path) -> Result<()> {
+        let retired = directory.with_file_name("retired");
+        if retired.exists() {
+            fs::remove_dir_all(&retired)?;
+        }
+        fs::rename(directory, &retired)?;
+        Ok(fs::remove_dir_all(retired)?)
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn program(&self) -> BorrowedFd<'_> {
+        self.program.as_fd()
+    }
+
+    pub fn meters(&self) -> Result<Box<Meters>> {
+        self.meters.only()
+    }
+
+    pub(super) fn set_meters(&self, meters: &Meters) -> Result<()> {
+        Ok(self.meters.set(0, meters)?)
+    }
+
+    pub fn switches(&self) -> Result<Switches> {
+        Ok(*self.switches.only()?)
+    }
+
+    pub fn set_switches(&self, switches: &Switches) -> Result<()> {
+        Ok(self.switches.set(0, switches)?)
+    }
+}

@@ -1,0 +1,122 @@
+//! A program's attachment to one interface.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::{Interface, sys};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum XdpMode {
+    /// In the driver, before the kernel allocates anything
+    #[default]
+    Native,
+    /// After the driver; slower, and works on any interface
+    Generic,
+}
+
+impl XdpMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Generic => "generic",
+        }
+    }
+
+    fn flag(self) -> u32 {
+        match self {
+            Self::Native => 1 << 2,
+            Self::Generic => 1 << 1,
+        }
+    }
+}
+
+/// Unless it is pinned, it detaches when dropped, or when the process dies.
+pub struct Link {
+    pub interface: String,
+    pub mode: XdpMode,
+    /// `None` once the interface has gone.
+    pub index: Option<u32>,
+    pub program: u32,
+    fd: OwnedFd,
+    pin: Option<PathBuf>,
+}
+
+impl Link {
+    pub(super) fn attach(program: BorrowedFd, interface: &Interface, mode: XdpMode) -> Result<Self> {
+        let fd = sys::create_link(program, interface.index, mode.flag()).map_err(|error| refusal(&interface.name, mode, error))?;
+        Self::new(fd, interface.name.clone(), mode, None)
+    }
+
+    /// `None` for a pin that is not ours.
+    pub(super) fn open(path: &Path) -> Result<Option<Self>> {
+        let Some((mode, interface)) = path.file_name().and_then(|name| decode(name.to_str()?)) else { return Ok(None) };
+        let fd = sys::open(path).with_context(|| format!("cannot open the pinned link {}", path.display()))?;
+        Self::new(fd, interface, mode, Some(path.into())).map(Some)
+    }
+
+    fn new(fd: OwnedFd, interface: String, mode: XdpMode, pin: Option<PathBuf>) -> Result<Self> {
+        let info = sys::link_info(fd.as_fd())?;
+        Ok(Self { interface, mode, index: Some(info.interface).filter(|&index| index != 0), program: info.program, fd, pin })
+    }
+
+    /// Pins the link under its interface's name, or moves its pin there.
+    pub(super) fn pin(&mut self, directory: &Path) -> Result<()> {
+        let path = directory.join(encode(self.mode, &self.interface));
+        match &self.pin {
+            Some(old) => std::fs::rename(old, &path),
+            None => sys::pin(self.fd.as_fd(), &path),
+        }
+        .with_context(|| format!("cannot pin {}", path.display()))?;
+        self.pin = Some(path);
+        Ok(())
+    }
+
+    /// Swaps programs between one packet and the next.
+    pub(super) fn update(&self, program: BorrowedFd) -> Result<()> {
+        match sys::update_link(self.fd.as_fd(), program) {
+            // The interface has just gone, and has no packets to judge.
+            Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => Ok(()),
+            result => result.map_err(|error| refusal(&self.interface, self.mode, error)),
+        }
+    }
+
+    pub(super) fn remove(self) -> Result<()> {
+        sys::detach_link(self.fd.as_fd()).with_context(|| format!("cannot detach from {}", self.interface))?;
+        Ok(self.pin.map_or(Ok(()), std::fs::remove_file)?)
+    }
+}
+
+fn refusal(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
+    match (error.raw_os_error().unwrap_or(0), mode) {
+        (libc::EBUSY | libc::EEXIST, _) => anyhow!(
+            "another XDP program is attached to {interface}, and limiter never displaces one; \
+             `ip link show {interface}` names it. If it is a limiter with another --pin-dir, detach that"
+        ),
+        (libc::EOPNOTSUPP, XdpMode::Native) => {
+            anyhow!("the driver of {interface} has no native XDP, or none at this MTU; --xdp-mode generic works anywhere, more slowly")
+        }
+        (libc::EINVAL | libc::ERANGE | libc::ENOSPC, XdpMode::Native) => anyhow!(
+            "the driver of {interface} refused native XDP ({error}); lower its MTU or its number of queues (`ethtool -L`), \
+             or use --xdp-mode generic"
+        ),
+        _ => anyhow!("cannot attach to {interface}: {error}"),
+    }
+}
+
+// Interface names may hold dots, which bpffs forbids, and never hold colons.
+
+fn encode(mode: XdpMode, interface: &str) -> String {
+    format!("{}-{}", mode.name(), interface.replace('.', ":"))
+}
+
+fn decode(name: &str) -> Option<(XdpMode, String)> {
+    let (mode, interface) = name.split_once('-')?;
+    Some((clap::ValueEnum::from_str(mode, false).ok()?, interface.replace(':', ".")))
+}

@@ -1,0 +1,34 @@
+//! Every call into the kernel: programs, maps, links and their pins.
+//!
+//! All state is pinned, so it can be read, and goes on limiting, with no daemon:
+//!
+//! ```text
+//! PIN_DIR/links/native-eth0        one per interface
+//! PIN_DIR/layout-1/state/…         buckets, cells and counters, which every policy shares
+//! PIN_DIR/layout-1/policy-7/…      a program, its tables and its manifest
+//! ```
+
+mod generation;
+mod install;
+mod interface;
+mod link;
+mod map;
+mod pins;
+mod privilege;
+mod program;
+mod state;
+mod sys;
+
+pub use generation::Generation;
+pub use install::{Installed, Settings, install};
+pub use interface::Interface;
+pub use link::{Link, XdpMode};
+pub use pins::{DEFAULT_PIN_DIR, Pins};
+pub use privilege::require_privilege;
+pub use state::State;
+
+/// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.
+pub fn now() -> u64 {
+    let time = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
+    std::time::Duration::from(time).as_nanos() as u64
+}

@@ -1,0 +1,146 @@
+//! The pin directory: what lies where in it, who may change it, and which policy is live.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use limiter_common::layout;
+use nix::{
+    mount::{MsFlags, mount},
+    sys::statfs::{BPF_FS_MAGIC, statfs},
+};
+
+use super::{Generation, Link, State};
+
+pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
+const BPFFS: &str = "/sys/fs/bpf";
+
+#[derive(Clone, Debug)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+impl Pins {
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(super) fn links_dir(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
+    pub(super) fn layout_dir(&self) -> PathBuf {
+        self.root.join(format!("layout-{}", layout::VERSION))
+    }
+
+    pub(super) fn state_dir(&self) -> PathBuf {
+        self.layout_dir().join("state")
+    }
+
+    /// Makes the directory, and becomes its only writer until the file is dropped. `None` if
+    /// another process is.
+    pub fn claim(&self) -> Result<Option<File>> {
+        let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        if statfs(existing)?.filesystem_type() != BPF_FS_MAGIC {
+            let root = self.root.display();
+            ensure!(existing == Path::new(BPFFS), "{root} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`");
+            mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+                .with_context(|| format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`"))?;
+        }
+        make_dir(&self.root)?;
+        let lock = File::open(&self.root)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    }
+
+    fn layouts(&self) -> Result<Vec<PathBuf>> {
+        children(&self.root, "layout-")
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.layouts()?.is_empty() && self.links()?.is_empty())
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        children(&self.links_dir(), "")?.iter().filter_map(|path| Link::open(path).transpose()).collect()
+    }
+
+    /// Every pinned policy, oldest first. There are several only during a reload, or after one
+    /// was cut short.
+    pub fn generations(&self) -> Result<Vec<Generation>> {
+        if let Some(other) = self.layouts()?.into_iter().find(|path| *path != self.layout_dir()) {
+            bail!(
+                "{} holds maps of another layout than this version's (layout-{}); use the version of limiter \
+                 that made them, or run `limiter detach` and start afresh",
+                other.display(),
+                layout::VERSION
+            );
+        }
+        let mut generations = children(&self.layout_dir(), "policy-")?.iter().map(|path| Generation::open(path)).collect::<Result<Vec<_>>>()?;
+        generations.sort_by_key(|generation| generation.manifest.generation);
+        Ok(generations)
+    }
+
+    /// The policy in force, with the maps that it runs on.
+    pub fn live(&self) -> Result<(Generation, State)> {
+        let attempt = || {
+            let mut generations = self.generations()?;
+            let live = live_among(&generations, &self.links()?)
+                .with_context(|| format!("limiter is not running: nothing is pinned in {}; start it with `limiter run`", self.root.display()))?;
+            Ok((generations.swap_remove(live), State::open(&self.state_dir())?))
+        };
+        // A reload may unpin a policy between our listing it and our opening it.
+        attempt().or_else(|_: anyhow::Error| attempt())
+    }
+
+    /// Detaches, and unpins all that any version of limiter pinned here. Returns the interfaces.
+    pub fn remove(&self) -> Result<Vec<String>> {
+        let mut interfaces = Vec::new();
+        for link in self.links()? {
+            interfaces.push(link.interface.clone());
+            link.remove()?;
+        }
+        for layout in self.layouts()? {
+            // Policies go first, so that none is ever left without its state.
+            children(&layout, "policy-")?.iter().try_for_each(|policy| Generation::unpin(policy))?;
+            fs::remove_dir_all(layout)?;
+        }
+        // These stay if they hold anything that is not ours.
+        let _ = (fs::remove_dir(self.links_dir()), fs::remove_dir(&self.root));
+        Ok(interfaces)
+    }
+}
+
+/// The newest policy that an interface runs, or else the newest.
+pub(super) fn live_among(generations: &[Generation], links: &[Link]) -> Option<usize> {
+    let attached = generations.iter().rposition(|generation| links.iter().any(|link| link.program == generation.program_id));
+    attached.or(generations.len().checked_sub(1))
+}
+
+pub(super) fn make_dir(path: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn children(directory: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
+    let entries = match fs::read_dir(directory) {
+        Ok(entries) => entries.collect::<io::Result<Vec<_>>>()?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!("cannot read {}: run this with sudo", directory.display()),
+        Err(error) => return Err(error).with_context(|| format!("cannot read {}", directory.display())),
+    };
+    let named = entries.iter().filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let mut paths: Vec<_> = named.map(fs::DirEntry::path).collect();
+    paths.sort();
+    Ok(paths)
+}

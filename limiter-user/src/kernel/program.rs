@@ -1,0 +1,94 @@
+//! Loads the XDP program for one policy, over the pinned state.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::Map as AnyMap,
+    programs::{ProgramError, Xdp},
+    util::KernelVersion,
+};
+use bytemuck::Pod;
+use limiter_common::{
+    layout::{Meters, Switches, Table, Tables},
+    trie::Node,
+};
+
+use super::{State, map::Map, pins::make_dir};
+use crate::compile::{Compiled, Manifest};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/limiter-xdp"));
+
+/// Verified, and not yet attached to anything.
+pub struct Program {
+    pub fd: OwnedFd,
+    pub tables: Map<u32, Tables>,
+    pub nodes: Map<u32, Node>,
+    pub meters: Map<u32, Meters>,
+    pub switches: Map<u32, Switches>,
+}
+
+impl Program {
+    /// Creates and pins whichever of the state maps are missing.
+    pub fn load(compiled: &Compiled, manifest: &Manifest, state_dir: &Path, scripted: bool) -> Result<Self> {
+        make_dir(state_dir)?;
+        let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+        let scripted = u32::from(scripted);
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .override_global("WORDS", &compiled.shape.words, true)
+            .override_global("DEPTH", &compiled.shape.depth, true)
+            .override_global("FIELDS", &compiled.shape.fields, true)
+            .override_global("SCRIPTED", &scripted, true)
+            .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
+            .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
+            .map_max_entries("CPUS", cpus as u32)
+            .map_max_entries("NODES", compiled.nodes.len() as u32);
+        for name in State::MAPS {
+            loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
+        }
+        let mut object = loader.load(OBJECT).context("cannot create the BPF maps")?;
+        // aya takes a pinned map on trust. This checks them all before the program meets them.
+        State::open(state_dir)?;
+
+        let xdp: &mut Xdp = object.program_mut("limiter").context("the object has no program")?.try_into()?;
+        xdp.load().map_err(rejection)?;
+        let program = Self {
+            fd: xdp.fd()?.as_fd().try_clone_to_owned()?,
+            tables: take(&mut object, ".bss.tables")?,
+            nodes: take(&mut object, "NODES")?,
+            meters: take(&mut object, ".bss.meters")?,
+            switches: take(&mut object, ".bss.switches")?,
+        };
+        program.tables.set(0, &compiled.tables(manifest))?;
+        program.nodes.words()?.write(0, &compiled.nodes);
+        Ok(program)
+    }
+}
+
+fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
+    match object.take_map(name) {
+        Some(AnyMap::Array(data)) => Map::new(data),
+        _ => Err(anyhow!("the object has no array {name}")),
+    }
+}
+
+/// The verifier's log runs to megabytes, and its last lines say what matters.
+fn rejection(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    if KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 1, 0)) {
+        return anyhow!("this kernel is too old: limiter needs Linux 6.1 or later");
+    }
+    let log = verifier_log.to_string();
+    tracing::debug!("verifier log:\n{log}");
+    let last_word = log.lines().rev().find(|line| !["processed ", "stack depth", "verification time"].iter().any(|stat| line.starts_with(stat)));
+    anyhow!(
+        "the kernel refused the XDP program ({io_error}): {}; LIMITER_LOG=debug shows the verifier's log",
+        last_word.unwrap_or("it gave no reason")
+    )
+}

@@ -1,0 +1,132 @@
+//! The maps that outlive policies: buckets, cells and counters.
+
+use std::{
+    mem::offset_of,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+    thread,
+};
+
+use anyhow::{Context, Result};
+use limiter_common::layout::{Count, Counters, Cpu, Entry, RuleCounts, SLOTS, Table, Totals};
+
+use super::map::{INNER, MMAPABLE, Map, Words};
+use crate::compile::{Buckets, Cap};
+
+pub struct State {
+    tables: [Map<u64, Entry>; 2],
+    /// Takes an array's descriptor, and gives back its id.
+    shelves: Map<u32, u32>,
+    cpus: Words,
+}
+
+impl State {
+    /// The program's names for these maps. Their pins are the same in lower case.
+    pub(super) const MAPS: [&str; 4] = ["SOURCES", "SERVICES", "CELLS", "CPUS"];
+
+    pub(super) fn open(directory: &Path) -> Result<Self> {
+        Ok(Self {
+            tables: [Map::open(&directory.join("sources"))?, Map::open(&directory.join("services"))?],
+            shelves: Map::open(&directory.join("cells"))?,
+            cpus: Map::<u32, Cpu>::open(&directory.join("cpus"))?.words()?,
+        })
+    }
+
+    /// Where each CPU keeps the counter that lies `offset` bytes into [`Counters`].
+    fn counters(&self, offset: usize) -> impl Iterator<Item = usize> {
+        (offset_of!(Cpu, counters) + offset..size_of_val(&*self.cpus)).step_by(size_of::<Cpu>())
+    }
+
+    fn sum<T: bytemuck::Pod>(&self, offset: usize) -> T {
+        let mut sum = T::zeroed();
+        for part in self.counters(offset).map(|offset| self.cpus.read::<T>(offset)) {
+            let parts: &[Count] = bytemuck::cast_slice(std::slice::from_ref(&part));
+            for (sum, part) in bytemuck::cast_slice_mut::<T, Count>(std::slice::from_mut(&mut sum)).iter_mut().zip(parts) {
+                sum.packets = sum.packets.wrapping_add(part.packets);
+                sum.bytes = sum.bytes.wrapping_add(part.bytes);
+            }
+        }
+        sum
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.sum(offset_of!(Counters, totals))
+    }
+
+    pub fn counts(&self, slot: u32) -> RuleCounts {
+        self.sum(slot_offset(slot))
+    }
+
+    /// Zeroes a slot that no loaded program uses.
+    pub(super) fn clear(&self, slot: u32) {
+        self.counters(slot_offset(slot)).for_each(|offset| self.cpus.write(offset, &[RuleCounts::default()]));
+    }
+
+    pub fn capacity(&self, table: Table) -> u32 {
+        self.tables[table as usize].capacity()
+    }
+
+    pub fn entries(&self, table: Table, mut visit: impl FnMut(u64, &Entry)) -> Result<()> {
+        self.tables[table as usize].scan(|&key, entry| visit(key, entry)).context("cannot list the buckets")
+    }
+
+    pub fn entry(&self, table: Table, key: u64) -> Result<Option<Entry>> {
+        Ok(self.tables[table as usize].get(key)?.map(|entry| *entry))
+    }
+
+    /// Gives each of these limits empty cells.
+    pub(super) fn shelve(&self, limits: &[&Buckets]) -> Result<()> {
+        together(limits, |buckets| {
+            let cells = Map::<u32, u64>::array("limiter_cells", buckets.cells, INNER | MMAPABLE)?;
+            Ok(self.shelves.set(buckets.shelf, &(cells.as_fd().as_raw_fd() as u32))?)
+        })
+        .context("cannot allocate the limits' cells; use fewer limits or a smaller --table-size")
+    }
+
+    /// Frees all cells but those on the shelves that are `kept`.
+    pub(super) fn unshelve(&self, kept: impl Fn(u32) -> bool) -> Result<()> {
+        let held = |&shelf: &u32| !kept(shelf) && matches!(self.shelves.get(shelf), Ok(Some(_)));
+        together(&(0..SLOTS as u32).filter(held).collect::<Vec<_>>(), |&shelf| Ok(self.shelves.remove(shelf).map(drop)?))
+    }
+
+    pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
+        let id = self.shelves.get(buckets.shelf)?.context("a limit has no cells")?;
+        Ok(Map::<u32, u64>::new(aya::maps::MapData::from_id(*id)?)?.words()?)
+    }
+
+    /// Caps the cells, and evicts the entries that owe too much so that they start again from
+    /// their cells. Rewriting an entry from here could undo a packet's payment.
+    pub(super) fn cap(&self, caps: &[(Buckets, Cap)], now: impl Fn() -> u64) -> Result<()> {
+        if caps.is_empty() {
+            return Ok(());
+        }
+        for (buckets, cap) in caps {
+            cap.apply(&self.cells(buckets)?, &now);
+        }
+        for table in &self.tables {
+            let mut over = Vec::new();
+            table.scan(|&key, entry| {
+                if caps.iter().any(|(buckets, cap)| buckets.id == entry.rule && cap.exceeded_by(entry.word, &now)) {
+                    over.push(key);
+                }
+            })?;
+            over.into_iter().try_for_each(|key| table.remove(key).map(drop))?;
+        }
+        Ok(())
+    }
+}
+
+fn slot_offset(slot: u32) -> usize {
+    offset_of!(Counters, rules) + slot as usize * size_of::<RuleCounts>()
+}
+
+/// Each write to a map of maps waits out an RCU grace period. Threads wait it out together.
+fn together<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    const THREADS: usize = 128;
+    thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(THREADS).max(1));
+        let workers = shares.map(|share| thread::Builder::new().spawn_scoped(scope, || share.iter().try_for_each(&work)));
+        let workers: Vec<_> = workers.collect::<Result<_, _>>()?;
+        workers.into_iter().try_for_each(|worker| worker.join().expect("map writes do not panic"))
+    })
+}

@@ -1,0 +1,140 @@
+//! The decision in user space, over plain memory and a clock that the caller moves.
+
+mod table;
+
+use std::ops::Deref;
+
+use limiter_common::{
+    decide::{Verdict, decide},
+    frame::Frame,
+    host::{Clock, Host, Rules},
+    layout::{Bucket, Cpu, Entry, Field, Meters, SLOTS, Shape, Switches, Table, Tables},
+    trie::Node,
+    word::Word,
+};
+use table::Cache;
+
+use crate::compile::{Compiled, Manifest, TableSize};
+
+/// What the kernel would hold. Threads may share it, each with a [`Cpu`] of its own.
+pub struct Model {
+    pub manifest: Manifest,
+    pub switches: Switches,
+    shape: Shape,
+    tables: Box<Tables>,
+    nodes: Vec<Node>,
+    meters: Box<Meters>,
+    caches: [Cache; 2],
+    shelves: Vec<Box<[Word]>>,
+    now: Word,
+    /// The resolution of the coarse clock, in nanoseconds.
+    pub tick: u64,
+}
+
+impl Model {
+    pub fn new(compiled: &Compiled, table_size: TableSize, now: u64) -> Self {
+        let mut model = Self {
+            manifest: Manifest { table_size, ..Manifest::default() },
+            switches: Switches::default(),
+            shape: Shape::default(),
+            tables: bytemuck::zeroed_box(),
+            nodes: Vec::new(),
+            meters: bytemuck::zeroed_box(),
+            caches: [Table::Sources, Table::Services].map(|table| Cache::new(table_size.entries(table))),
+            shelves: (0..SLOTS).map(|_| Box::default()).collect(),
+            now: Word::new(now),
+            tick: 1,
+        };
+        model.reload(compiled);
+        model
+    }
+
+    pub fn cpu() -> Box<Cpu> {
+        bytemuck::zeroed_box()
+    }
+
+    /// Salts are seeded, so that the same packets always meet the same fate.
+    pub fn reload(&mut self, compiled: &Compiled) {
+        let (old, now) = (&self.manifest, self.now.load());
+        let mut rng = fastrand::Rng::with_seed(old.generation.into());
+        let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, || rng.u64(..)).expect("two policies fit in the slots");
+        self.meters = new.meters(Some((old, &self.meters)), now);
+        for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
+            self.shelves[buckets.shelf as usize] = bytemuck::zeroed_slice_box(buckets.cells as usize);
+        }
+        for (buckets, cap) in new.caps(&self.meters, &[old], now) {
+            cap.apply(&self.shelves[buckets.shelf as usize], || now);
+            for cache in &mut self.caches {
+                cache.remove(buckets.id, |word| cap.exceeded_by(word, || now));
+            }
+        }
+        self.switches = new.mute(self.switches, |_| false);
+        (self.shape, self.tables, self.nodes) = (compiled.shape, compiled.tables(&new), compiled.nodes.clone());
+        self.manifest = new;
+    }
+
+    pub fn set_time(&self, now: u64) {
+        self.now.store(now);
+    }
+
+    #[inline]
+    pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
+        decide(self, cpu, frame)
+    }
+
+    pub fn entries(&self, table: Table) -> usize {
+        self.caches[table as usize].len()
+    }
+}
+
+impl Rules for Model {
+    fn words(&self) -> usize {
+        self.shape.words as usize
+    }
+
+    fn depth(&self) -> usize {
+        self.shape.depth as usize
+    }
+
+    fn uses(&self, field: Field) -> bool {
+        self.shape.fields & field as u32 != 0
+    }
+
+    fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    fn node(&self, index: u32) -> Option<impl Deref<Target = Node>> {
+        self.nodes.get(index as usize)
+    }
+}
+
+impl Host for Model {
+    fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    fn switches(&self) -> &Switches {
+        &self.switches
+    }
+
+    #[inline]
+    fn now(&self, clock: Clock) -> u64 {
+        let now = self.now.load();
+        if clock == Clock::Coarse && self.tick > 1 { now - now % self.tick } else { now }
+    }
+
+    #[inline]
+    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>> {
+        self.caches[table as usize].get(key)
+    }
+
+    fn insert(&self, table: Table, key: u64, entry: &Entry) {
+        self.caches[table as usize].insert(key, entry);
+    }
+
+    #[inline]
+    fn cell(&self, shelf: u32, index: u32) -> Option<&Word> {
+        self.shelves[shelf as usize].get(index as usize)
+    }
+}
