@@ -8,7 +8,8 @@
 use crate::{
     bucket::Shortfall,
     host::{Clock, Host},
-    layout::{Claim, Claims, Entry, MAX_LIMITS, MAX_RULES, MEMO_BITS, Memo, Memory, Rule, Table, UNSET, Who},
+    layout::{Claim, Claims, Entry, MAX_LIMITS, MEMO_BITS, Memo, Memory, Rule, Table, UNSET, Who},
+    opaque::{at, at_mut, opaque},
     packet::Packet,
 };
 
@@ -30,7 +31,10 @@ impl Rule {
         let mask = &self.masks[packet.family()];
         Who {
             source: [packet.source[0] & mask.source[0], packet.source[1] & mask.source[1]],
-            destination: [packet.destination[0] & mask.destination[0], packet.destination[1] & mask.destination[1]],
+            destination: [
+                packet.destination[0] & mask.destination[0],
+                packet.destination[1] & mask.destination[1],
+            ],
             ends: packet.ends & mask.ends,
         }
     }
@@ -38,7 +42,8 @@ impl Rule {
     /// The bucket's key. Its upper bits are the well-mixed ones.
     #[inline(always)]
     pub fn key(&self, packet: &Packet) -> u64 {
-        let mix = |hash: u64, part: u64| (hash ^ hash >> 32).wrapping_add(part).wrapping_mul(self.salt);
+        let mix =
+            |hash: u64, part: u64| (hash ^ hash >> 32).wrapping_add(part).wrapping_mul(self.salt);
         let mask = &self.masks[packet.family()];
         let mut hash = (packet.source[0] & mask.source[0] ^ self.salt).wrapping_mul(self.salt);
         if self.is(Self::WIDE) {
@@ -78,11 +83,18 @@ impl Rule {
 }
 
 #[inline(always)]
-pub fn admit(host: &impl Host, memory: &mut Memory, packet: &Packet, claims: &mut Claims) -> Result<(), Refusal> {
-    let count = (claims.count as usize).min(host.depth()).min(MAX_LIMITS);
-    let claims = &mut claims.claims[..count];
+pub fn admit(
+    host: &impl Host,
+    memory: &mut Memory,
+    packet: &Packet,
+    claims: &mut Claims,
+) -> Result<(), Refusal> {
+    if claims.count == 0 {
+        return Ok(());
+    }
 
-    for claim in claims.iter_mut() {
+    for position in 0..MAX_LIMITS {
+        let Some(claim) = claims.get(host, position) else { break };
         let rule = rule_of(host, claim);
         claim.key = rule.key(packet);
         if is_known_dry(host, memory, rule, claim.key, packet) {
@@ -92,16 +104,22 @@ pub fn admit(host: &impl Host, memory: &mut Memory, packet: &Packet, claims: &mu
 
     // Wide limits are read first: a flood that they refuse never reaches the table of sources.
     // The narrowest needs no reading, since it is paid first and a refusal there writes nothing.
-    for (position, claim) in claims.iter_mut().enumerate().rev() {
+    for step in 0..MAX_LIMITS {
+        let Some(position) = claims.position_from_end(host, step) else { break };
+        let claim = at_mut(&mut claims.claims, position);
         let rule = rule_of(host, claim);
         claim.now = host.now(rule.clock());
-        claim.charge = host.meters()[claim.seat as usize % MAX_RULES].charge(claim.now, rule.tokens(packet));
-        if position > 0 && let Err(shortfall) = claim.charge.on(read(host, rule, claim.key, packet)) {
+        claim.charge =
+            at(host.meters(), claim.seat as usize).charge(claim.now, rule.tokens(packet));
+        if position > 0
+            && let Err(shortfall) = claim.charge.on(read(host, rule, claim.key, packet))
+        {
             return Err(refuse(host, memory, claim, packet, shortfall, false));
         }
     }
 
-    for (position, claim) in claims.iter().enumerate() {
+    for position in 0..MAX_LIMITS {
+        let Some(claim) = claims.get(host, position) else { break };
         if let Err(shortfall) = pay(host, memory, claim, packet) {
             return Err(refuse(host, memory, claim, packet, shortfall, position > 0));
         }
@@ -109,9 +127,27 @@ pub fn admit(host: &impl Host, memory: &mut Memory, packet: &Packet, claims: &mu
     Ok(())
 }
 
+// The depth is a constant to the verifier, and ends its walk through these loops early.
+impl Claims {
+    #[inline(always)]
+    fn has(&self, host: &impl Host, position: usize) -> bool {
+        position < host.depth() && position < opaque(self.count as usize)
+    }
+
+    #[inline(always)]
+    fn get(&mut self, host: &impl Host, position: usize) -> Option<&mut Claim> {
+        self.has(host, position).then(|| at_mut(&mut self.claims, position))
+    }
+
+    #[inline(always)]
+    fn position_from_end(&self, host: &impl Host, step: usize) -> Option<usize> {
+        self.has(host, step).then(|| (self.count as usize).wrapping_sub(step + 1))
+    }
+}
+
 #[inline(always)]
 fn rule_of<'a>(host: &'a impl Host, claim: &Claim) -> &'a Rule {
-    &host.tables().rules[claim.seat as usize % MAX_RULES]
+    at(&host.tables().rules, claim.seat as usize)
 }
 
 #[inline(always)]
@@ -120,7 +156,13 @@ fn memo_of(memory: &mut Memory, key: u64) -> &mut Memo {
 }
 
 #[inline(always)]
-fn is_known_dry(host: &impl Host, memory: &mut Memory, rule: &Rule, key: u64, packet: &Packet) -> bool {
+fn is_known_dry(
+    host: &impl Host,
+    memory: &mut Memory,
+    rule: &Rule,
+    key: u64,
+    packet: &Packet,
+) -> bool {
     let memo = memo_of(memory, key);
     memo.key == key
         && memo.generation == host.tables().generation
@@ -129,12 +171,19 @@ fn is_known_dry(host: &impl Host, memory: &mut Memory, rule: &Rule, key: u64, pa
 }
 
 #[inline(always)]
-fn refuse(host: &impl Host, memory: &mut Memory, claim: &Claim, packet: &Packet, shortfall: Shortfall, raced: bool) -> Refusal {
+fn refuse(
+    host: &impl Host,
+    memory: &mut Memory,
+    claim: &Claim,
+    packet: &Packet,
+    shortfall: Shortfall,
+    raced: bool,
+) -> Refusal {
     let rule = rule_of(host, claim);
     if shortfall.0 > 0 {
         let memo = memo_of(memory, claim.key);
         memo.key = claim.key;
-        memo.until = claim.now.wrapping_add(host.meters()[claim.seat as usize % MAX_RULES].wait(shortfall));
+        memo.until = claim.now.wrapping_add(at(host.meters(), claim.seat as usize).wait(shortfall));
         memo.generation = host.tables().generation;
         memo.length = if rule.is(Rule::BYTES) { packet.length } else { 0 };
     }
@@ -151,7 +200,12 @@ fn read(host: &impl Host, rule: &Rule, key: u64, packet: &Packet) -> u64 {
 }
 
 #[inline(always)]
-fn pay(host: &impl Host, memory: &mut Memory, claim: &Claim, packet: &Packet) -> Result<(), Shortfall> {
+fn pay(
+    host: &impl Host,
+    memory: &mut Memory,
+    claim: &Claim,
+    packet: &Packet,
+) -> Result<(), Shortfall> {
     let rule = rule_of(host, claim);
     // Cells go only after their rule has, while its last packets are in flight.
     let Some(cell) = host.cell(rule.shelf, rule.cell(claim.key, packet)) else { return Ok(()) };
@@ -161,7 +215,8 @@ fn pay(host: &impl Host, memory: &mut Memory, claim: &Claim, packet: &Packet) ->
         _ => {
             claim.charge.pay(cell)?;
             if may_insert(memory, claim.now) {
-                let entry = Entry { word: UNSET, who: rule.who(packet), rule: rule.id, _reserved: 0 };
+                let entry =
+                    Entry { word: UNSET, who: rule.who(packet), rule: rule.id, _reserved: 0 };
                 host.insert(rule.table(), claim.key, &entry);
             }
             // An entry is born unset and copies the cell only once all CPUs can see it. If

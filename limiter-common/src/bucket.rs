@@ -7,7 +7,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::word::{ATTEMPTS, Word};
+use crate::{
+    opaque::opaque,
+    word::{ATTEMPTS, Word},
+};
 
 /// The longest that a dry bucket is believed dry without another look.
 const LONGEST_WAIT_NS: u64 = 1_000_000;
@@ -59,7 +62,11 @@ impl Meter {
     #[inline(always)]
     pub fn charge(&self, now: u64, tokens: u64) -> Charge {
         let level = self.level(now);
-        Charge { level, cost: tokens.wrapping_mul(self.token), ceiling: level.wrapping_add(self.burst) }
+        Charge {
+            level,
+            cost: tokens.wrapping_mul(self.token),
+            ceiling: level.wrapping_add(self.burst),
+        }
     }
 
     /// Nanoseconds for which a bucket that lacks this much surely stays dry; at least one.
@@ -98,10 +105,11 @@ impl Charge {
 #[inline(always)]
 fn high_product(a: u64, b: u64) -> u64 {
     const LOW: u64 = u32::MAX as u64;
-    let middle = (a >> 32) * (b & LOW) + (((a & LOW) * (b & LOW)) >> 32);
+    // The optimiser knows this idiom, and would turn it into a call to a library that BPF lacks.
+    let lowest = opaque((((a & LOW) * (b & LOW)) >> 32) as usize) as u64;
+    let middle = (a >> 32) * (b & LOW) + lowest;
     let carry = ((a & LOW) * (b >> 32) + (middle & LOW)) >> 32;
-    // Wrapping keeps the optimiser's overflow checks out; the sum always fits.
-    ((a >> 32) * (b >> 32)).wrapping_add(middle >> 32).wrapping_add(carry)
+    (a >> 32) * (b >> 32) + (middle >> 32) + carry
 }
 
 #[cfg(test)]

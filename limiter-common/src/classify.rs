@@ -2,8 +2,8 @@
 
 use crate::{
     host::Rules,
-    kind::Kind,
     layout::{FROM_ROOT, Field, MAX_WORDS, ROW_WORDS, RuleSet, TO_ROOT, Tables},
+    opaque::{at, opaque},
     packet::{Address, Packet},
     trie,
 };
@@ -23,18 +23,26 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub fn of(rules: &'a impl Rules, packet: &Packet) -> Option<Self> {
         let tables = rules.tables();
-        let kind = tables.kinds[packet.kind.0 as usize % Kind::COUNT];
-        let port = if rules.uses(Field::Port) { tables.ports[usize::from(packet.port())] } else { kind };
+        let kind = *at(&tables.kinds, packet.kind.0 as usize);
+        let port =
+            if rules.uses(Field::Port) { tables.ports[usize::from(packet.port())] } else { kind };
         if kind == 0 || port == 0 {
             return None;
         }
         let kind = row(tables, kind)?;
-        let mut rows = Self { kind, port: row(tables, port)?, source_port: kind, length: kind, from: kind, to: kind };
+        let mut rows = Self {
+            kind,
+            port: row(tables, port)?,
+            source_port: kind,
+            length: kind,
+            from: kind,
+            to: kind,
+        };
         if rules.uses(Field::SourcePort) {
             rows.source_port = row(tables, tables.source_ports[usize::from(packet.source_port())])?;
         }
         if rules.uses(Field::Length) {
-            rows.length = row(tables, tables.lengths[packet.length.min(0xffff) as usize])?;
+            rows.length = row(tables, *at(&tables.lengths, packet.length.min(0xffff) as usize))?;
         }
         if rules.uses(Field::From) {
             rows.from = address_row(rules, FROM_ROOT, packet, &packet.source)?;
@@ -71,10 +79,18 @@ impl<'a> Rows<'a> {
 
 #[inline(always)]
 fn row(tables: &Tables, offset: u32) -> Option<&RuleSet> {
-    tables.rows[offset as usize % ROW_WORDS..].first_chunk()
+    tables.rows[opaque(offset as usize) % ROW_WORDS..].first_chunk()
 }
 
 #[inline(always)]
-fn address_row<'a>(rules: &'a impl Rules, root: u32, packet: &Packet, address: &Address) -> Option<&'a RuleSet> {
-    row(rules.tables(), trie::find(root + packet.family() as u32, address, |index| rules.node(index)))
+fn address_row<'a>(
+    rules: &'a impl Rules,
+    root: u32,
+    packet: &Packet,
+    address: &Address,
+) -> Option<&'a RuleSet> {
+    row(
+        rules.tables(),
+        trie::find(root + packet.family() as u32, address, |index| rules.node(index)),
+    )
 }

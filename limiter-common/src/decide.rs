@@ -5,7 +5,8 @@ use crate::{
     classify::Rows,
     frame::Frame,
     host::Host,
-    layout::{Counters, Cpu, MAX_LIMITS, MAX_RULES, MAX_WORDS, RuleCounts, SLOTS, seat},
+    layout::{Counters, Cpu, MAX_LIMITS, MAX_WORDS, RuleCounts, seat},
+    opaque::{afresh, at, at_mut},
     packet::{Unjudged, parse},
 };
 
@@ -55,8 +56,13 @@ pub fn decide(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) ->
 
 /// [`decide`], for a caller that has parsed the frame into `cpu.packet` itself.
 #[inline(always)]
-pub fn conclude(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized), parsed: Result<(), Unjudged>) -> Verdict {
-    let Err(unjudged) = parsed else { return judge(host, cpu) };
+pub fn conclude(
+    host: &impl Host,
+    cpu: &mut Cpu,
+    frame: &(impl Frame + ?Sized),
+    parsed: Result<(), Unjudged>,
+) -> Verdict {
+    let Err(unjudged) = parsed else { return judge(host, afresh(cpu)) };
     cpu.packet.length = frame.length(usize::MAX) as u32;
     match unjudged {
         Unjudged::Exempt => pass(cpu, Reason::Exempt),
@@ -68,7 +74,7 @@ pub fn conclude(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized), 
 fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
     let Some(rows) = Rows::of(host, &cpu.packet) else { return pass(cpu, Reason::Admitted) };
     let (tables, length) = (host.tables(), cpu.packet.length);
-    let slot_at = |word, bits| tables.rules[seat(word, bits) % MAX_RULES].slot;
+    let slot_at = |word, bits| at(&tables.rules, seat(word, bits)).slot;
     let mut muted_deny = None;
     cpu.claims[0].count = 0;
     cpu.claims[1].count = 0;
@@ -99,7 +105,7 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
             counts(&mut cpu.counters, slot_at(word, bits)).matched.add(length);
             let rest = bits & (bits - 1);
             let claims = &mut cpu.claims[usize::from((bits ^ rest) & muted != 0)];
-            claims.claims[claims.count as usize % MAX_LIMITS].seat = seat(word, bits) as u64;
+            at_mut(&mut claims.claims, claims.count as usize).seat = seat(word, bits) as u64;
             claims.count = claims.count.wrapping_add(1);
             bits = rest;
         }
@@ -108,11 +114,14 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
     // Muted rules see only what the enforced ones pass, and act among themselves as they would if
     // they were enforced. What they count is then what enforcing them would drop.
     for muted in [false, true] {
+        let cpu = afresh(cpu);
         if muted && let Some(slot) = muted_deny {
             counts(&mut cpu.counters, slot).matched.add(length);
             return refuse(host, cpu, Reason::Denied(slot), true);
         }
-        if let Err(refusal) = admit(host, &mut cpu.memory, &cpu.packet, &mut cpu.claims[usize::from(muted)]) {
+        if let Err(refusal) =
+            admit(host, &mut cpu.memory, &cpu.packet, &mut cpu.claims[usize::from(muted)])
+        {
             if refusal.raced {
                 cpu.counters.totals.raced.add(length);
             }
@@ -124,7 +133,7 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
 
 #[inline(always)]
 fn counts(counters: &mut Counters, slot: u32) -> &mut RuleCounts {
-    &mut counters.rules[slot as usize % SLOTS]
+    at_mut(&mut counters.rules, slot as usize)
 }
 
 #[inline(always)]

@@ -1,10 +1,8 @@
 //! The bytes of one frame, and the one place where they become headers.
 
 use network_types::{
-    eth::EthHdr,
     ip::{Ipv4Hdr, Ipv6Hdr},
     udp::UdpHdr,
-    vlan::VlanHdr,
 };
 
 /// An Ethernet frame, wherever it is kept.
@@ -36,8 +34,6 @@ impl Frame for [u8] {
 /// Wire formats: made of integers alone, with no padding and an alignment of one.
 pub(crate) trait Header {}
 
-impl Header for EthHdr {}
-impl Header for VlanHdr {}
 impl Header for Ipv4Hdr {}
 impl Header for Ipv6Hdr {}
 impl Header for UdpHdr {}
@@ -47,7 +43,8 @@ impl<const N: usize> Header for [u8; N] {}
 #[allow(unsafe_code)]
 pub(crate) fn header<H: Header>(frame: &(impl Frame + ?Sized), offset: usize) -> Option<&H> {
     const { assert!(align_of::<H>() == 1) };
-    let bytes = frame.bytes(offset, size_of::<H>()).filter(|bytes| bytes.len() == size_of::<H>())?;
+    let bytes =
+        frame.bytes(offset, size_of::<H>()).filter(|bytes| bytes.len() == size_of::<H>())?;
     // SAFETY: size and alignment are checked above, and any bytes are a valid `Header`.
     Some(unsafe { &*bytes.as_ptr().cast() })
 }

@@ -16,9 +16,15 @@ pub enum Transport {
     Opaque(u8),
     /// The protocol number and two ports.
     Ports(u8),
-    Tcp { flags: u8 },
-    Icmp { message: u8 },
-    Icmpv6 { message: u8 },
+    Tcp {
+        flags: u8,
+    },
+    Icmp {
+        message: u8,
+    },
+    Icmpv6 {
+        message: u8,
+    },
     QuicInitial,
 }
 

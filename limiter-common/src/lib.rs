@@ -4,7 +4,11 @@
 //! Everything here must pass the kernel's verifier: loops have constant bounds, indexes are
 //! masked where they are used, and nothing panics.
 #![no_std]
-#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+#![cfg_attr(
+    target_arch = "bpf",
+    feature(asm_experimental_arch, core_intrinsics),
+    allow(internal_features)
+)]
 
 pub mod admit;
 pub mod bucket;
@@ -14,6 +18,7 @@ pub mod frame;
 pub mod host;
 pub mod kind;
 pub mod layout;
+pub mod opaque;
 pub mod packet;
 pub mod trie;
 pub mod word;

@@ -91,16 +91,19 @@ struct Rest {
 /// Fills in `packet`, which holds nothing of use after an error.
 #[inline(always)]
 pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Unjudged> {
-    let mut ether_type = outer::<EthHdr, F>(frame, 0)?.ether_type;
+    // The Ethernet header and each VLAN tag end with the type of what follows.
+    let type_before =
+        |offset: usize| outer(frame, offset - 2).map(|&bytes| u16::from_ne_bytes(bytes));
     let mut offset = EthHdr::LEN;
+    let mut ether_type = type_before(offset)?;
     for tags in 0..=MAX_VLAN_TAGS {
         match ether_type {
             IPV4 | IPV6 => break,
             other if VLAN_TAGS.iter().all(|&tag| tag != other) => return Err(Unjudged::Exempt),
             _ if tags == MAX_VLAN_TAGS => return Err(Unjudged::Malformed),
-            _ => ether_type = outer::<VlanHdr, F>(frame, offset)?.ether_type,
+            _ => offset += VlanHdr::LEN,
         }
-        offset += VlanHdr::LEN;
+        ether_type = type_before(offset)?;
     }
     if ether_type == IPV4 { ipv4(frame, offset, packet) } else { ipv6(frame, offset, packet) }
 }
@@ -123,7 +126,12 @@ fn require(sound: bool) -> Result<(), Unjudged> {
 
 /// Where the IP packet stops, given a length field that counts from `start`.
 #[inline(always)]
-fn measure<F: Frame + ?Sized>(frame: &F, start: usize, field: [u8; 2], packet: &mut Packet) -> Result<usize, Unjudged> {
+fn measure<F: Frame + ?Sized>(
+    frame: &F,
+    start: usize,
+    field: [u8; 2],
+    packet: &mut Packet,
+) -> Result<usize, Unjudged> {
     let end = start + usize::from(u16::from_be_bytes(field));
     let length = frame.length(end);
     packet.length = length as u32;
@@ -157,7 +165,9 @@ fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
     }
     if rest.protocol == kind::AH {
         require(rest.offset + 8 <= rest.end)?;
-        let Some(&[next, words]) = header::<[u8; 2]>(frame, rest.offset) else { return cut::<F>(&rest, packet) };
+        let Some(&[next, words]) = header::<[u8; 2]>(frame, rest.offset) else {
+            return cut::<F>(&rest, packet);
+        };
         rest.skip_authentication(next, words);
         require(rest.protocol != kind::AH && rest.offset <= MAX_DEPTH)?;
     }
@@ -176,11 +186,16 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
     let mut rest = Rest { protocol: ip.next_hdr, offset, end, flags: 0 };
 
     for seen in 0..=MAX_EXTENSIONS {
-        if !matches!(rest.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | kind::AH | DESTINATION_OPTIONS) {
+        if !matches!(
+            rest.protocol,
+            HOP_BY_HOP | ROUTING | FRAGMENT | kind::AH | DESTINATION_OPTIONS
+        ) {
             break;
         }
         require(seen < MAX_EXTENSIONS && rest.offset + 8 <= rest.end)?;
-        let Some(&[next, size, high, low]) = header::<[u8; 4]>(frame, rest.offset) else { return cut::<F>(&rest, packet) };
+        let Some(&[next, size, high, low]) = header::<[u8; 4]>(frame, rest.offset) else {
+            return cut::<F>(&rest, packet);
+        };
         match rest.protocol {
             kind::AH => rest.skip_authentication(next, size),
             FRAGMENT => {
@@ -241,7 +256,11 @@ fn cut<F: Frame + ?Sized>(rest: &Rest, packet: &mut Packet) -> Result<(), Unjudg
 }
 
 #[inline(always)]
-fn transport<F: Frame + ?Sized>(frame: &F, rest: &Rest, packet: &mut Packet) -> Result<(), Unjudged> {
+fn transport<F: Frame + ?Sized>(
+    frame: &F,
+    rest: &Rest,
+    packet: &mut Packet,
+) -> Result<(), Unjudged> {
     let &Rest { protocol, offset, end, flags } = rest;
     let room = end.checked_sub(offset).ok_or(Unjudged::Malformed)?;
     let whole = flags & Kind::FRAGMENT == 0;
@@ -267,10 +286,11 @@ fn transport<F: Frame + ?Sized>(frame: &F, rest: &Rest, packet: &mut Packet) -> 
                 size => size,
             };
             require(size >= UdpHdr::LEN && (size <= room || !whole))?;
-            let transport = match size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)? {
-                true => Transport::QuicInitial,
-                false => Transport::Ports(kind::UDP),
-            };
+            let transport =
+                match size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)? {
+                    true => Transport::QuicInitial,
+                    false => Transport::Ports(kind::UDP),
+                };
             return found(transport, [udp.src[0], udp.src[1], udp.dst[0], udp.dst[1]]);
         }
         require(F::RECORDED)?;

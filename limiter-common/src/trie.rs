@@ -41,7 +41,11 @@ impl Node {
 
 /// Walks down from `root`. A missing node yields zero.
 #[inline(always)]
-pub fn find<N: core::ops::Deref<Target = Node>>(root: u32, address: &Address, node_at: impl Fn(u32) -> Option<N>) -> u32 {
+pub fn find<N: core::ops::Deref<Target = Node>>(
+    root: u32,
+    address: &Address,
+    node_at: impl Fn(u32) -> Option<N>,
+) -> u32 {
     let mut index = root;
     for _ in 0..MAX_STEPS {
         let Some(node) = node_at(index) else { break };

@@ -74,7 +74,8 @@ impl Word {
     pub fn swap(&self, old: u64, new: u64) -> Result<(), u64> {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
         // SAFETY: the pointer comes from an atomic, so it is valid and aligned.
-        let (seen, _) = unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new) };
+        let (seen, _) =
+            unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new) };
         if seen == old { Ok(()) } else { Err(seen) }
     }
 }

@@ -5,7 +5,7 @@ use aya_ebpf::{
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use limiter_common::{frame::Frame, packet::MAX_READ};
+use limiter_common::{frame::Frame, opaque::opaque, packet::MAX_READ};
 
 use crate::maps;
 
@@ -44,7 +44,9 @@ impl<'a> Linear<'a> {
         // Spelled so that the verifier sees a size that is neither zero nor too large.
         let held = opaque(length.wrapping_sub(1)).min(MAX_READ - 1) + 1;
         // SAFETY: `head` has room for `held` bytes.
-        let error = unsafe { bpf_xdp_load_bytes(self.context.ctx, 0, head.as_mut_ptr().cast(), held as u32) };
+        let error = unsafe {
+            bpf_xdp_load_bytes(self.context.ctx, 0, head.as_mut_ptr().cast(), held as u32)
+        };
         (error == 0).then_some(Gathered { head, length })
     }
 }
@@ -87,13 +89,4 @@ impl Frame for Gathered {
     fn length(&self, _expected: usize) -> usize {
         self.length
     }
-}
-
-/// Hides a value's origin from the optimiser, which would otherwise check one register and use
-/// another. This exists only for the verifier.
-#[inline(always)]
-fn opaque(mut value: usize) -> usize {
-    // SAFETY: the template is empty.
-    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(nomem, nostack, pure)) };
-    value
 }

@@ -23,7 +23,9 @@ pub fn limiter(context: XdpContext) -> u32 {
     let Some(cpu) = maps::this_cpu() else { return XDP_PASS };
     let frame = frame::Linear::new(&context);
     let mut parsed = parse(&frame, &mut cpu.packet);
-    if parsed == Err(Unjudged::Malformed) && let Some(gathered) = frame.gather() {
+    if parsed == Err(Unjudged::Malformed)
+        && let Some(gathered) = frame.gather()
+    {
         parsed = parse(&gathered, &mut cpu.packet);
     }
     match conclude(&host::Kernel, cpu, &frame, parsed).action {

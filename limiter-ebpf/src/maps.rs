@@ -27,7 +27,8 @@ static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
 static SERVICES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
-static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> = ArrayOfMaps::new();
+static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> =
+    ArrayOfMaps::new();
 /// A plain array, since a per-CPU map's values stop at 32 KiB.
 #[btf_map]
 static CPUS: Array<Cpu, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
@@ -116,8 +117,8 @@ pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket<Word>> {
 /// Keeps the optimiser from merging the calls in two arms of a `match`.
 #[inline(always)]
 pub fn apart<const ARM: u8, T>(value: T) -> T {
-    // SAFETY: the template is a comment.
-    unsafe { core::arch::asm!("/* {0} */", const ARM, options(nomem, nostack)) };
+    // SAFETY: it jumps to the next instruction, and the verifier removes it.
+    unsafe { core::arch::asm!("goto +0 /* {0} */", const ARM, options(nomem, nostack)) };
     value
 }
 

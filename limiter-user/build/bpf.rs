@@ -16,7 +16,8 @@ const FLAGS: [&str; 4] = [
     "-Clink-arg=--btf",
     // Headers are not aligned, and would otherwise be read a byte at a time.
     "-Clink-arg=--cpu-features=+allows-misaligned-mem-access",
-    "-Clink-arg=--disable-memory-builtins",
+    // Small copies and clears become plain stores, not calls.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
 ];
 
 pub fn build(program: &str) {
@@ -42,7 +43,8 @@ pub fn build(program: &str) {
     if !status.success() {
         fail("the XDP program did not build; the compiler's messages are above");
     }
-    fs::copy(target_dir.join(TARGET).join("bpf").join(program), out.join(program)).expect("cargo wrote the program");
+    fs::copy(target_dir.join(TARGET).join("bpf").join(program), out.join(program))
+        .expect("cargo wrote the program");
 }
 
 fn require_tools() {
@@ -50,8 +52,12 @@ fn require_tools() {
         fail("bpf-linker is missing; run `cargo install bpf-linker --version 0.10.4 --locked`");
     }
     let rustc = env::var_os("RUSTC").expect("cargo sets RUSTC");
-    let sysroot = Command::new(rustc).args(["--print", "sysroot"]).output().expect("rustc runs").stdout;
-    if !Path::new(String::from_utf8_lossy(&sysroot).trim()).join("lib/rustlib/src/rust/library").exists() {
+    let sysroot =
+        Command::new(rustc).args(["--print", "sysroot"]).output().expect("rustc runs").stdout;
+    if !Path::new(String::from_utf8_lossy(&sysroot).trim())
+        .join("lib/rustlib/src/rust/library")
+        .exists()
+    {
         fail("the standard library's source is missing; run `rustup component add rust-src`");
     }
 }

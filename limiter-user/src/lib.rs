@@ -1,5 +1,18 @@
-//! The inside of the `limiter` binary, a library so that its tests can reach it.
+//! The inside of the `limiter` binary, a library so that its tests can reach it. It is not an
+//! interface for other programs: they have the command line and its JSON.
+//!
+//! Imports run one way. The pure modules are `policy`, `compile`, `model`, `report` and `replay`;
+//! then come `kernel`, `api`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
+//! of the tests.
 
+pub mod api;
+pub mod cli;
+pub mod compile;
+pub mod daemon;
 pub mod demo;
+pub mod kernel;
 pub mod lab;
+pub mod model;
 pub mod policy;
+pub mod replay;
+pub mod report;

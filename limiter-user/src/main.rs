@@ -1,1 +1,5 @@
-fn main() {}
+//! The `limiter` command.
+
+fn main() -> std::process::ExitCode {
+    limiter_user::cli::main()
+}

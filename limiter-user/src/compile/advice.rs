@@ -30,7 +30,10 @@ pub struct Warning {
 }
 
 pub fn advise(compiled: &Compiled) -> Vec<Warning> {
-    let adviser = Adviser { compiled, rules: compiled.policy.rules.iter().zip(compiled.bits.iter().copied()).collect() };
+    let adviser = Adviser {
+        compiled,
+        rules: compiled.policy.rules.iter().zip(compiled.bits.iter().copied()).collect(),
+    };
     let mut warnings = Vec::new();
     let mut fragments_told = false;
     for &(rule, bit) in &adviser.rules {
@@ -46,7 +49,13 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
         }
         for (code, advice) in found {
             let Some((message, remedy)) = advice else { continue };
-            warnings.push(Warning { code, rule: rule.name.clone(), line: rule.line, message, remedy: remedy.into() });
+            warnings.push(Warning {
+                code,
+                rule: rule.name.clone(),
+                line: rule.line,
+                message,
+                remedy: remedy.into(),
+            });
         }
     }
     warnings
@@ -79,17 +88,25 @@ impl Adviser<'_> {
     }
 
     fn escapes(&self, kinds: impl Fn(Kind) -> bool, rule: Option<usize>, others: Set) -> bool {
-        Family::BOTH.into_iter().any(|family| self.compiled.space.escapes(family, &kinds, rule, others))
+        Family::BOTH
+            .into_iter()
+            .any(|family| self.compiled.space.escapes(family, &kinds, rule, others))
     }
 
     fn hidden(&self, rule: &Rule, bit: usize) -> Advice {
-        let reached = |family, others| self.compiled.space.escapes(family, |_| true, Some(bit), others);
-        let matching: Vec<_> = Family::BOTH.into_iter().filter(|&family| reached(family, Set::default())).collect();
+        let reached =
+            |family, others| self.compiled.space.escapes(family, |_| true, Some(bit), others);
+        let matching: Vec<_> =
+            Family::BOTH.into_iter().filter(|&family| reached(family, Set::default())).collect();
         let before = self.before(rule);
-        let hidden: Vec<_> = matching.iter().copied().filter(|&family| !reached(family, before)).collect();
+        let hidden: Vec<_> =
+            matching.iter().copied().filter(|&family| !reached(family, before)).collect();
         let traffic = match hidden[..] {
             _ if matching.is_empty() => {
-                return Some((format!("\"{}\" can match no packet", rule.name), "its keys exclude one another; loosen one"));
+                return Some((
+                    format!("\"{}\" can match no packet", rule.name),
+                    "its keys exclude one another; loosen one",
+                ));
             }
             [] => return None,
             _ if hidden == matching => "packet",
@@ -105,23 +122,39 @@ impl Adviser<'_> {
             }
         }
         let names: Vec<_> = (self.rules.iter().filter(|(_, bit)| culprits.has(*bit)))
-            .map(|(other, _)| format!("{} \"{}\"", if other.effect == Effect::Allow { "allow" } else { "deny" }, other.name))
+            .map(|(other, _)| {
+                format!(
+                    "{} \"{}\"",
+                    if other.effect == Effect::Allow { "allow" } else { "deny" },
+                    other.name
+                )
+            })
             .collect();
-        let message = format!("\"{}\" is hidden by {}, which decides every {traffic} that it matches", rule.name, names.join(" with "));
+        let message = format!(
+            "\"{}\" is hidden by {}, which decides every {traffic} that it matches",
+            rule.name,
+            names.join(" with ")
+        );
         Some((message, "narrow the other rule with `from` or `port`, or remove this one"))
     }
 
     fn path_mtu(&self, rule: &Rule, bit: usize) -> Advice {
         let too_big = |kind: Kind| {
-            [Transport::Icmp { message: 3 }, Transport::Icmpv6 { message: 2 }].into_iter().any(|message| kind == Kind::new(message, 0))
+            [Transport::Icmp { message: 3 }, Transport::Icmpv6 { message: 2 }]
+                .into_iter()
+                .any(|message| kind == Kind::new(message, 0))
         };
         let asks = &rule.matches;
         // Such a rule has singled these messages out, or gives each router a bucket of its own.
-        let deliberate = |types: &crate::policy::IcmpTypes| !types.v4.contains(&8) && !types.v6.contains(&128);
+        let deliberate =
+            |types: &crate::policy::IcmpTypes| !types.v4.contains(&8) && !types.v6.contains(&128);
         let harmless = match &rule.effect {
             Effect::Allow => true,
             Effect::Deny(_) => false,
-            Effect::Limit(limit) => asks.icmp_types.as_ref().is_some_and(deliberate) || limit.per.source.is_some() && asks.protocols.is_none(),
+            Effect::Limit(limit) => {
+                asks.icmp_types.as_ref().is_some_and(deliberate)
+                    || limit.per.source.is_some() && asks.protocols.is_none()
+            }
         };
         (!harmless && asks.from.is_none() && self.escapes(too_big, Some(bit), self.before(rule))).then(|| {
             (
@@ -133,7 +166,8 @@ impl Adviser<'_> {
 
     fn spoofing(&self, rule: &Rule, bit: usize) -> Advice {
         limit(rule)?.per.source?;
-        let shared = self.those(|other| limit(other).is_some_and(|limit| limit.per.source.is_none()));
+        let shared =
+            self.those(|other| limit(other).is_some_and(|limit| limit.per.source.is_none()));
         self.escapes(|_| true, Some(bit), shared | self.before(rule)).then(|| {
             (
                 format!("\"{}\" limits each source, and that alone cannot stop a spoofed flood: every forged address gets a full bucket", rule.name),
@@ -144,14 +178,19 @@ impl Adviser<'_> {
 
     fn fragments(&self, rule: &Rule) -> Advice {
         limit(rule).filter(|_| needs_ports(rule))?;
-        let limited = |protocol| rule.matches.protocols.as_ref().is_none_or(|protocols| protocols.contains(&protocol));
+        let limited = |protocol| {
+            rule.matches.protocols.as_ref().is_none_or(|protocols| protocols.contains(&protocol))
+        };
         let later = |kind: Kind| {
             matches!(kind.transport(), Some(Transport::Opaque(protocol)) if kind::has_ports(protocol) && limited(protocol))
                 && kind.has(Kind::FRAGMENT)
         };
         self.escapes(later, None, self.those(|_| true)).then(|| {
             (
-                format!("\"{}\" limits ports, but later fragments carry none and no rule limits them", rule.name),
+                format!(
+                    "\"{}\" limits ports, but later fragments carry none and no rule limits them",
+                    rule.name
+                ),
                 "add a [[limit]] with only = \"fragments\"",
             )
         })
@@ -160,10 +199,14 @@ impl Adviser<'_> {
 
 fn broad_list(rule: &Rule) -> Advice {
     let from = rule.matches.from.as_ref().filter(|_| matches!(rule.effect, Effect::Deny(_)))?;
-    let everything = Family::BOTH.into_iter().find(|family| family.spans(from).next() == Some((0, u128::MAX)));
+    let everything =
+        Family::BOTH.into_iter().find(|family| family.spans(from).next() == Some((0, u128::MAX)));
     if let Some(family) = everything {
         let family = if family == Family::V4 { "IPv4" } else { "IPv6" };
-        return Some((format!("\"{}\" denies every {family} address", rule.name), "look for a /0 in its `from`"));
+        return Some((
+            format!("\"{}\" denies every {family} address", rule.name),
+            "look for a /0 in its `from`",
+        ));
     }
     let spared = rule.matches.except_from.as_ref();
     let covered: Vec<_> = (PRIVATE.into_iter())

@@ -71,7 +71,8 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         let Some(asks) = asked(rules, asks) else { continue };
         for family in Family::BOTH {
             let steps = sweep(&asks, &mut rows, |addresses| family.spans(addresses))?;
-            trie::build(&mut fields.nodes, root as usize + family as usize, &steps).ok_or(Full::Nodes)?;
+            trie::build(&mut fields.nodes, root as usize + family as usize, &steps)
+                .ok_or(Full::Nodes)?;
             fields.space.fields[family as usize].push(distinct(steps.iter(), &rows));
         }
         fields.used |= field as u32;
@@ -105,7 +106,8 @@ fn sweep<'a, T>(
     // Each list is sorted already, and the stable sort merges such runs.
     edges.sort_by_key(|edge| edge.0);
 
-    let mut sides = [(0..asks.len()).filter(|&bit| asks[bit][0].is_none()).collect(), Set::default()];
+    let mut sides =
+        [(0..asks.len()).filter(|&bit| asks[bit][0].is_none()).collect(), Set::default()];
     let mut steps = Vec::new();
     if edges.first().is_none_or(|edge| edge.0 > 0) {
         steps.push(Step { start: 0, value: rows.offset(sides[0])? });
@@ -138,10 +140,12 @@ pub fn needs_ports(rule: &Rule) -> bool {
 
 fn accepts(rule: &Rule, kind: Kind, transport: Transport) -> bool {
     let asks = &rule.matches;
-    let has_flags = |set, clear| matches!(transport, Transport::Tcp { flags } if flags & (set | clear) == set);
+    let has_flags =
+        |set, clear| matches!(transport, Transport::Tcp { flags } if flags & (set | clear) == set);
     (transport.has_ports() || !needs_ports(rule))
         && asks.protocols.as_ref().is_none_or(|protocols| {
-            protocols.contains(&transport.protocol()) || kind.has(Kind::AUTHENTICATED) && protocols.contains(&kind::AH)
+            protocols.contains(&transport.protocol())
+                || kind.has(Kind::AUTHENTICATED) && protocols.contains(&kind::AH)
         })
         && asks.tcp_flags.is_none_or(|flags| has_flags(flags.set, flags.clear))
         && asks.icmp_types.as_ref().is_none_or(|types| match transport {

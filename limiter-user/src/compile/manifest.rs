@@ -98,7 +98,8 @@ impl Manifest {
         let mut shelves = free(held().filter_map(|rule| Some(rule.buckets?.shelf)));
         let mut last_id = loaded.iter().map(|manifest| manifest.last_id).max().unwrap_or(0);
         let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
-        let sharing = compiled.policy.rules.iter().filter(|rule| hashed(&rule.effect)).count() as u32;
+        let sharing =
+            compiled.policy.rules.iter().filter(|rule| hashed(&rule.effect)).count() as u32;
         let hashed_cells = 4 * table_size.0 / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
 
         let mut rules = Vec::new();
@@ -111,11 +112,22 @@ impl Manifest {
             };
             let buckets = match (limit, before.and_then(|before| before.buckets)) {
                 (None, _) => None,
-                (Some(limit), Some(kept)) if kept.can_serve(limit) => Some(Buckets { rate: limit.rate, burst: limit.burst, ..kept }),
+                (Some(limit), Some(kept)) if kept.can_serve(limit) => {
+                    Some(Buckets { rate: limit.rate, burst: limit.burst, ..kept })
+                }
                 (Some(&Limit { per, rate, burst, .. }), _) => {
                     last_id += 1;
                     let (shelf, cells) = (shelves.next()?, own_cells(per).unwrap_or(hashed_cells));
-                    Some(Buckets { id: last_id, salt: secret() | 1, shelf, cells, token: meter::token(rate), per, rate, burst })
+                    Some(Buckets {
+                        id: last_id,
+                        salt: secret() | 1,
+                        shelf,
+                        cells,
+                        token: meter::token(rate),
+                        per,
+                        rate,
+                        burst,
+                    })
                 }
             };
             let slot = before.map(|before| before.slot).or_else(|| slots.next())?;
@@ -128,7 +140,8 @@ impl Manifest {
     /// A first load, with salts that are the same every time.
     pub fn seeded(compiled: &Compiled, table_size: TableSize) -> Self {
         let mut rng = fastrand::Rng::with_seed(0);
-        Self::plan(compiled, None, &[], table_size, || rng.u64(..)).expect("one policy fits in the slots")
+        Self::plan(compiled, None, &[], table_size, || rng.u64(..))
+            .expect("one policy fits in the slots")
     }
 
     pub fn rule(&self, name: &str) -> Option<&Placed> {
@@ -147,12 +160,15 @@ impl Manifest {
     pub fn meters(&self, earlier: Option<(&Self, &Meters)>, now: u64) -> Box<Meters> {
         let mut meters = bytemuck::zeroed_box::<Meters>();
         for (rule, buckets) in self.limits() {
-            let (origin, base) = match earlier.and_then(|(manifest, meters)| manifest.meter_of(buckets.id, meters)) {
+            let (origin, base) = match earlier
+                .and_then(|(manifest, meters)| manifest.meter_of(buckets.id, meters))
+            {
                 Some((rate, old)) if rate == buckets.rate => (old.origin, old.base),
                 Some((_, old)) => (now.max(old.origin), old.level(now)),
                 None => (now, 0),
             };
-            meters[rule.seat()] = meter::meter(buckets.rate, buckets.burst, buckets.token, origin, base);
+            meters[rule.seat()] =
+                meter::meter(buckets.rate, buckets.burst, buckets.token, origin, base);
         }
         meters
     }
@@ -174,7 +190,9 @@ impl Manifest {
 
     /// The limits whose bursts are smaller than they were in any of `earlier`.
     pub fn caps(&self, meters: &Meters, earlier: &[&Self], now: u64) -> Vec<(Buckets, Cap)> {
-        let shrank = |new: &Buckets| earlier.iter().filter_map(|old| old.limit(new.id)).any(|(_, old)| old.burst > new.burst);
+        let shrank = |new: &Buckets| {
+            earlier.iter().filter_map(|old| old.limit(new.id)).any(|(_, old)| old.burst > new.burst)
+        };
         let shrunk = self.limits().filter(|(_, buckets)| shrank(buckets));
         shrunk.map(|(rule, buckets)| (*buckets, Cap::new(meters[rule.seat()], now))).collect()
     }
@@ -182,10 +200,18 @@ impl Manifest {
     /// `switches` with the muted rules set: those in shadow, and those that are `disabled`.
     pub fn mute(&self, switches: Switches, disabled: impl Fn(&Placed) -> bool) -> Switches {
         let those = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
-            self.rules.iter().filter(|rule| rule.role != Role::Allow && wanted(rule)).map(|rule| rule.bit).collect()
+            self.rules
+                .iter()
+                .filter(|rule| rule.role != Role::Allow && wanted(rule))
+                .map(|rule| rule.bit)
+                .collect()
         };
         let disabled = those(&disabled);
-        Switches { muted: (disabled | those(&|rule| rule.mode == Mode::Shadow)).0, disabled: disabled.0, ..switches }
+        Switches {
+            muted: (disabled | those(&|rule| rule.mode == Mode::Shadow)).0,
+            disabled: disabled.0,
+            ..switches
+        }
     }
 }
 
@@ -197,7 +223,9 @@ fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
 /// The number of keys, where they are few enough for each to have a cell to itself.
 fn own_cells(per: Per) -> Option<u32> {
     match per {
-        Per { source: Some(_), .. } | Per { destination: true, .. } | Per { port: true, source_port: true, .. } => None,
+        Per { source: Some(_), .. }
+        | Per { destination: true, .. }
+        | Per { port: true, source_port: true, .. } => None,
         Per { port: false, source_port: false, .. } => Some(1),
         _ => Some(1 << 16),
     }
@@ -205,7 +233,9 @@ fn own_cells(per: Per) -> Option<u32> {
 
 impl Buckets {
     fn can_serve(&self, limit: &Limit) -> bool {
-        self.per == limit.per && self.rate.unit == limit.rate.unit && meter::fits(limit.rate, self.token)
+        self.per == limit.per
+            && self.rate.unit == limit.rate.unit
+            && meter::fits(limit.rate, self.token)
     }
 
     pub fn shares_cells(&self) -> bool {
@@ -240,17 +270,25 @@ impl Placed {
 
     /// The rule as the decision reads it.
     pub fn entry(&self) -> layout::Rule {
-        let Some(buckets) = &self.buckets else { return layout::Rule { slot: self.slot, ..Default::default() } };
+        let Some(buckets) = &self.buckets else {
+            return layout::Rule { slot: self.slot, ..Default::default() };
+        };
         let source = buckets.per.source;
         let flags = [
             (layout::Rule::BYTES, buckets.rate.unit == Unit::Bytes),
             (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
             (layout::Rule::BY_SOURCE, source.is_some()),
-            (layout::Rule::WIDE, buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64)),
+            (
+                layout::Rule::WIDE,
+                buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64),
+            ),
             (layout::Rule::OWN_CELLS, !buckets.shares_cells()),
         ];
         layout::Rule {
-            masks: [buckets.mask(source.map(|lengths| lengths.v4)), buckets.mask(source.map(|lengths| lengths.v6))],
+            masks: [
+                buckets.mask(source.map(|lengths| lengths.v4)),
+                buckets.mask(source.map(|lengths| lengths.v6)),
+            ],
             salt: buckets.salt,
             id: buckets.id,
             slot: self.slot,
@@ -258,6 +296,16 @@ impl Placed {
             cell_mask: buckets.cells - 1,
             flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum(),
             ..Default::default()
+        }
+    }
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Limit => "limit",
         }
     }
 }

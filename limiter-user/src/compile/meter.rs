@@ -30,7 +30,8 @@ pub fn fits(rate: Rate, token: u64) -> bool {
 
 /// A meter whose line stands at `base` at the time `origin`.
 pub fn meter(rate: Rate, burst: u64, token: u64, origin: u64, base: u64) -> Meter {
-    let (quanta, period) = (u128::from(rate.amount) * u128::from(token), u128::from(rate.period_ns));
+    let (quanta, period) =
+        (u128::from(rate.amount) * u128::from(token), u128::from(rate.period_ns));
     Meter {
         origin,
         base,

@@ -1,4 +1,4 @@
-//! Turns a policy into the tables that the decision reads. Nothing here does I/O.
+//! Turns a policy into the tables that the decision reads.
 
 mod advice;
 mod fields;
@@ -8,7 +8,7 @@ mod rows;
 mod space;
 pub mod trie;
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, path::Path};
 
 pub use advice::{Warning, advise};
 use limiter_common::{
@@ -20,7 +20,7 @@ pub use meter::{Cap, newcomer_capacity};
 use rows::{Rows, Set};
 use space::Space;
 
-use crate::policy::{Effect, Per, Policy, Rule};
+use crate::policy::{self, Bundle, Effect, Per, Policy, Rule};
 
 /// A policy that is well written and still cannot be loaded.
 #[derive(Debug, PartialEq, Eq)]
@@ -50,6 +50,22 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    /// Reads a policy file and its lists.
+    pub fn read(path: &Path) -> Result<(Self, Bundle), policy::Error> {
+        let (policy, bundle) = Bundle::read(path)?;
+        Ok((Self::blaming(policy, &bundle)?, bundle))
+    }
+
+    pub fn from_bundle(bundle: &Bundle) -> Result<Self, policy::Error> {
+        Self::blaming(bundle.parse()?, bundle)
+    }
+
+    fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, policy::Error> {
+        Self::new(policy).map_err(|over| {
+            policy::Error::at(&bundle.file_name, &bundle.text, over.line, over.message, over.remedy)
+        })
+    }
+
     pub fn new(policy: Policy) -> Result<Self, Overreach> {
         let blame_last = |message: String, remedy: &str| Overreach {
             line: policy.rules.last().map_or(1, |rule| rule.line),
@@ -57,7 +73,10 @@ impl Compiled {
             remedy: remedy.into(),
         };
         if policy.rules.len() > MAX_RULES {
-            return Err(blame_last(format!("more than {MAX_RULES} rules"), "join rules by listing their ports"));
+            return Err(blame_last(
+                format!("more than {MAX_RULES} rules"),
+                "join rules by listing their ports",
+            ));
         }
         let mut order: Vec<_> = (0..policy.rules.len()).collect();
         order.sort_by_key(|&index| rank(&policy.rules[index]));
@@ -73,18 +92,31 @@ impl Compiled {
         let mut tables = bytemuck::zeroed_box::<Tables>();
         tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
         tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
-        let fields = fields::fill(&rules, &mut tables, Rows::new(words))
-            .map_err(|full| blame_last(full.to_string(), "use fewer rules with lists that overlap, or shorter lists"))?;
+        let fields = fields::fill(&rules, &mut tables, Rows::new(words)).map_err(|full| {
+            blame_last(
+                full.to_string(),
+                "use fewer rules with lists that overlap, or shorter lists",
+            )
+        })?;
 
         match fields.space.crowd(limits, MAX_LIMITS) {
             Ok(None) => {}
             Ok(Some(crowd)) => return Err(crowded(crowd.iter().map(|bit| rules[bit]).collect())),
             Err(space::TooIntricate) => {
-                let message = format!("the limits overlap in too many ways to prove that no packet meets more than {MAX_LIMITS}");
-                return Err(blame_last(message, "give more of them ports or protocols of their own"));
+                let message = format!(
+                    "the limits overlap in too many ways to prove that no packet meets more than {MAX_LIMITS}"
+                );
+                return Err(blame_last(
+                    message,
+                    "give more of them ports or protocols of their own",
+                ));
             }
         }
-        let shape = Shape { words: words as u32, depth: limits.len().min(MAX_LIMITS) as u32, fields: fields.used };
+        let shape = Shape {
+            words: words as u32,
+            depth: limits.len().min(MAX_LIMITS) as u32,
+            fields: fields.used,
+        };
         Ok(Self { policy, shape, nodes: fields.nodes, tables, bits, space: fields.space })
     }
 
@@ -107,7 +139,8 @@ fn seat_of(bit: usize) -> usize {
 /// Allows, denies, then limits from the narrowest to the widest.
 fn rank(rule: &Rule) -> impl Ord + use<> {
     let detail = |per: Per| {
-        let parts = [per.destination, per.port, per.source_port].into_iter().filter(|&part| part).count();
+        let parts =
+            [per.destination, per.port, per.source_port].into_iter().filter(|&part| part).count();
         (per.source.map(|lengths| (lengths.v4, lengths.v6)), parts)
     };
     match &rule.effect {
@@ -119,10 +152,14 @@ fn rank(rule: &Rule) -> impl Ord + use<> {
 
 fn crowded(mut rules: Vec<&Rule>) -> Overreach {
     rules.sort_by_key(|rule| rule.line);
-    let names: Vec<_> = rules.iter().take(MAX_LIMITS + 1).map(|rule| format!("\"{}\"", rule.name)).collect();
+    let names: Vec<_> =
+        rules.iter().take(MAX_LIMITS + 1).map(|rule| format!("\"{}\"", rule.name)).collect();
     Overreach {
         line: rules[MAX_LIMITS].line,
-        message: format!("one packet can match more than {MAX_LIMITS} limits: {}", names.join(", ")),
+        message: format!(
+            "one packet can match more than {MAX_LIMITS} limits: {}",
+            names.join(", ")
+        ),
         remedy: "narrow one of them by protocol, port or address, or remove it".into(),
     }
 }

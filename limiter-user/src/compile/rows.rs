@@ -77,8 +77,15 @@ pub enum Full {
 impl fmt::Display for Full {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Rows(most) => write!(f, "the rules' ports and addresses overlap in more than {most} different ways"),
-            Self::Nodes => write!(f, "the addresses need more than {} MiB of lookup table", super::trie::MAX_BYTES >> 20),
+            Self::Rows(most) => write!(
+                f,
+                "the rules' ports and addresses overlap in more than {most} different ways"
+            ),
+            Self::Nodes => write!(
+                f,
+                "the addresses need more than {} MiB of lookup table",
+                super::trie::MAX_BYTES >> 20
+            ),
         }
     }
 }
@@ -94,14 +101,21 @@ pub struct Rows {
 impl Rows {
     pub fn new(words: usize) -> Self {
         let empty = Set::default();
-        Self { width: words.max(1), sets: vec![empty], offsets: HashMap::from([(empty, 0)]), recent: [0; 2] }
+        Self {
+            width: words.max(1),
+            sets: vec![empty],
+            offsets: HashMap::from([(empty, 0)]),
+            recent: [0; 2],
+        }
     }
 
     pub fn offset(&mut self, set: Set) -> Result<u32, Full> {
         let recent = self.recent.into_iter().find(|&offset| *self.at(offset) == set);
         let offset = match recent.or_else(|| self.offsets.get(&set).copied()) {
             Some(offset) => offset,
-            None if self.sets.len() == ROW_WORDS / self.width => return Err(Full::Rows(self.sets.len())),
+            None if self.sets.len() == ROW_WORDS / self.width => {
+                return Err(Full::Rows(self.sets.len()));
+            }
             None => {
                 let offset = (self.sets.len() * self.width) as u32;
                 self.sets.push(set);

@@ -24,7 +24,8 @@ impl Space {
     /// More than `most` of the rules in `among` that one packet matches.
     pub fn crowd(&self, among: Set, most: usize) -> Result<Option<Set>, TooIntricate> {
         for family in Family::BOTH {
-            let found = self.search(family, |_| true, among, PATIENCE, |set| set.len() > most, |_| true)?;
+            let found =
+                self.search(family, |_| true, among, PATIENCE, |set| set.len() > most, |_| true)?;
             if found.is_some() {
                 return Ok(found);
             }
@@ -34,10 +35,17 @@ impl Space {
 
     /// Whether some packet of these kinds matches `rule`, if one is given, and none of `others`.
     /// Where that takes too long to tell, assumes so.
-    pub fn escapes(&self, family: Family, kinds: impl Fn(Kind) -> bool, rule: Option<usize>, others: Set) -> bool {
+    pub fn escapes(
+        &self,
+        family: Family,
+        kinds: impl Fn(Kind) -> bool,
+        rule: Option<usize>,
+        others: Set,
+    ) -> bool {
         let wanted: Set = rule.into_iter().collect();
         let alive = |set: &Set| rule.is_none_or(|bit| set.has(bit));
-        let found = self.search(family, kinds, wanted | others, PATIENCE / 300, alive, |set| *set == wanted);
+        let found = self
+            .search(family, kinds, wanted | others, PATIENCE / 300, alive, |set| *set == wanted);
         !matches!(found, Ok(None))
     }
 
@@ -51,7 +59,8 @@ impl Space {
         alive: impl Fn(&Set) -> bool,
         accepted: impl Fn(&Set) -> bool,
     ) -> Result<Option<Set>, TooIntricate> {
-        let mut of_kinds: Vec<_> = self.kinds.iter().filter(|(kind, _)| kinds(*kind)).map(|(_, set)| *set).collect();
+        let mut of_kinds: Vec<_> =
+            self.kinds.iter().filter(|(kind, _)| kinds(*kind)).map(|(_, set)| *set).collect();
         of_kinds.dedup();
         let fields: Vec<_> = [&of_kinds].into_iter().chain(&self.fields[family as usize]).collect();
         let mut seen = HashSet::new();

@@ -23,7 +23,9 @@ impl Family {
 
     /// This family's ranges, as keys.
     pub fn spans(self, addresses: &Addresses) -> Box<dyn Iterator<Item = (u128, u128)> + '_> {
-        let widen = |&(low, high): &(u32, u32)| (u128::from(low) << 96, u128::from(high) << 96 | u128::MAX >> 32);
+        let widen = |&(low, high): &(u32, u32)| {
+            (u128::from(low) << 96, u128::from(high) << 96 | u128::MAX >> 32)
+        };
         match self {
             Self::V4 => Box::new(addresses.v4.spans().iter().map(widen)),
             Self::V6 => Box::new(addresses.v6.spans().iter().copied()),
@@ -77,7 +79,9 @@ struct Region {
 fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Option<()> {
     let outside = steps[0].value;
     let (inner, last) = match steps {
-        [_, inner @ .., closing] if !inner.is_empty() && closing.value == outside => (inner, closing.start - 1),
+        [_, inner @ .., closing] if !inner.is_empty() && closing.value == outside => {
+            (inner, closing.start - 1)
+        }
         _ => (&steps[1..], region.last),
     };
     let Some(opening) = inner.first() else {
@@ -134,13 +138,20 @@ mod tests {
         starts.sort_unstable();
         starts.dedup();
         // No value is zero, which is what a walk that ran too long returns.
-        let steps: Vec<_> = starts.into_iter().map(|start| Step { start, value: rng.u32(1..4) }).collect();
+        let steps: Vec<_> =
+            starts.into_iter().map(|start| Step { start, value: rng.u32(1..4) }).collect();
         let mut nodes = vec![Node::default()];
         build(&mut nodes, 0, &steps).unwrap();
         for step in &steps {
-            for key in [step.start, step.start.wrapping_sub(1), step.start.wrapping_add(1), rng.u128(..)] {
+            for key in
+                [step.start, step.start.wrapping_sub(1), step.start.wrapping_add(1), rng.u128(..)]
+            {
                 let expected = steps[steps.partition_point(|step| step.start <= key) - 1].value;
-                assert_eq!(find(0, &halves(key), |index| nodes.get(index as usize)), expected, "{key:032x}");
+                assert_eq!(
+                    find(0, &halves(key), |index| nodes.get(index as usize)),
+                    expected,
+                    "{key:032x}"
+                );
             }
         }
     }
@@ -159,7 +170,9 @@ mod tests {
 
     #[test]
     fn prefixes_nested_at_every_length_stay_within_the_step_limit() {
-        let starts = (0..128).flat_map(|bit| [1 << bit, u128::MAX << bit, u128::MAX / 3 ^ 1 << bit]).collect();
+        let starts = (0..128)
+            .flat_map(|bit| [1 << bit, u128::MAX << bit, u128::MAX / 3 ^ 1 << bit])
+            .collect();
         agrees_with_binary_search(starts, &mut fastrand::Rng::with_seed(8));
     }
 }

@@ -10,12 +10,7 @@ use anyhow::{Context, Result};
 use aya::programs::ProgramInfo;
 use limiter_common::layout::{Meters, Switches};
 
-use super::{
-    map::Map,
-    pins::make_dir,
-    program::Program,
-    sys,
-};
+use super::{map::Map, pins::make_dir, program::Program, sys};
 use crate::compile::Manifest;
 
 /// bpffs holds no plain files, so the manifest is JSON in an array of these, padded with spaces.
@@ -63,7 +58,8 @@ impl Generation {
         }
         let program = directory.join("program");
         Ok(Self {
-            manifest: serde_json::from_slice(&json).with_context(|| format!("cannot read the manifest in {}", directory.display()))?,
+            manifest: serde_json::from_slice(&json)
+                .with_context(|| format!("cannot read the manifest in {}", directory.display()))?,
             program_id: ProgramInfo::from_pin(&program)?.id(),
             directory: directory.into(),
             program: sys::open(&program)?,

@@ -39,7 +39,9 @@ pub fn install(pins: &Pins, compiled: &Compiled, settings: &Settings) -> Result<
     let links = pins.links()?;
     let live = live_among(&earlier, &links).map(|index| earlier.remove(index));
     // What a reload pinned before it was cut short, and no interface runs, holds nothing of use.
-    let (mut earlier, idle): (Vec<_>, Vec<_>) = earlier.into_iter().partition(|old| links.iter().any(|link| link.program == old.program_id));
+    let (mut earlier, idle): (Vec<_>, Vec<_>) = earlier
+        .into_iter()
+        .partition(|old| links.iter().any(|link| link.program == old.program_id));
     idle.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
     earlier.extend(live);
     if earlier.is_empty() && pins.layout_dir().exists() {
@@ -72,7 +74,12 @@ impl Change<'_> {
 
     fn make(&self, links: Vec<Link>) -> Result<Installed> {
         let manifest = self.plan()?;
-        let program = Program::load(self.compiled, &manifest, &self.pins.state_dir(), self.settings.scripted_now.is_some())?;
+        let program = Program::load(
+            self.compiled,
+            &manifest,
+            &self.pins.state_dir(),
+            self.settings.scripted_now.is_some(),
+        )?;
         let state = State::open(&self.pins.state_dir())?;
         self.prepare(&state, &program, &manifest)?;
         let generation = Generation::pin(&self.pins.layout_dir(), &program, &manifest)?;
@@ -81,7 +88,11 @@ impl Change<'_> {
             return Err(error);
         }
         self.settle(&state, &generation)?;
-        Ok(Installed { generation, state, replaced: self.earlier.last().map(|live| live.manifest.clone()) })
+        Ok(Installed {
+            generation,
+            state,
+            replaced: self.earlier.last().map(|live| live.manifest.clone()),
+        })
     }
 
     fn plan(&self) -> Result<Manifest> {
@@ -100,42 +111,77 @@ impl Change<'_> {
     fn prepare(&self, state: &State, program: &Program, manifest: &Manifest) -> Result<()> {
         let live = self.earlier.last();
         let before = |name: &str| live.and_then(|live| live.manifest.rule(name));
-        manifest.rules.iter().filter(|rule| before(rule.name.as_str()).is_none()).for_each(|rule| state.clear(rule.slot));
+        manifest
+            .rules
+            .iter()
+            .filter(|rule| before(rule.name.as_str()).is_none())
+            .for_each(|rule| state.clear(rule.slot));
         let is_new = |id| live.is_none_or(|live| live.manifest.limit(id).is_none());
-        state.shelve(&manifest.limits().map(|(_, buckets)| buckets).filter(|buckets| is_new(buckets.id)).collect::<Vec<_>>())?;
+        state.shelve(
+            &manifest
+                .limits()
+                .map(|(_, buckets)| buckets)
+                .filter(|buckets| is_new(buckets.id))
+                .collect::<Vec<_>>(),
+        )?;
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
         let shadow = if self.settings.shadow { Switches::SHADOW } else { 0 };
-        let switches = Switches { off: old.off & Switches::DISABLED | shadow, scripted_now: self.now(), ..Switches::default() };
-        program.switches.set(0, &manifest.mute(switches, |rule| before(rule.name.as_str()).is_some_and(|rule| rule.is_disabled(&old))))?;
+        let switches = Switches {
+            off: old.off & Switches::DISABLED | shadow,
+            scripted_now: self.now(),
+            ..Switches::default()
+        };
+        program.switches.set(
+            0,
+            &manifest.mute(switches, |rule| {
+                before(rule.name.as_str()).is_some_and(|rule| rule.is_disabled(&old))
+            }),
+        )?;
 
         let old = live.map(|live| anyhow::Ok((&live.manifest, live.meters()?))).transpose()?;
-        Ok(program.meters.set(0, &manifest.meters(old.as_ref().map(|(manifest, meters)| (*manifest, &**meters)), self.now()))?)
+        Ok(program.meters.set(
+            0,
+            &manifest
+                .meters(old.as_ref().map(|(manifest, meters)| (*manifest, &**meters)), self.now()),
+        )?)
     }
 
     /// What can fail goes first, and is undone by dropping it: new links are not pinned until the
     /// old ones have been moved over.
     fn swap(&self, generation: &Generation, links: Vec<Link>) -> Result<()> {
         let Settings { interfaces, mode, .. } = self.settings;
-        let wanted = |link: &Link| interfaces.iter().find(|interface| link.index == Some(interface.index));
-        let (mut kept, unwanted): (Vec<_>, Vec<_>) = links.into_iter().partition(|link| wanted(link).is_some());
+        let wanted =
+            |link: &Link| interfaces.iter().find(|interface| link.index == Some(interface.index));
+        let (mut kept, unwanted): (Vec<_>, Vec<_>) =
+            links.into_iter().partition(|link| wanted(link).is_some());
         if let Some(link) = kept.iter().find(|link| link.mode != *mode) {
             let (interface, mode) = (&link.interface, link.mode.name());
-            anyhow::bail!("{interface} is guarded in {mode} mode, which cannot change without a gap; pass --xdp-mode {mode}, or run `limiter detach` first");
+            anyhow::bail!(
+                "{interface} is guarded in {mode} mode, which cannot change without a gap; pass --xdp-mode {mode}, or run `limiter detach` first"
+            );
         }
-        let bare = interfaces.iter().filter(|interface| kept.iter().all(|link| link.index != Some(interface.index)));
-        let fresh = bare.map(|interface| Link::attach(generation.program(), interface, *mode)).collect::<Result<Vec<_>>>()?;
+        let bare = interfaces
+            .iter()
+            .filter(|interface| kept.iter().all(|link| link.index != Some(interface.index)));
+        let fresh = bare
+            .map(|interface| Link::attach(generation.program(), interface, *mode))
+            .collect::<Result<Vec<_>>>()?;
 
         if let Err(error) = kept.iter().try_for_each(|link| link.update(generation.program())) {
             for link in &kept {
-                self.earlier.iter().filter(|old| old.program_id == link.program).try_for_each(|old| link.update(old.program()))?;
+                self.earlier
+                    .iter()
+                    .filter(|old| old.program_id == link.program)
+                    .try_for_each(|old| link.update(old.program()))?;
             }
             return Err(error);
         }
         unwanted.into_iter().try_for_each(Link::remove)?;
         make_dir(&self.pins.links_dir())?;
         for link in &mut kept {
-            link.interface = wanted(link).map_or_else(String::new, |interface| interface.name.clone());
+            link.interface =
+                wanted(link).map_or_else(String::new, |interface| interface.name.clone());
         }
         kept.into_iter().chain(fresh).try_for_each(|mut link| link.pin(&self.pins.links_dir()))
     }

@@ -17,13 +17,15 @@ impl Interface {
             .filter_map(|entry| Some((entry.interface_name, *entry.address?.as_link_addr()?)))
             .collect();
         let Ok(index) = nix::net::if_::if_nametoindex(name) else {
-            let names: Vec<_> = devices.iter().map(|(name, _)| name.escape_debug().to_string()).collect();
+            let names: Vec<_> =
+                devices.iter().map(|(name, _)| name.escape_debug().to_string()).collect();
             bail!("there is no interface named {name:?}; this host has {}", names.join(", "));
         };
         // A device with no hardware address, such as a tunnel, is not among `devices`.
         let device = devices.iter().find(|(_, address)| address.ifindex() == index as usize);
         ensure!(
-            device.is_some_and(|(_, address)| [libc::ARPHRD_ETHER, libc::ARPHRD_LOOPBACK].contains(&address.hatype())),
+            device.is_some_and(|(_, address)| [libc::ARPHRD_ETHER, libc::ARPHRD_LOOPBACK]
+                .contains(&address.hatype())),
             "{name} has no Ethernet headers, which limiter needs; guard the interface that carries it instead"
         );
         Ok(Self { name: name.into(), index })

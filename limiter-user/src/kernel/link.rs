@@ -49,21 +49,37 @@ pub struct Link {
 }
 
 impl Link {
-    pub(super) fn attach(program: BorrowedFd, interface: &Interface, mode: XdpMode) -> Result<Self> {
-        let fd = sys::create_link(program, interface.index, mode.flag()).map_err(|error| refusal(&interface.name, mode, error))?;
+    pub(super) fn attach(
+        program: BorrowedFd,
+        interface: &Interface,
+        mode: XdpMode,
+    ) -> Result<Self> {
+        let fd = sys::create_link(program, interface.index, mode.flag())
+            .map_err(|error| refusal(&interface.name, mode, error))?;
         Self::new(fd, interface.name.clone(), mode, None)
     }
 
     /// `None` for a pin that is not ours.
     pub(super) fn open(path: &Path) -> Result<Option<Self>> {
-        let Some((mode, interface)) = path.file_name().and_then(|name| decode(name.to_str()?)) else { return Ok(None) };
-        let fd = sys::open(path).with_context(|| format!("cannot open the pinned link {}", path.display()))?;
+        let Some((mode, interface)) = path.file_name().and_then(|name| decode(name.to_str()?))
+        else {
+            return Ok(None);
+        };
+        let fd = sys::open(path)
+            .with_context(|| format!("cannot open the pinned link {}", path.display()))?;
         Self::new(fd, interface, mode, Some(path.into())).map(Some)
     }
 
     fn new(fd: OwnedFd, interface: String, mode: XdpMode, pin: Option<PathBuf>) -> Result<Self> {
         let info = sys::link_info(fd.as_fd())?;
-        Ok(Self { interface, mode, index: Some(info.interface).filter(|&index| index != 0), program: info.program, fd, pin })
+        Ok(Self {
+            interface,
+            mode,
+            index: Some(info.interface).filter(|&index| index != 0),
+            program: info.program,
+            fd,
+            pin,
+        })
     }
 
     /// Pins the link under its interface's name, or moves its pin there.
@@ -88,7 +104,8 @@ impl Link {
     }
 
     pub(super) fn remove(self) -> Result<()> {
-        sys::detach_link(self.fd.as_fd()).with_context(|| format!("cannot detach from {}", self.interface))?;
+        sys::detach_link(self.fd.as_fd())
+            .with_context(|| format!("cannot detach from {}", self.interface))?;
         Ok(self.pin.map_or(Ok(()), std::fs::remove_file)?)
     }
 }
@@ -100,7 +117,9 @@ fn refusal(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
              `ip link show {interface}` names it. If it is a limiter with another --pin-dir, detach that"
         ),
         (libc::EOPNOTSUPP, XdpMode::Native) => {
-            anyhow!("the driver of {interface} has no native XDP, or none at this MTU; --xdp-mode generic works anywhere, more slowly")
+            anyhow!(
+                "the driver of {interface} has no native XDP, or none at this MTU; --xdp-mode generic works anywhere, more slowly"
+            )
         }
         (libc::EINVAL | libc::ERANGE | libc::ENOSPC, XdpMode::Native) => anyhow!(
             "the driver of {interface} refused native XDP ({error}); lower its MTU or its number of queues (`ethtool -L`), \

@@ -58,7 +58,8 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn get(&self, key: K) -> io::Result<Option<Box<V>>> {
         let mut value = bytemuck::zeroed_box();
         // SAFETY: `new` checked the sizes.
-        found(unsafe { sys::lookup(self.as_fd(), &key, &mut *value) }).map(|found| found.then_some(value))
+        found(unsafe { sys::lookup(self.as_fd(), &key, &mut *value) })
+            .map(|found| found.then_some(value))
     }
 
     pub fn set(&self, key: K, value: &V) -> io::Result<()> {
@@ -94,9 +95,20 @@ impl<V: Pod> Map<u32, V> {
         let bytes = self.capacity as usize * size_of::<V>();
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping, at an address that the kernel picks.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, protection, libc::MAP_SHARED, self.as_fd().as_raw_fd(), 0) };
+        let start = unsafe {
+            libc::mmap(
+                std::ptr::null_mut(),
+                bytes,
+                protection,
+                libc::MAP_SHARED,
+                self.as_fd().as_raw_fd(),
+                0,
+            )
+        };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => Ok(Words(NonNull::slice_from_raw_parts(start, bytes / size_of::<Word>()))),
+            Some(start) => {
+                Ok(Words(NonNull::slice_from_raw_parts(start, bytes / size_of::<Word>())))
+            }
             None => Err(io::Error::last_os_error()),
         }
     }
@@ -128,14 +140,18 @@ impl Words {
     /// Copies a value out from this many bytes in.
     pub fn read<T: Pod>(&self, offset: usize) -> T {
         let mut value = T::zeroed();
-        for (bytes, word) in bytemuck::bytes_of_mut(&mut value).chunks_exact_mut(8).zip(&self[offset / 8..]) {
+        for (bytes, word) in
+            bytemuck::bytes_of_mut(&mut value).chunks_exact_mut(8).zip(&self[offset / 8..])
+        {
             bytes.copy_from_slice(&word.load().to_ne_bytes());
         }
         value
     }
 
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) {
-        for (bytes, word) in bytemuck::cast_slice::<T, u8>(values).as_chunks().0.iter().zip(&self[offset / 8..]) {
+        for (bytes, word) in
+            bytemuck::cast_slice::<T, u8>(values).as_chunks().0.iter().zip(&self[offset / 8..])
+        {
             word.store(u64::from_ne_bytes(*bytes));
         }
     }

@@ -51,9 +51,14 @@ impl Pins {
         let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
         if statfs(existing)?.filesystem_type() != BPF_FS_MAGIC {
             let root = self.root.display();
-            ensure!(existing == Path::new(BPFFS), "{root} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`");
+            ensure!(
+                existing == Path::new(BPFFS),
+                "{root} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`"
+            );
             mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
-                .with_context(|| format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`"))?;
+                .with_context(|| {
+                    format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`")
+                })?;
         }
         make_dir(&self.root)?;
         let lock = File::open(&self.root)?;
@@ -73,7 +78,10 @@ impl Pins {
     }
 
     pub fn links(&self) -> Result<Vec<Link>> {
-        children(&self.links_dir(), "")?.iter().filter_map(|path| Link::open(path).transpose()).collect()
+        children(&self.links_dir(), "")?
+            .iter()
+            .filter_map(|path| Link::open(path).transpose())
+            .collect()
     }
 
     /// Every pinned policy, oldest first. There are several only during a reload, or after one
@@ -87,7 +95,10 @@ impl Pins {
                 layout::VERSION
             );
         }
-        let mut generations = children(&self.layout_dir(), "policy-")?.iter().map(|path| Generation::open(path)).collect::<Result<Vec<_>>>()?;
+        let mut generations = children(&self.layout_dir(), "policy-")?
+            .iter()
+            .map(|path| Generation::open(path))
+            .collect::<Result<Vec<_>>>()?;
         generations.sort_by_key(|generation| generation.manifest.generation);
         Ok(generations)
     }
@@ -96,8 +107,12 @@ impl Pins {
     pub fn live(&self) -> Result<(Generation, State)> {
         let attempt = || {
             let mut generations = self.generations()?;
-            let live = live_among(&generations, &self.links()?)
-                .with_context(|| format!("limiter is not running: nothing is pinned in {}; start it with `limiter run`", self.root.display()))?;
+            let live = live_among(&generations, &self.links()?).with_context(|| {
+                format!(
+                    "limiter is not running: nothing is pinned in {}; start it with `limiter run`",
+                    self.root.display()
+                )
+            })?;
             Ok((generations.swap_remove(live), State::open(&self.state_dir())?))
         };
         // A reload may unpin a policy between our listing it and our opening it.
@@ -113,7 +128,9 @@ impl Pins {
         }
         for layout in self.layouts()? {
             // Policies go first, so that none is ever left without its state.
-            children(&layout, "policy-")?.iter().try_for_each(|policy| Generation::unpin(policy))?;
+            children(&layout, "policy-")?
+                .iter()
+                .try_for_each(|policy| Generation::unpin(policy))?;
             fs::remove_dir_all(layout)?;
         }
         // These stay if they hold anything that is not ours.
@@ -124,22 +141,34 @@ impl Pins {
 
 /// The newest policy that an interface runs, or else the newest.
 pub(super) fn live_among(generations: &[Generation], links: &[Link]) -> Option<usize> {
-    let attached = generations.iter().rposition(|generation| links.iter().any(|link| link.program == generation.program_id));
+    let attached = generations
+        .iter()
+        .rposition(|generation| links.iter().any(|link| link.program == generation.program_id));
     attached.or(generations.len().checked_sub(1))
 }
 
 pub(super) fn make_dir(path: &Path) -> Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("cannot create {}", path.display()))
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
 }
 
 fn children(directory: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
     let entries = match fs::read_dir(directory) {
         Ok(entries) => entries.collect::<io::Result<Vec<_>>>()?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!("cannot read {}: run this with sudo", directory.display()),
-        Err(error) => return Err(error).with_context(|| format!("cannot read {}", directory.display())),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("cannot read {}: run this with sudo", directory.display())
+        }
+        Err(error) => {
+            return Err(error).with_context(|| format!("cannot read {}", directory.display()));
+        }
     };
-    let named = entries.iter().filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let named = entries
+        .iter()
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
     let mut paths: Vec<_> = named.map(fs::DirEntry::path).collect();
     paths.sort();
     Ok(paths)

@@ -9,11 +9,22 @@ const BPF: u32 = 39;
 
 pub fn require_privilege() -> Result<()> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let effective = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let effective = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     // Without /proc, let the kernel be the judge.
     let has = |capability: u32| effective.is_none_or(|held| held >> capability & 1 == 1);
-    let needs = [("CAP_BPF", has(BPF) || has(SYS_ADMIN)), ("CAP_PERFMON", has(PERFMON) || has(SYS_ADMIN)), ("CAP_NET_ADMIN", has(NET_ADMIN))];
-    let missing: Vec<_> = needs.into_iter().filter(|(_, held)| !held).map(|(name, _)| name).collect();
-    ensure!(missing.is_empty(), "this needs root: run it with sudo, or grant {}", missing.join(", "));
+    let needs = [
+        ("CAP_BPF", has(BPF) || has(SYS_ADMIN)),
+        ("CAP_PERFMON", has(PERFMON) || has(SYS_ADMIN)),
+        ("CAP_NET_ADMIN", has(NET_ADMIN)),
+    ];
+    let missing: Vec<_> =
+        needs.into_iter().filter(|(_, held)| !held).map(|(name, _)| name).collect();
+    ensure!(
+        missing.is_empty(),
+        "this needs root: run it with sudo, or grant {}",
+        missing.join(", ")
+    );
     Ok(())
 }

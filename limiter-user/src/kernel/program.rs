@@ -34,9 +34,15 @@ pub struct Program {
 
 impl Program {
     /// Creates and pins whichever of the state maps are missing.
-    pub fn load(compiled: &Compiled, manifest: &Manifest, state_dir: &Path, scripted: bool) -> Result<Self> {
+    pub fn load(
+        compiled: &Compiled,
+        manifest: &Manifest,
+        state_dir: &Path,
+        scripted: bool,
+    ) -> Result<Self> {
         make_dir(state_dir)?;
-        let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+        let cpus =
+            aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
         let scripted = u32::from(scripted);
         let mut loader = EbpfLoader::new();
         loader
@@ -56,7 +62,8 @@ impl Program {
         // aya takes a pinned map on trust. This checks them all before the program meets them.
         State::open(state_dir)?;
 
-        let xdp: &mut Xdp = object.program_mut("limiter").context("the object has no program")?.try_into()?;
+        let xdp: &mut Xdp =
+            object.program_mut("limiter").context("the object has no program")?.try_into()?;
         xdp.load().map_err(rejection)?;
         let program = Self {
             fd: xdp.fd()?.as_fd().try_clone_to_owned()?,
@@ -86,7 +93,11 @@ fn rejection(error: ProgramError) -> anyhow::Error {
     }
     let log = verifier_log.to_string();
     tracing::debug!("verifier log:\n{log}");
-    let last_word = log.lines().rev().find(|line| !["processed ", "stack depth", "verification time"].iter().any(|stat| line.starts_with(stat)));
+    let last_word = log.lines().rev().find(|line| {
+        !["processed ", "stack depth", "subprog ", "verification time"]
+            .iter()
+            .any(|stat| line.starts_with(stat))
+    });
     anyhow!(
         "the kernel refused the XDP program ({io_error}): {}; LIMITER_LOG=debug shows the verifier's log",
         last_word.unwrap_or("it gave no reason")

@@ -26,7 +26,10 @@ impl State {
 
     pub(super) fn open(directory: &Path) -> Result<Self> {
         Ok(Self {
-            tables: [Map::open(&directory.join("sources"))?, Map::open(&directory.join("services"))?],
+            tables: [
+                Map::open(&directory.join("sources"))?,
+                Map::open(&directory.join("services"))?,
+            ],
             shelves: Map::open(&directory.join("cells"))?,
             cpus: Map::<u32, Cpu>::open(&directory.join("cpus"))?.words()?,
         })
@@ -41,7 +44,10 @@ impl State {
         let mut sum = T::zeroed();
         for part in self.counters(offset).map(|offset| self.cpus.read::<T>(offset)) {
             let parts: &[Count] = bytemuck::cast_slice(std::slice::from_ref(&part));
-            for (sum, part) in bytemuck::cast_slice_mut::<T, Count>(std::slice::from_mut(&mut sum)).iter_mut().zip(parts) {
+            for (sum, part) in bytemuck::cast_slice_mut::<T, Count>(std::slice::from_mut(&mut sum))
+                .iter_mut()
+                .zip(parts)
+            {
                 sum.packets = sum.packets.wrapping_add(part.packets);
                 sum.bytes = sum.bytes.wrapping_add(part.bytes);
             }
@@ -59,7 +65,8 @@ impl State {
 
     /// Zeroes a slot that no loaded program uses.
     pub(super) fn clear(&self, slot: u32) {
-        self.counters(slot_offset(slot)).for_each(|offset| self.cpus.write(offset, &[RuleCounts::default()]));
+        self.counters(slot_offset(slot))
+            .for_each(|offset| self.cpus.write(offset, &[RuleCounts::default()]));
     }
 
     pub fn capacity(&self, table: Table) -> u32 {
@@ -67,7 +74,9 @@ impl State {
     }
 
     pub fn entries(&self, table: Table, mut visit: impl FnMut(u64, &Entry)) -> Result<()> {
-        self.tables[table as usize].scan(|&key, entry| visit(key, entry)).context("cannot list the buckets")
+        self.tables[table as usize]
+            .scan(|&key, entry| visit(key, entry))
+            .context("cannot list the buckets")
     }
 
     pub fn entry(&self, table: Table, key: u64) -> Result<Option<Entry>> {
@@ -86,7 +95,9 @@ impl State {
     /// Frees all cells but those on the shelves that are `kept`.
     pub(super) fn unshelve(&self, kept: impl Fn(u32) -> bool) -> Result<()> {
         let held = |&shelf: &u32| !kept(shelf) && matches!(self.shelves.get(shelf), Ok(Some(_)));
-        together(&(0..SLOTS as u32).filter(held).collect::<Vec<_>>(), |&shelf| Ok(self.shelves.remove(shelf).map(drop)?))
+        together(&(0..SLOTS as u32).filter(held).collect::<Vec<_>>(), |&shelf| {
+            Ok(self.shelves.remove(shelf).map(drop)?)
+        })
     }
 
     pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
@@ -106,7 +117,9 @@ impl State {
         for table in &self.tables {
             let mut over = Vec::new();
             table.scan(|&key, entry| {
-                if caps.iter().any(|(buckets, cap)| buckets.id == entry.rule && cap.exceeded_by(entry.word, &now)) {
+                if caps.iter().any(|(buckets, cap)| {
+                    buckets.id == entry.rule && cap.exceeded_by(entry.word, &now)
+                }) {
                     over.push(key);
                 }
             })?;
@@ -125,7 +138,9 @@ fn together<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Res
     const THREADS: usize = 128;
     thread::scope(|scope| {
         let shares = items.chunks(items.len().div_ceil(THREADS).max(1));
-        let workers = shares.map(|share| thread::Builder::new().spawn_scoped(scope, || share.iter().try_for_each(&work)));
+        let workers = shares.map(|share| {
+            thread::Builder::new().spawn_scoped(scope, || share.iter().try_for_each(&work))
+        });
         let workers: Vec<_> = workers.collect::<Result<_, _>>()?;
         workers.into_iter().try_for_each(|worker| worker.join().expect("map writes do not panic"))
     })

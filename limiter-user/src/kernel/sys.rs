@@ -33,7 +33,9 @@ const ATTACH_XDP: u32 = 37;
 /// what the command reads and writes through it.
 unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
     // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>()) } {
+    match unsafe {
+        libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
+    } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
     }
@@ -53,18 +55,25 @@ struct Object {
 pub fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call.
-    unsafe { bpf(OBJ_PIN, &mut Object { path: path.as_ptr() as u64, fd: raw(fd), flags: 0 }) }.map(drop)
+    unsafe { bpf(OBJ_PIN, &mut Object { path: path.as_ptr() as u64, fd: raw(fd), flags: 0 }) }
+        .map(drop)
 }
 
 pub fn open(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call, which returns a new descriptor.
-    unsafe { bpf(OBJ_GET, &mut Object { path: path.as_ptr() as u64, fd: 0, flags: 0 }).map(|fd| OwnedFd::from_raw_fd(fd)) }
+    unsafe {
+        bpf(OBJ_GET, &mut Object { path: path.as_ptr() as u64, fd: 0, flags: 0 })
+            .map(|fd| OwnedFd::from_raw_fd(fd))
+    }
 }
 
 pub fn create_link(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: the attributes hold no pointer, and the call returns a new descriptor.
-    unsafe { bpf(LINK_CREATE, &mut [raw(program), interface, ATTACH_XDP, flags]).map(|fd| OwnedFd::from_raw_fd(fd)) }
+    unsafe {
+        bpf(LINK_CREATE, &mut [raw(program), interface, ATTACH_XDP, flags])
+            .map(|fd| OwnedFd::from_raw_fd(fd))
+    }
 }
 
 pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
@@ -93,7 +102,12 @@ pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
     let mut info = LinkInfo::zeroed();
     // SAFETY: the kernel writes at most the size given, and this prefix of its struct holds no
     // pointer for an XDP link.
-    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut Query(raw(link), size_of::<LinkInfo>() as u32, (&raw mut info) as u64)) }?;
+    unsafe {
+        bpf(
+            OBJ_GET_INFO_BY_FD,
+            &mut Query(raw(link), size_of::<LinkInfo>() as u32, (&raw mut info) as u64),
+        )
+    }?;
     Ok(info)
 }
 
@@ -114,14 +128,16 @@ fn element<K>(map: BorrowedFd, key: &K, value: u64) -> Element {
 /// Here and below, `K` and `V` must have the sizes of the map's keys and values.
 pub unsafe fn lookup<K: Pod, V: Pod>(map: BorrowedFd, key: &K, value: &mut V) -> io::Result<()> {
     // SAFETY: both pointers come from references of the right sizes.
-    unsafe { bpf(MAP_LOOKUP_ELEM, &mut element(map, key, std::ptr::from_mut(value) as u64)) }.map(drop)
+    unsafe { bpf(MAP_LOOKUP_ELEM, &mut element(map, key, std::ptr::from_mut(value) as u64)) }
+        .map(drop)
 }
 
 /// # Safety
 /// As for [`lookup`].
 pub unsafe fn update<K: Pod, V: Pod>(map: BorrowedFd, key: &K, value: &V) -> io::Result<()> {
     // SAFETY: both pointers come from references of the right sizes.
-    unsafe { bpf(MAP_UPDATE_ELEM, &mut element(map, key, std::ptr::from_ref(value) as u64)) }.map(drop)
+    unsafe { bpf(MAP_UPDATE_ELEM, &mut element(map, key, std::ptr::from_ref(value) as u64)) }
+        .map(drop)
 }
 
 /// # Safety
@@ -136,7 +152,10 @@ pub unsafe fn delete<K: Pod>(map: BorrowedFd, key: &K) -> io::Result<()> {
 ///
 /// # Safety
 /// As for [`lookup`].
-pub unsafe fn scan<K: Pod, V: Pod>(map: BorrowedFd, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
+pub unsafe fn scan<K: Pod, V: Pod>(
+    map: BorrowedFd,
+    mut visit: impl FnMut(&K, &V),
+) -> io::Result<()> {
     #[repr(C)]
     struct Batch {
         from: u64,
@@ -152,15 +171,24 @@ pub unsafe fn scan<K: Pod, V: Pod>(map: BorrowedFd, mut visit: impl FnMut(&K, &V
     let mut from = 0;
     loop {
         let next = (&raw mut cursor) as u64;
-        let mut batch =
-            Batch { from, next, keys: keys.as_mut_ptr() as u64, values: values.as_mut_ptr() as u64, count: BATCH as u32, map: raw(map) };
+        let mut batch = Batch {
+            from,
+            next,
+            keys: keys.as_mut_ptr() as u64,
+            values: values.as_mut_ptr() as u64,
+            count: BATCH as u32,
+            map: raw(map),
+        };
         // SAFETY: each buffer holds `count` items, and a hash map's cursor is four bytes.
         let last = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
             Ok(_) => false,
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             Err(error) => return Err(error),
         };
-        keys.iter().zip(&values).take(batch.count as usize).for_each(|(key, value)| visit(key, value));
+        keys.iter()
+            .zip(&values)
+            .take(batch.count as usize)
+            .for_each(|(key, value)| visit(key, value));
         if last {
             return Ok(());
         }

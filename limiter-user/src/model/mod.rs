@@ -40,7 +40,8 @@ impl Model {
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
             meters: bytemuck::zeroed_box(),
-            caches: [Table::Sources, Table::Services].map(|table| Cache::new(table_size.entries(table))),
+            caches: [Table::Sources, Table::Services]
+                .map(|table| Cache::new(table_size.entries(table))),
             shelves: (0..SLOTS).map(|_| Box::default()).collect(),
             now: Word::new(now),
             tick: 1,
@@ -57,10 +58,12 @@ impl Model {
     pub fn reload(&mut self, compiled: &Compiled) {
         let (old, now) = (&self.manifest, self.now.load());
         let mut rng = fastrand::Rng::with_seed(old.generation.into());
-        let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, || rng.u64(..)).expect("two policies fit in the slots");
+        let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, || rng.u64(..))
+            .expect("two policies fit in the slots");
         self.meters = new.meters(Some((old, &self.meters)), now);
         for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
-            self.shelves[buckets.shelf as usize] = bytemuck::zeroed_slice_box(buckets.cells as usize);
+            self.shelves[buckets.shelf as usize] =
+                bytemuck::zeroed_slice_box(buckets.cells as usize);
         }
         for (buckets, cap) in new.caps(&self.meters, &[old], now) {
             cap.apply(&self.shelves[buckets.shelf as usize], || now);
@@ -69,7 +72,8 @@ impl Model {
             }
         }
         self.switches = new.mute(self.switches, |_| false);
-        (self.shape, self.tables, self.nodes) = (compiled.shape, compiled.tables(&new), compiled.nodes.clone());
+        (self.shape, self.tables, self.nodes) =
+            (compiled.shape, compiled.tables(&new), compiled.nodes.clone());
         self.manifest = new;
     }
 

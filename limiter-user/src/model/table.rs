@@ -30,7 +30,10 @@ pub struct Cache {
 impl Cache {
     pub fn new(entries: u32) -> Self {
         let groups = entries as usize / WAYS;
-        Self { groups: (0..groups).map(|_| Group::default()).collect(), rules: Mutex::new(vec![[0; WAYS]; groups].into()) }
+        Self {
+            groups: (0..groups).map(|_| Group::default()).collect(),
+            rules: Mutex::new(vec![[0; WAYS]; groups].into()),
+        }
     }
 
     #[inline]
@@ -57,7 +60,9 @@ impl Cache {
         let vacant = group.keys.iter().position(|held| held.load() == VACANT);
         // A place that was used since the last pass gets a second chance.
         let mut round = (0..WAYS).map(|step| ((key >> 24) as usize + step) % WAYS);
-        let way = vacant.or_else(|| round.find(|&way| !group.used[way].swap(false, Relaxed))).unwrap_or((key >> 24) as usize % WAYS);
+        let way = vacant
+            .or_else(|| round.find(|&way| !group.used[way].swap(false, Relaxed)))
+            .unwrap_or((key >> 24) as usize % WAYS);
         group.keys[way].store(VACANT);
         group.buckets[way].word.store(entry.word);
         group.keys[way].store(key);
@@ -68,7 +73,9 @@ impl Cache {
     pub fn remove(&mut self, rule: u32, unwanted: impl Fn(u64) -> bool) {
         let rules = self.rules.get_mut().expect("no insert panics");
         for (group, rules) in self.groups.iter().zip(rules) {
-            for way in (0..WAYS).filter(|&way| rules[way] == rule && unwanted(group.buckets[way].word.load())) {
+            for way in (0..WAYS)
+                .filter(|&way| rules[way] == rule && unwanted(group.buckets[way].word.load()))
+            {
                 group.keys[way].store(VACANT);
             }
         }

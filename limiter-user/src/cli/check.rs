@@ -1,0 +1,48 @@
+//! `limiter check`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Output, Sizing, output::warn};
+use crate::{compile::Compiled, policy::printable, report};
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// The policy
+    file: PathBuf,
+    #[command(flatten)]
+    sizing: Sizing,
+}
+
+impl Check {
+    pub fn run(self, output: Output) -> Result<()> {
+        let (compiled, bundle) = match Compiled::read(&self.file) {
+            Ok(read) => read,
+            Err(error) => {
+                if output.json {
+                    let fault = json!({"file": error.file(), "line": error.line(), "message": error.message(), "remedy": error.remedy()});
+                    output.write(format!("{}\n", json!({"valid": false, "error": fault})))?;
+                }
+                return Err(error.into());
+            }
+        };
+        let report = report::Check::new(
+            &bundle.file_name,
+            &compiled,
+            self.sizing.table_size.unwrap_or_default(),
+        );
+        output.print(&report)?;
+        for warning in &report.warnings {
+            warn(format_args!(
+                "{}:{}: {}\n    {}",
+                printable(&report.file),
+                warning.line,
+                warning.message,
+                warning.remedy
+            ));
+        }
+        Ok(())
+    }
+}

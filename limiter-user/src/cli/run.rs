@@ -1,0 +1,40 @@
+//! `limiter run`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{Home, Sizing};
+use crate::{daemon, kernel::XdpMode};
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// The interfaces to guard; they share their buckets
+    #[arg(long, short, required = true, num_args = 1.., value_delimiter = ',', value_name = "IF")]
+    interface: Vec<String>,
+    /// The policy to enforce
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Count what would be dropped, and drop nothing at all
+    #[arg(long)]
+    shadow: bool,
+    /// Where the program runs
+    #[arg(long, value_enum, default_value_t, value_name = "MODE")]
+    xdp_mode: XdpMode,
+    #[command(flatten)]
+    sizing: Sizing,
+}
+
+impl Run {
+    pub fn run(self, home: &Home) -> Result<()> {
+        daemon::run(daemon::Options {
+            policy: self.policy,
+            interfaces: self.interface,
+            mode: self.xdp_mode,
+            shadow: self.shadow,
+            table_size: self.sizing.table_size.unwrap_or_default(),
+            pins: home.pins(),
+            socket: home.socket.clone(),
+        })
+    }
+}

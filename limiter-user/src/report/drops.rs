@@ -1,0 +1,51 @@
+//! One interval of the stream that `drops` prints.
+
+use std::{fmt, time::Duration};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{Tally, figures::scaled};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Drops {
+    /// When the interval ended.
+    pub time: Timestamp,
+    pub seconds: f64,
+    /// What happened during it.
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+impl Drops {
+    pub fn new(time: Timestamp, length: Duration, tally: Tally) -> Self {
+        Self { time, seconds: length.as_secs_f64(), tally }
+    }
+
+    /// Rows come one by one, so the columns have fixed widths and the names go last.
+    pub fn heading() -> String {
+        row("TIME (UTC)", ["MATCHED/S", "DROPPED/S", "WOULD DROP/S"].map(String::from), "RULE")
+    }
+}
+
+fn row(time: &str, [matched, dropped, would_drop]: [String; 3], name: &str) -> String {
+    format!("{time:<10}  {matched:>9}  {dropped:>9}  {would_drop:>12}  {name}\n")
+}
+
+impl fmt::Display for Drops {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = self.time.strftime("%H:%M:%S").to_string();
+        let mut line = |counts: [u64; 3], name: &str| {
+            f.write_str(&row(&time, counts.map(|count| scaled(count as f64 / self.seconds)), name))
+        };
+        let tally = &self.tally;
+        line([tally.packets, tally.dropped, tally.would_drop], "(all packets)")?;
+        if tally.malformed > 0 {
+            line([tally.malformed, tally.malformed, 0], "(malformed)")?;
+        }
+        let mut refusing = tally.rules.iter().filter(|rule| rule.dropped + rule.would_drop > 0);
+        refusing.try_for_each(|rule| {
+            line([rule.matched, rule.dropped, rule.would_drop], rule.name.as_str())
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! What commands report. Each is one value: its JSON through serde, its table through `Display`.
+
+mod check;
+mod drops;
+pub mod figures;
+mod status;
+pub mod table;
+mod tally;
+
+pub use check::Check;
+pub use drops::Drops;
+pub use status::{Guarded, Status};
+pub use tally::{RuleTally, Tally};

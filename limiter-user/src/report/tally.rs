@@ -1,0 +1,163 @@
+//! What a policy has done to packets, in all and rule by rule.
+
+use std::fmt;
+
+use limiter_common::layout::{Counters, RuleCounts, Switches, Totals};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    figures::{counted, grouped},
+    table::Table,
+};
+use crate::{
+    compile::{Manifest, Role},
+    policy::{Mode, RuleName},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub packets: u64,
+    pub passed: u64,
+    pub dropped: u64,
+    /// Of the dropped.
+    pub malformed: u64,
+    /// Of the passed.
+    pub would_drop: u64,
+    /// Refused by one limit after paying another, through a race between CPUs.
+    pub raced: u64,
+    pub passed_bytes: u64,
+    pub dropped_bytes: u64,
+    pub rules: Vec<RuleTally>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RuleTally {
+    pub name: RuleName,
+    pub kind: Role,
+    pub mode: Mode,
+    pub disabled: bool,
+    pub matched: u64,
+    pub dropped: u64,
+    pub would_drop: u64,
+    pub matched_bytes: u64,
+    pub dropped_bytes: u64,
+    pub would_drop_bytes: u64,
+}
+
+impl Tally {
+    pub fn new(
+        manifest: &Manifest,
+        switches: &Switches,
+        totals: Totals,
+        counts: impl Fn(u32) -> RuleCounts,
+    ) -> Self {
+        let rules = manifest.rules.iter().map(|rule| {
+            let RuleCounts { matched, dropped, would_drop, .. } = counts(rule.slot);
+            RuleTally {
+                name: rule.name.clone(),
+                kind: rule.role,
+                mode: rule.mode,
+                disabled: rule.is_disabled(switches),
+                matched: matched.packets,
+                dropped: dropped.packets,
+                would_drop: would_drop.packets,
+                matched_bytes: matched.bytes,
+                dropped_bytes: dropped.bytes,
+                would_drop_bytes: would_drop.bytes,
+            }
+        });
+        Self {
+            packets: totals.passed.packets + totals.dropped.packets,
+            passed: totals.passed.packets,
+            dropped: totals.dropped.packets,
+            malformed: totals.malformed.packets,
+            would_drop: totals.would_drop.packets,
+            raced: totals.raced.packets,
+            passed_bytes: totals.passed.bytes,
+            dropped_bytes: totals.dropped.bytes,
+            rules: rules.collect(),
+        }
+    }
+
+    /// From the counters of a single CPU.
+    pub fn of(manifest: &Manifest, switches: &Switches, counters: &Counters) -> Self {
+        Self::new(manifest, switches, counters.totals, |slot| counters.rules[slot as usize])
+    }
+
+    pub fn rule(&self, name: &str) -> Option<&RuleTally> {
+        self.rules.iter().find(|rule| rule.name.as_str() == name)
+    }
+
+    /// What has been added since `earlier`. Counters that have started again count from zero.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let grown = |now: u64, then: u64| now.checked_sub(then).unwrap_or(now);
+        let rules = self.rules.iter().map(|now| match earlier.rule(now.name.as_str()) {
+            None => now.clone(),
+            Some(then) => RuleTally {
+                matched: grown(now.matched, then.matched),
+                dropped: grown(now.dropped, then.dropped),
+                would_drop: grown(now.would_drop, then.would_drop),
+                matched_bytes: grown(now.matched_bytes, then.matched_bytes),
+                dropped_bytes: grown(now.dropped_bytes, then.dropped_bytes),
+                would_drop_bytes: grown(now.would_drop_bytes, then.would_drop_bytes),
+                ..now.clone()
+            },
+        });
+        let (passed, dropped) =
+            (grown(self.passed, earlier.passed), grown(self.dropped, earlier.dropped));
+        Self {
+            packets: passed + dropped,
+            passed,
+            dropped,
+            malformed: grown(self.malformed, earlier.malformed),
+            would_drop: grown(self.would_drop, earlier.would_drop),
+            raced: grown(self.raced, earlier.raced),
+            passed_bytes: grown(self.passed_bytes, earlier.passed_bytes),
+            dropped_bytes: grown(self.dropped_bytes, earlier.dropped_bytes),
+            rules: rules.collect(),
+        }
+    }
+}
+
+impl RuleTally {
+    /// `limit`, `deny (shadow)`
+    pub fn standing(&self) -> String {
+        let kind = self.kind.name();
+        match (self.disabled, self.mode) {
+            (true, _) => format!("{kind} (disabled)"),
+            (false, Mode::Shadow) => format!("{kind} (shadow)"),
+            (false, Mode::Enforce) => kind.into(),
+        }
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let aside = |number, what| {
+            if number > 0 { format!(" ({} {what})", grouped(number)) } else { String::new() }
+        };
+        writeln!(
+            f,
+            "{}: {} passed{}, {} dropped{}",
+            counted(self.packets, "packet"),
+            grouped(self.passed),
+            aside(self.would_drop, "would be dropped"),
+            grouped(self.dropped),
+            aside(self.malformed, "malformed"),
+        )?;
+        if self.rules.is_empty() {
+            return Ok(());
+        }
+        let mut table = Table::new(&["RULE", "KIND", ">MATCHED", ">DROPPED", ">WOULD DROP"]);
+        for rule in &self.rules {
+            table.row([
+                rule.name.to_string(),
+                rule.standing(),
+                grouped(rule.matched),
+                grouped(rule.dropped),
+                grouped(rule.would_drop),
+            ]);
+        }
+        write!(f, "\n{table}")
+    }
+}
