@@ -171,7 +171,7 @@ mod tests {
     #[test]
     fn prefixes_nested_at_every_length_stay_within_the_step_limit() {
         let starts = (0..128)
-            .flat_map(|bit| [1 << bit, u128::MAX << bit, u128::MAX / 3 ^ 1 << bit])
+            .flat_map(|bit| [1 << bit, u128::MAX << bit, (u128::MAX / 3) ^ (1 << bit)])
             .collect();
         agrees_with_binary_search(starts, &mut fastrand::Rng::with_seed(8));
     }
