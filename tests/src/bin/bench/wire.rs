@@ -1,0 +1,209 @@
+//! The limiter beside nftables and iptables, each flooded through a veth pair of its own.
+//!
+//! One CPU both sends and receives, so a packet's time is mostly the sender's and the driver's, and
+//! a filter's share is small beside the machine's drift. Each filter therefore runs twice, with the
+//! policy and with a rule that drops everything, in many short rounds side by side. Its cost is the
+//! median difference within a round.
+
+mod filter;
+mod memory;
+
+use std::fmt::{self, Display};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use limiter_user::lab::packet::udp;
+use limiter_user::lab::{Flood, Sender, cpus, pin_to_cpu};
+use serde::Serialize;
+
+use self::filter::{Filter, Limit, PORT, Rules};
+pub use self::{filter::Tool, memory::Memory};
+
+const ROUNDS: usize = 2000;
+const PACKETS_PER_ROUND: u64 = 512;
+/// Enough forged sources to fill every table before the clock starts.
+const WARM_UP: u64 = 400_000;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub rows: Vec<Row>,
+    /// The limiter's, around the spoofed flood.
+    pub memory_before: Memory,
+    pub memory_after: Memory,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub workload: Workload,
+    pub tool: Tool,
+    pub packets_per_second: f64,
+    pub drop_all_packets_per_second: f64,
+    /// What the policy costs above the same tool's drop-all rule, per packet.
+    pub cost_ns: f64,
+    /// Half the width of the 95% confidence interval around `cost_ns`.
+    pub margin_ns: f64,
+    pub sent: u64,
+    pub passed: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    OneSource,
+    Spoofed,
+}
+
+pub fn measure() -> Result<Report> {
+    // On a thread of its own, so that the caller is not left pinned.
+    let measurement = thread::spawn(|| {
+        pin_to_cpu(*cpus()?.last().context("there is no CPU")?)?;
+        let (mut rows, _) = race(Workload::OneSource)?;
+        let (spoofed, [memory_before, memory_after]) = race(Workload::Spoofed)?;
+        rows.extend(spoofed);
+        Ok(Report { rows, memory_before, memory_after })
+    });
+    measurement.join().unwrap_or_else(|why| std::panic::resume_unwind(why))
+}
+
+fn race(workload: Workload) -> Result<(Vec<Row>, [Memory; 2])> {
+    let mut pairs = Vec::new();
+    for tool in [Tool::Limiter, Tool::Nftables, Tool::Iptables] {
+        let lane = |rules| Lane::new(tool, rules, workload);
+        pairs.push([lane(Rules::Policy)?, lane(Rules::DropAll)?]);
+    }
+
+    let before = pairs[0][0].filter.memory()?;
+    for lane in pairs.iter_mut().flatten() {
+        lane.sent += lane.sender.send(WARM_UP)?.packets;
+    }
+    // Whoever goes first finds the caches cold, so chance decides who does.
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..ROUNDS {
+        for pair in &mut pairs {
+            let first = random.usize(..2);
+            pair[first].round()?;
+            pair[1 - first].round()?;
+        }
+    }
+    let after = pairs[0][0].filter.memory()?;
+
+    let rows = pairs.iter().map(|[policy, drop_all]| Row::new(policy, drop_all));
+    Ok((rows.collect::<Result<_>>()?, [before, after]))
+}
+
+/// One filter, the flood against it, and what each round took.
+struct Lane {
+    filter: Filter,
+    workload: Workload,
+    sender: Sender<'static>,
+    opened: Instant,
+    sent: u64,
+    ns_per_packet: Vec<f64>,
+}
+
+impl Lane {
+    fn new(tool: Tool, rules: Rules, workload: Workload) -> Result<Self> {
+        let filter = Filter::install(tool, rules)?;
+        let flood = Flood::of(&udp().from("192.0.2.1").port(PORT).length(60));
+        let flood = match workload {
+            Workload::OneSource => flood,
+            Workload::Spoofed => flood.random_sources(1),
+        };
+        let sender = flood.open(&filter.wire().peer)?;
+        let (opened, ns_per_packet) = (Instant::now(), Vec::new());
+        Ok(Self { filter, workload, sender, opened, sent: 0, ns_per_packet })
+    }
+
+    fn round(&mut self) -> Result<()> {
+        let sent = self.sender.send(PACKETS_PER_ROUND)?;
+        self.sent += sent.packets;
+        self.ns_per_packet.push(sent.elapsed.as_nanos() as f64 / sent.packets as f64);
+        Ok(())
+    }
+
+    /// How many packets passed, once sure that the filter judged them all, and rightly.
+    fn checked_verdicts(&self) -> Result<u64> {
+        let Filter { tool, rules, .. } = self.filter;
+        let (sent, passed, dropped) = (self.sent, self.filter.passed()?, self.filter.dropped()?);
+        ensure!(
+            passed + dropped == sent,
+            "{tool} passed {passed} and dropped {dropped}, but was sent {sent}"
+        );
+        let expected = match (rules, self.workload) {
+            (Rules::DropAll, _) => 0..=0,
+            (Rules::Policy, Workload::OneSource) => Limit::SOURCE.admits(self.opened.elapsed()),
+            (Rules::Policy, Workload::Spoofed) => Limit::PORT.admits(self.opened.elapsed()),
+        };
+        ensure!(expected.contains(&passed), "{tool} passed {passed} packets, not {expected:?}");
+        Ok(passed)
+    }
+}
+
+impl Row {
+    fn new(policy: &Lane, drop_all: &Lane) -> Result<Self> {
+        drop_all.checked_verdicts()?;
+        let rounds = policy.ns_per_packet.iter().zip(&drop_all.ns_per_packet);
+        let (cost_ns, margin_ns) = median(rounds.map(|(with, without)| with - without).collect());
+        let per_second = |lane: &Lane| 1e9 / median(lane.ns_per_packet.clone()).0;
+        Ok(Self {
+            workload: policy.workload,
+            tool: policy.filter.tool,
+            packets_per_second: per_second(policy),
+            drop_all_packets_per_second: per_second(drop_all),
+            cost_ns,
+            margin_ns,
+            sent: policy.sent,
+            passed: policy.checked_verdicts()?,
+        })
+    }
+}
+
+/// The median and its margin: 95 times in 100, the true one is within √n ranks of the middle.
+fn median(mut samples: Vec<f64>) -> (f64, f64) {
+    samples.sort_by(f64::total_cmp);
+    let (middle, reach) = (samples.len() / 2, samples.len().isqrt());
+    (samples[middle], (samples[middle + reach] - samples[middle - reach]) / 2.0)
+}
+
+impl Report {
+    /// How many times the limiter's cost goes into `tool`'s. A cost too small to tell from zero
+    /// counts as its margin, so that noise cannot flatter it.
+    pub fn advantage(&self, tool: Tool, workload: Workload) -> f64 {
+        let row = |tool| self.rows.iter().find(|row| row.tool == tool && row.workload == workload);
+        let (ours, theirs) = row(Tool::Limiter).zip(row(tool)).expect("every tool ran everything");
+        theirs.cost_ns / ours.cost_ns.max(ours.margin_ns)
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{:32}{:>8}{:>15}{:>19}{:>12}",
+            "on a veth pair", "Mpps", "drop-all Mpps", "ns above drop-all", "to limiter"
+        )?;
+        for row in &self.rows {
+            let name = format!("{}, {}", row.workload, row.tool);
+            let (policy, drop_all) =
+                (row.packets_per_second / 1e6, row.drop_all_packets_per_second / 1e6);
+            let cost = format!("{:.1} ± {:.1}", row.cost_ns, row.margin_ns);
+            write!(f, "{name:32}{policy:>8.2}{drop_all:>15.2}{cost:>19}")?;
+            if row.tool != Tool::Limiter {
+                write!(f, "{:>11.1}×", self.advantage(row.tool, row.workload))?;
+            }
+            writeln!(f)?;
+        }
+        writeln!(f, "\nbefore the spoofed flood: {}", self.memory_before)?;
+        write!(f, "after it:                 {}", self.memory_after)
+    }
+}
+
+impl Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OneSource => "one source",
+            Self::Spoofed => "spoofed",
+        })
+    }
+}
