@@ -73,6 +73,17 @@ fn limit(rule: &Rule) -> Option<&Limit> {
     if let Effect::Limit(limit) = &rule.effect { Some(limit) } else { None }
 }
 
+/// A shadow rule drops nothing, so it can make up only for another that is on trial.
+fn backs(other: &Rule, rule: &Rule) -> bool {
+    let in_shadow = |rule: &Rule| {
+        matches!(
+            rule.effect,
+            Effect::Deny(Mode::Shadow) | Effect::Limit(Limit { mode: Mode::Shadow, .. })
+        )
+    };
+    !in_shadow(other) || in_shadow(rule)
+}
+
 impl Adviser<'_> {
     fn those(&self, wanted: impl Fn(&Rule) -> bool) -> Set {
         self.rules.iter().filter(|(rule, _)| wanted(rule)).map(|&(_, bit)| bit).collect()
@@ -166,8 +177,9 @@ impl Adviser<'_> {
 
     fn spoofing(&self, rule: &Rule, bit: usize) -> Advice {
         limit(rule)?.per.source?;
-        let shared =
-            self.those(|other| limit(other).is_some_and(|limit| limit.per.source.is_none()));
+        let shared = self.those(|other| {
+            backs(other, rule) && limit(other).is_some_and(|limit| limit.per.source.is_none())
+        });
         self.escapes(|_| true, Some(bit), shared | self.before(rule)).then(|| {
             (
                 format!("\"{}\" limits each source, and that alone cannot stop a spoofed flood: every forged address gets a full bucket", rule.name),
@@ -185,7 +197,7 @@ impl Adviser<'_> {
             matches!(kind.transport(), Some(Transport::Opaque(protocol)) if kind::has_ports(protocol) && limited(protocol))
                 && kind.has(Kind::FRAGMENT)
         };
-        self.escapes(later, None, self.those(|_| true)).then(|| {
+        self.escapes(later, None, self.those(|other| backs(other, rule))).then(|| {
             (
                 format!(
                     "\"{}\" limits ports, but later fragments carry none and no rule limits them",
