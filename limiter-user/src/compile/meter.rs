@@ -59,7 +59,7 @@ pub fn needs_fine_clock(rate: Rate, burst: u64) -> bool {
 /// cell dry. Byte rates are taken at full frames.
 ///
 /// A cell is a queue with random arrivals, even service and room for `burst`. This solves
-/// Kingman's bound on its loss for the load.
+/// its loss for the load.
 pub fn newcomer_capacity(rate: Rate, burst: u64, cells: u32) -> u64 {
     let cost = tokens_per_packet(rate) as f64;
     let spare = (burst as f64 / cost - 1.0).max(0.0);
@@ -67,12 +67,26 @@ pub fn newcomer_capacity(rate: Rate, burst: u64, cells: u32) -> u64 {
     let (mut gentle, mut steep) = (1e-6, 30.0);
     for _ in 0..60 {
         let decay: f64 = (gentle + steep) / 2.0;
-        let (load, tail) = (load_at(decay), (-decay * spare).exp());
-        let loss = (1.0 - load) * load * tail / (1.0 - load * load * tail);
+        let load = load_at(decay);
+        let tail = chance_of_backlog(spare, load, decay);
+        let loss = (1.0 - load) * tail / (1.0 - load * tail);
         *(if loss > 0.01 { &mut gentle } else { &mut steep }) = decay;
     }
     let per_second = rate.amount as f64 * 1e9 / rate.period_ns as f64 / cost;
     (load_at(steep) * per_second * f64::from(cells)) as u64
+}
+
+/// How often an endless queue with even service holds more than `backlog` packets' worth.
+fn chance_of_backlog(backlog: f64, load: f64, decay: f64) -> f64 {
+    // Erlang's sum is exact, but its terms grow and cancel. By then its asymptote is as good.
+    if backlog > 8.0 {
+        return (1.0 - load) / (load * decay.exp() - 1.0) * (-decay * backlog).exp();
+    }
+    let term = |k: i32| {
+        let x = load * (f64::from(k) - backlog);
+        (1..=k).fold((-x).exp(), |term, factor| term * x / f64::from(factor))
+    };
+    1.0 - (1.0 - load) * (0..=backlog as i32).map(term).sum::<f64>()
 }
 
 /// Forgives what a bucket owes beyond a new, smaller burst.
