@@ -1,3 +1,4 @@
 //! What the tests and benchmarks share.
 
 pub mod daemon;
+pub mod scene;

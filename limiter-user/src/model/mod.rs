@@ -14,7 +14,7 @@ use limiter_common::{
 };
 use table::Cache;
 
-use crate::compile::{Compiled, Manifest, TableSize};
+use crate::compile::{Buckets, Compiled, Manifest, TableSize};
 
 /// What the kernel would hold. Threads may share it, each with a [`Cpu`] of its own.
 pub struct Model {
@@ -88,6 +88,10 @@ impl Model {
 
     pub fn entries(&self, table: Table) -> usize {
         self.caches[table as usize].len()
+    }
+
+    pub fn cells(&self, buckets: &Buckets) -> &[Word] {
+        &self.shelves[buckets.shelf as usize]
     }
 }
 

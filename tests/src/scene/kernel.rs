@@ -1,0 +1,128 @@
+//! A scene on the loaded program, pinned in a file system of its own.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use limiter_common::{
+    layout::{Switches, Table},
+    word::Word,
+};
+use limiter_user::{
+    compile::{Compiled, TableSize},
+    kernel::{Installed, Pins, Settings, install},
+    lab::Bpffs,
+    report::Tally,
+};
+
+use super::{Clock, Engine};
+
+pub struct Loaded {
+    installed: Installed,
+    settings: Settings,
+    pins: Pins,
+    _claim: File,
+    _bpffs: Bpffs,
+}
+
+impl Loaded {
+    pub fn new(compiled: &Compiled, table_size: TableSize, clock: Clock, now: u64) -> Self {
+        let scripted_now = match clock {
+            Clock::Scripted => Some(now),
+            Clock::Ticking(_) => panic!("the kernel's scripted clock has no tick"),
+            Clock::Real => None,
+        };
+        let bpffs = Bpffs::mount().unwrap();
+        let pins = Pins::at(bpffs.path().join("limiter"));
+        let claim = pins.claim().unwrap().expect("nobody else knows these pins");
+        let settings = Settings { table_size, scripted_now, ..Settings::default() };
+        let installed = install(&pins, compiled, &settings).unwrap();
+        Self { installed, settings, pins, _claim: claim, _bpffs: bpffs }
+    }
+}
+
+impl Engine for Loaded {
+    fn passes(&self, frame: &[u8], linear: Option<usize>) -> bool {
+        const XDP_DROP: u32 = 1;
+        const XDP_PASS: u32 = 2;
+        match test_run(self.installed.generation.program(), frame, linear) {
+            Ok(XDP_PASS) => true,
+            Ok(XDP_DROP) => false,
+            Err(error) if linear.is_some() => {
+                panic!("cannot run a split frame, which takes Linux 6.18: {error}")
+            }
+            other => panic!("a frame of {} bytes gave {other:?}", frame.len()),
+        }
+    }
+
+    fn set_time(&self, scripted_now: u64) {
+        assert!(self.settings.scripted_now.is_some(), "the real clock cannot be moved");
+        let generation = &self.installed.generation;
+        let switches = Switches { scripted_now, ..generation.switches().unwrap() };
+        generation.set_switches(&switches).unwrap();
+    }
+
+    fn reload(&mut self, compiled: &Compiled, now: u64) {
+        self.settings.scripted_now = self.settings.scripted_now.map(|_| now);
+        self.installed = install(&self.pins, compiled, &self.settings).unwrap();
+    }
+
+    fn tally(&self) -> Tally {
+        let Installed { generation, state, .. } = &self.installed;
+        let switches = generation.switches().unwrap();
+        Tally::new(&generation.manifest, &switches, state.totals(), |slot| state.counts(slot))
+    }
+
+    fn entries(&self, table: Table) -> usize {
+        let mut count = 0;
+        self.installed.state.entries(table, |_, _| count += 1).unwrap();
+        count
+    }
+
+    fn cells(&self) -> Vec<u64> {
+        let mut words = Vec::new();
+        for (_, buckets) in self.installed.generation.manifest.limits() {
+            words.extend(self.installed.state.cells(buckets).unwrap().iter().map(Word::load));
+        }
+        words
+    }
+}
+
+/// Runs the program once: asking for repeats would cost an RCU grace period a call.
+#[allow(unsafe_code)]
+fn test_run(program: BorrowedFd, frame: &[u8], linear: Option<usize>) -> io::Result<u32> {
+    const PROG_TEST_RUN: i32 = 10;
+
+    #[derive(Default)]
+    #[repr(C)]
+    struct Attributes {
+        program: u32,
+        verdict: u32,
+        data_size: [u32; 2],
+        data: [u64; 2],
+        repeat_and_duration: [u32; 2],
+        context_size: [u32; 2],
+        context: [u64; 2],
+    }
+
+    let mut attributes = Attributes {
+        program: program.as_raw_fd() as u32,
+        data_size: [frame.len() as u32, 0],
+        data: [frame.as_ptr() as u64, 0],
+        ..Attributes::default()
+    };
+    // An `xdp_md`, whose second field is the end of the first buffer.
+    let context = linear.map(|linear| [0, linear as u32, 0, 0, 0, 0]);
+    if let Some(context) = &context {
+        attributes.context_size[0] = size_of_val(context) as u32;
+        attributes.context[0] = context.as_ptr() as u64;
+    }
+    // SAFETY: the attributes are laid out as the command expects. The kernel only reads through
+    // their two pointers, which are valid for the sizes given.
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_TEST_RUN, &raw mut attributes, size_of::<Attributes>())
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(attributes.verdict) }
+}

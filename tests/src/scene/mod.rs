@@ -1,0 +1,202 @@
+//! A policy, a clock and some senders, played the same way on the pure core and in the kernel.
+//!
+//! A scene attaches to no interface. Whatever goes wrong in it is a failed test, and panics.
+
+mod kernel;
+mod model;
+pub mod rules;
+
+use std::{
+    cell::Cell,
+    sync::{
+        Barrier, LazyLock, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use limiter_common::layout::Table;
+use limiter_user::{
+    compile::{Compiled, TableSize},
+    lab::{self, packet::Packet},
+    report::Tally,
+};
+
+/// Makes each named `fn(Backend)` two tests, `core::name` and `kernel::name`.
+#[macro_export]
+macro_rules! on_both {
+    ($($scene:ident),+ $(,)?) => {
+        mod core {
+            $(#[test] fn $scene() { super::$scene($crate::scene::Backend::Core) })+
+        }
+        mod kernel {
+            $(#[test] fn $scene() { super::$scene($crate::scene::Backend::Kernel) })+
+        }
+    };
+}
+
+/// The clock's first reading: a host that has been up for a day.
+const START: Duration = Duration::from_secs(86_400);
+
+/// Read once, before any thread is pinned.
+static CPUS: LazyLock<Vec<usize>> = LazyLock::new(|| lab::cpus().unwrap());
+
+thread_local! {
+    /// This thread's index in [`CPUS`].
+    static LANE: Cell<usize> = const { Cell::new(0) };
+}
+
+fn take_lane(lane: usize) {
+    lab::pin_to_cpu(CPUS[lane]).unwrap();
+    LANE.set(lane);
+}
+
+/// How many senders [`Scene::on_every_cpu`] runs.
+pub fn cpus() -> u64 {
+    CPUS.len() as u64
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Core,
+    /// The loaded program, under `BPF_PROG_TEST_RUN`.
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// Moves only when the scene moves it.
+    Scripted,
+    /// The same, with a coarse clock of this resolution. Only the core has it.
+    Ticking(Duration),
+    /// Only the kernel has it.
+    Real,
+}
+
+/// What a back end does for a scene.
+trait Engine: Sync {
+    /// `linear` is how much of the frame lies in its first buffer.
+    fn passes(&self, frame: &[u8], linear: Option<usize>) -> bool;
+    fn set_time(&self, now: u64);
+    fn reload(&mut self, compiled: &Compiled, now: u64);
+    fn tally(&self) -> Tally;
+    fn entries(&self, table: Table) -> usize;
+    fn cells(&self) -> Vec<u64>;
+}
+
+pub struct Scene {
+    engine: Box<dyn Engine>,
+    now: Mutex<Duration>,
+}
+
+impl Backend {
+    pub fn scene(self, policy: &str) -> Scene {
+        self.scene_with(policy, TableSize::default(), Clock::Scripted)
+    }
+
+    /// Pins the calling thread, since each CPU has its own memos and its own ration of inserts.
+    pub fn scene_with(self, policy: &str, size: TableSize, clock: Clock) -> Scene {
+        static SCENES: AtomicUsize = AtomicUsize::new(0);
+        thread_local! {
+            static HOME: usize = SCENES.fetch_add(1, Relaxed) % CPUS.len();
+        }
+        take_lane(HOME.with(|&home| home));
+        let (compiled, now) = (rules::compile(policy), nanoseconds(START));
+        let engine: Box<dyn Engine> = match self {
+            Self::Core => Box::new(model::Core::new(&compiled, size, clock, now)),
+            Self::Kernel => Box::new(kernel::Loaded::new(&compiled, size, clock, now)),
+        };
+        Scene { engine, now: Mutex::new(START) }
+    }
+}
+
+impl Scene {
+    pub fn passes(&self, frame: &[u8]) -> bool {
+        self.engine.passes(frame, None)
+    }
+
+    /// As from a driver that puts only `linear` bytes in the first buffer.
+    pub fn passes_split(&self, frame: &[u8], linear: usize) -> bool {
+        self.engine.passes(frame, Some(linear))
+    }
+
+    /// Returns how many passed.
+    pub fn send(&self, packet: &Packet, count: u64) -> u64 {
+        let frame = packet.build();
+        (0..count).map(|_| u64::from(self.passes(&frame))).sum()
+    }
+
+    /// Sends each once, and returns how many passed.
+    pub fn send_each(&self, packets: impl IntoIterator<Item = Packet>) -> u64 {
+        packets.into_iter().map(|packet| self.send(&packet, 1)).sum()
+    }
+
+    /// Sends until one is dropped, and returns how many passed.
+    pub fn drain(&self, packet: &Packet) -> u64 {
+        let frame = packet.build();
+        (0..1_000_000).find(|_| !self.passes(&frame)).expect("nothing limits this packet")
+    }
+
+    /// Runs `sender`, given its index, on all CPUs at once, and adds up what it returns.
+    pub fn on_every_cpu(&self, sender: impl Fn(u64) -> u64 + Sync) -> u64 {
+        let (start, sender) = (&Barrier::new(CPUS.len()), &sender);
+        thread::scope(|scope| {
+            let spawn = |lane| {
+                scope.spawn(move || {
+                    take_lane(lane);
+                    start.wait();
+                    sender(lane as u64)
+                })
+            };
+            let threads: Vec<_> = (0..CPUS.len()).map(spawn).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        })
+    }
+
+    /// Sends `count` from each CPU at once, and returns how many passed.
+    pub fn flood(&self, packet: &Packet, count: u64) -> u64 {
+        self.on_every_cpu(|_| self.send(packet, count))
+    }
+
+    pub fn now(&self) -> Duration {
+        *self.now.lock().unwrap()
+    }
+
+    pub fn advance(&self, span: Duration) {
+        self.move_clock(|now| now + span);
+    }
+
+    pub fn rewind(&self, span: Duration) {
+        self.move_clock(|now| now - span);
+    }
+
+    fn move_clock(&self, to: impl FnOnce(Duration) -> Duration) {
+        let mut now = self.now.lock().unwrap();
+        *now = to(*now);
+        self.engine.set_time(nanoseconds(*now));
+    }
+
+    /// In the kernel this is also a restart: only the pins carry anything over.
+    pub fn reload(&mut self, policy: &str) {
+        let now = nanoseconds(self.now());
+        self.engine.reload(&rules::compile(policy), now);
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.engine.tally()
+    }
+
+    pub fn entries(&self, table: Table) -> usize {
+        self.engine.entries(table)
+    }
+
+    /// Every limit's cells, to which each charge is written through.
+    pub fn cells(&self) -> Vec<u64> {
+        self.engine.cells()
+    }
+}
+
+fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos().try_into().expect("a scene lasts less than five centuries")
+}

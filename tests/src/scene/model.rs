@@ -1,0 +1,83 @@
+//! A scene on the pure core.
+
+use std::sync::Mutex;
+
+use limiter_common::{
+    decide::Action,
+    layout::{Count, Counters, Cpu, Table},
+    word::Word,
+};
+use limiter_user::{
+    compile::{Compiled, TableSize},
+    model::Model,
+    report::Tally,
+};
+
+use super::{CPUS, Clock, Engine, LANE, nanoseconds};
+
+/// Aligned so that neighbouring locks share no cache line.
+#[repr(align(128))]
+struct Lane(Mutex<Box<Cpu>>);
+
+pub struct Core {
+    model: Model,
+    lanes: Vec<Lane>,
+}
+
+impl Core {
+    pub fn new(compiled: &Compiled, size: TableSize, clock: Clock, now: u64) -> Self {
+        let mut model = Model::new(compiled, size, now);
+        match clock {
+            Clock::Scripted => {}
+            Clock::Ticking(tick) => model.tick = nanoseconds(tick),
+            Clock::Real => panic!("the core has no real clock"),
+        }
+        Self { model, lanes: CPUS.iter().map(|_| Lane(Mutex::new(Model::cpu()))).collect() }
+    }
+}
+
+impl Engine for Core {
+    fn passes(&self, frame: &[u8], _linear: Option<usize>) -> bool {
+        let mut cpu = self.lanes[LANE.get()].0.lock().unwrap();
+        self.model.decide(&mut cpu, frame).action != Action::Drop
+    }
+
+    fn set_time(&self, now: u64) {
+        self.model.set_time(now);
+    }
+
+    fn reload(&mut self, compiled: &Compiled, _now: u64) {
+        let before = self.model.manifest.clone();
+        self.model.reload(compiled);
+        // The counters are the caller's, and a new rule may be given the slot of a former one.
+        let rules = self.model.manifest.rules.iter();
+        for rule in rules.filter(|rule| before.rule(rule.name.as_str()).is_none()) {
+            for Lane(cpu) in &mut self.lanes {
+                cpu.get_mut().unwrap().counters.rules[rule.slot as usize] = Default::default();
+            }
+        }
+    }
+
+    fn tally(&self) -> Tally {
+        let mut all = bytemuck::zeroed_box::<Counters>();
+        for Lane(cpu) in &self.lanes {
+            let cpu = cpu.lock().unwrap();
+            let parts: &[Count] = bytemuck::cast_slice(bytemuck::bytes_of(&cpu.counters));
+            let sums: &mut [Count] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut *all));
+            for (sum, part) in sums.iter_mut().zip(parts) {
+                sum.packets += part.packets;
+                sum.bytes += part.bytes;
+            }
+        }
+        Tally::of(&self.model.manifest, &self.model.switches, &all)
+    }
+
+    fn entries(&self, table: Table) -> usize {
+        self.model.entries(table)
+    }
+
+    fn cells(&self) -> Vec<u64> {
+        let limits = self.model.manifest.limits();
+        limits.flat_map(|(_, buckets)| self.model.cells(buckets)).map(Word::load).collect()
+    }
+}

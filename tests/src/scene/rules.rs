@@ -1,0 +1,33 @@
+//! Policies in a line: `limit("dns", "port = 53; per = 'source'; rate = '10/s'")`.
+
+use std::io::ErrorKind;
+
+use limiter_user::{
+    compile::Compiled,
+    policy::{self, Policy},
+};
+
+pub fn allow(name: &str, keys: &str) -> String {
+    rule("allow", name, keys)
+}
+
+pub fn deny(name: &str, keys: &str) -> String {
+    rule("deny", name, keys)
+}
+
+pub fn limit(name: &str, keys: &str) -> String {
+    rule("limit", name, keys)
+}
+
+fn rule(table: &str, name: &str, keys: &str) -> String {
+    format!("[[{table}]]\nname = '{name}'\n{}\n", keys.replace("; ", "\n"))
+}
+
+pub fn parse(text: &str) -> Result<Policy, policy::Error> {
+    policy::parse("scene.toml", text, &mut |_| Err(ErrorKind::NotFound.into()))
+}
+
+pub fn compile(text: &str) -> Compiled {
+    let policy = parse(text).unwrap_or_else(|error| panic!("{error}"));
+    Compiled::new(policy).unwrap_or_else(|error| panic!("{error}"))
+}

@@ -1,0 +1,14 @@
+//! The decision, in the pure core and in the loaded program. The kernel's half takes root.
+
+mod advice;
+mod bound;
+mod capacity;
+mod charging;
+mod credit;
+mod differential;
+mod naive;
+mod parser;
+mod pitfalls;
+mod reference;
+mod state;
+mod traffic;

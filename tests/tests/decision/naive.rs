@@ -1,0 +1,182 @@
+//! The policy reference read literally: every rule is tried in turn, and every bucket is kept.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
+
+use limiter_common::{
+    kind::{AH, Kind, Transport},
+    packet::{Packet, Unjudged, parse},
+};
+use limiter_user::{
+    lab::packet::{ACK, SYN},
+    policy::{Effect, Limit, Mode, Only, Policy, Prefix, Rule, Unit},
+    report::Tally,
+};
+
+/// A rule's index, then the source, destination, port and source port that pick its bucket.
+type Key = (usize, Option<Prefix>, Option<IpAddr>, Option<u16>, Option<u16>);
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Counts {
+    matched: u64,
+    /// Where several limits are dry, any one of them may take the blame.
+    surely_refused: u64,
+    maybe_refused: u64,
+}
+
+#[derive(Default)]
+pub struct Naive {
+    rules: Vec<Rule>,
+    /// What is spent, in tokens times the rate's period, and when that was so.
+    buckets: HashMap<Key, (u128, Duration)>,
+    counts: Vec<Counts>,
+    malformed: u64,
+    would_drop: u64,
+}
+
+fn address(packet: &Packet, [high, low]: [u64; 2]) -> IpAddr {
+    match packet.family() {
+        0 => Ipv4Addr::from((high >> 32) as u32).into(),
+        _ => Ipv6Addr::from(u128::from(high) << 64 | u128::from(low)).into(),
+    }
+}
+
+fn meets<T>(key: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
+    key.as_ref().is_none_or(test)
+}
+
+fn matches(rule: &Rule, packet: &Packet) -> bool {
+    let (asks, transport) = (&rule.matches, packet.kind.transport().unwrap());
+    let (from, to) = (address(packet, packet.source), address(packet, packet.destination));
+    let ports = transport.has_ports();
+    let flags = |set, clear| matches!(transport, Transport::Tcp { flags } if flags & set == set && flags & clear == 0);
+    let per_port = matches!(&rule.effect, Effect::Limit(it) if it.per.port || it.per.source_port);
+    let authenticated = packet.kind.has(Kind::AUTHENTICATED);
+
+    (ports || !per_port)
+        && meets(&asks.protocols, |it| {
+            it.contains(&transport.protocol()) || authenticated && it.contains(&AH)
+        })
+        && meets(&asks.port, |it| ports && it.contains(packet.port()))
+        && meets(&asks.except_port, |it| ports && !it.contains(packet.port()))
+        && meets(&asks.source_port, |it| ports && it.contains(packet.source_port()))
+        && meets(&asks.from, |it| it.contains(from))
+        && meets(&asks.except_from, |it| !it.contains(from))
+        && meets(&asks.to, |it| it.contains(to))
+        && meets(&asks.length, |it| it.contains(packet.length.min(65_535) as u16))
+        && meets(&asks.tcp_flags, |it| flags(it.set, it.clear))
+        && meets(&asks.only, |only| match only {
+            Only::NewConnections => flags(SYN, ACK),
+            Only::QuicInitial => transport == Transport::QuicInitial,
+            Only::Fragments => packet.kind.has(Kind::FRAGMENT),
+        })
+        && meets(&asks.icmp_types, |types| match transport {
+            Transport::Icmp { message } => types.v4.contains(&message),
+            Transport::Icmpv6 { message } => types.v6.contains(&message),
+            _ => false,
+        })
+}
+
+fn key(index: usize, Limit { per, .. }: &Limit, packet: &Packet) -> Key {
+    let from = address(packet, packet.source);
+    (
+        index,
+        per.source.map(|it| Prefix::new(from, if from.is_ipv4() { it.v4 } else { it.v6 })),
+        per.destination.then(|| address(packet, packet.destination)),
+        per.port.then(|| packet.port()),
+        per.source_port.then(|| packet.source_port()),
+    )
+}
+
+impl Naive {
+    pub fn new(Policy { rules }: Policy) -> Self {
+        Self { counts: vec![Counts::default(); rules.len()], rules, ..Self::default() }
+    }
+
+    pub fn passes(&mut self, frame: &[u8], now: Duration) -> bool {
+        let mut packet = Packet::default();
+        if let Err(unjudged) = parse(frame, &mut packet) {
+            self.malformed += u64::from(unjudged == Unjudged::Malformed);
+            return unjudged == Unjudged::Exempt;
+        }
+        let matched: Vec<_> = (self.rules.iter().enumerate())
+            .filter(|(_, rule)| matches(rule, &packet))
+            .map(|(index, rule)| (index, rule.effect.clone()))
+            .collect();
+        let first = |effect| matched.iter().find(|it| it.1 == effect).map(|it| it.0);
+        if let Some(allow) = first(Effect::Allow) {
+            self.counts[allow].matched += 1;
+            return true;
+        }
+        let mut limits = Vec::new();
+        if first(Effect::Deny(Mode::Enforce)).is_none() {
+            for (index, effect) in &matched {
+                if let Effect::Limit(limit) = effect {
+                    self.counts[*index].matched += 1;
+                    limits.push((*index, limit));
+                }
+            }
+        }
+        for mode in [Mode::Enforce, Mode::Shadow] {
+            let refusers = match first(Effect::Deny(mode)) {
+                Some(deny) => {
+                    self.counts[deny].matched += 1;
+                    vec![deny]
+                }
+                None => self.charge(limits.iter().filter(|it| it.1.mode == mode), &packet, now),
+            };
+            for &index in &refusers {
+                self.counts[index].maybe_refused += 1;
+                self.counts[index].surely_refused += u64::from(refusers.len() == 1);
+            }
+            if !refusers.is_empty() {
+                self.would_drop += u64::from(mode == Mode::Shadow);
+                return mode == Mode::Shadow;
+            }
+        }
+        true
+    }
+
+    /// Charges all of the limits, or returns those that have no room.
+    fn charge<'a>(
+        &mut self,
+        limits: impl Iterator<Item = &'a (usize, &'a Limit)>,
+        packet: &Packet,
+        now: Duration,
+    ) -> Vec<usize> {
+        let (mut paid, mut dry) = (Vec::new(), Vec::new());
+        for &(index, limit) in limits {
+            let (key, period) = (key(index, limit, packet), u128::from(limit.rate.period_ns));
+            let (spent, then) = self.buckets.get(&key).copied().unwrap_or_default();
+            let earned = (now - then).as_nanos() * u128::from(limit.rate.amount);
+            let cost = if limit.rate.unit == Unit::Bytes { packet.length } else { 1 };
+            let spent = spent.saturating_sub(earned) + u128::from(cost) * period;
+            paid.push((key, (spent, now)));
+            if spent > u128::from(limit.burst) * period {
+                dry.push(index);
+            }
+        }
+        if dry.is_empty() {
+            self.buckets.extend(paid);
+        }
+        dry
+    }
+
+    pub fn assert_agrees_with(&self, tally: &Tally) {
+        assert_eq!((tally.malformed, tally.would_drop), (self.malformed, self.would_drop));
+        let blamed: u64 = tally.rules.iter().map(|rule| rule.dropped).sum();
+        assert_eq!(tally.dropped, tally.malformed + blamed);
+        assert_eq!(tally.would_drop, tally.rules.iter().map(|rule| rule.would_drop).sum::<u64>());
+        for (rule, counts) in tally.rules.iter().zip(&self.counts) {
+            let refused = if rule.mode == Mode::Shadow { rule.would_drop } else { rule.dropped };
+            let possible = counts.surely_refused..=counts.maybe_refused;
+            assert!(
+                rule.matched == counts.matched && possible.contains(&refused),
+                "{rule:?} against {counts:?}"
+            );
+        }
+    }
+}

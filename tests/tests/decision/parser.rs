@@ -1,0 +1,190 @@
+//! One table of frames, and what each is taken for.
+
+use limiter_tests::{
+    on_both,
+    scene::{
+        Backend, Scene,
+        rules::{deny, limit},
+    },
+};
+use limiter_user::lab::packet::{
+    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, arp, icmp, protocol, syn, tcp,
+};
+
+use crate::traffic::{v4, v6};
+
+on_both!(each_frame_is_taken_for_what_it_is, a_frame_cut_anywhere_is_malformed);
+
+/// The first of these that matches a frame names it.
+const NAMES: [(&str, &str); 10] = [
+    ("jumbo", "port = 9; length = 9000"),
+    ("quic", "only = 'quic-initial'"),
+    ("syn", "only = 'new-connections'; port = 9"),
+    ("first fragment", "only = 'fragments'; port = 9"),
+    ("fragment", "only = 'fragments'"),
+    ("authenticated", "protocol = 'ah'; port = 9"),
+    ("ports", "port = 9; source-port = 40000"),
+    ("ping", "icmp-type = 'echo-request'"),
+    ("icmp", "protocol = 'icmp'"),
+    ("other", ""),
+];
+
+fn policy() -> String {
+    NAMES.map(|(name, keys)| deny(name, keys)).concat()
+}
+
+/// Overwrites a built frame's bytes from `offset` on.
+fn patched(packet: Packet, offset: usize, bytes: &[u8]) -> Vec<u8> {
+    let mut frame = packet.build();
+    frame[offset..][..bytes.len()].copy_from_slice(bytes);
+    frame
+}
+
+fn chained(headers: usize) -> Packet {
+    (0..headers).fold(v6(), |packet, _| packet.extension(DESTINATION_OPTIONS, &[]))
+}
+
+fn quic(first: u8, version: u32) -> Vec<u8> {
+    v4().payload(&[&[first][..], &version.to_be_bytes()].concat()).length(1242).build()
+}
+
+#[rustfmt::skip]
+fn table() -> Vec<(&'static str, Vec<u8>, &'static str)> {
+    let icmp6 = |message| icmp(message).from("fe80::1").hop_limit(255);
+    let syn6 = || syn().from("2001:db8::1");
+    let deep = |bytes| v6().extension(DESTINATION_OPTIONS, &vec![0; bytes]);
+    let signed = |packet: Packet| packet.extension(AUTHENTICATION, &[0; 22]);
+    vec![
+        ("IPv4", v4().build(), "ports"),
+        ("IPv6", v6().build(), "ports"),
+        ("Ethernet padding", [v4().build(), vec![0xff; 18]].concat(), "ports"),
+        ("an established flow", tcp().build(), "ports"),
+        ("SCTP", protocol(132).payload(&[0x9c, 0x40, 0, 9]).length(60).build(), "ports"),
+        ("a tunnel", protocol(4).payload(&v4().build()[14..]).build(), "other"),
+        ("no next header", protocol(59).from("2001:db8::1").build(), "other"),
+        ("ARP", arp().build(), "exempt"),
+        ("LLDP", patched(v4(), 12, &[0x88, 0xcc]), "exempt"),
+
+        ("one tag", syn().vlan(1).build(), "syn"),
+        ("a priority tag", v6().vlan(0).build(), "ports"),
+        ("two tags", syn6().vlan(1).vlan(2).build(), "syn"),
+        ("two 802.1Q tags", patched(v4().vlan(1).vlan(2), 12, &[0x81, 0]), "ports"),
+        ("a 0x9100 tag", patched(v4().vlan(1), 12, &[0x91, 0]), "ports"),
+        ("three tags", v4().vlan(1).vlan(2).vlan(3).build(), "malformed"),
+
+        ("the most options", syn().ipv4_options(&[1; 40]).build(), "syn"),
+        ("an IPv4 header of four words", patched(v4(), 14, &[0x44]), "malformed"),
+        ("options past the end", patched(v4(), 14, &[0x4f]), "malformed"),
+        ("version 6 as IPv4", patched(v4(), 14, &[0x65]), "malformed"),
+        ("version 4 as IPv6", patched(v6(), 14, &[0x40]), "malformed"),
+        ("an IPv4 length of zero", patched(v4(), 16, &[0, 0]), "malformed"),
+        ("an IPv4 length inside the header", patched(protocol(47), 16, &[0, 19]), "malformed"),
+        ("an IPv4 length past the frame", patched(v4(), 16, &[0, 29]), "malformed"),
+        ("ports in the padding", patched(v4(), 16, &[0, 20]), "malformed"),
+        ("an IPv6 length of zero", patched(v6(), 18, &[0, 0]), "malformed"),
+        ("an IPv6 length past the frame", patched(v6(), 18, &[0, 9]), "malformed"),
+        ("a UDP length under its header", patched(v4(), 38, &[0, 7]), "malformed"),
+        ("a UDP length past the packet", patched(v4(), 38, &[0, 9]), "malformed"),
+        ("a TCP header of four words", patched(syn(), 46, &[0x40]), "malformed"),
+        ("TCP options past the packet", patched(syn(), 46, &[0x60]), "malformed"),
+
+        ("a mixed chain", syn6().extension(HOP_BY_HOP, &[]).extension(ROUTING, &[0; 30]).build(), "syn"),
+        ("eight extensions", chained(8).build(), "ports"),
+        ("nine extensions", chained(9).build(), "malformed"),
+        ("ports 1022 bytes in", deep(966).build(), "ports"),
+        ("ports 1030 bytes in", deep(974).build(), "malformed"),
+        ("an extension past the packet", patched(chained(1), 55, &[9]), "malformed"),
+        ("AH in IPv4", signed(v4()).build(), "authenticated"),
+        ("AH in IPv6", signed(chained(1)).build(), "authenticated"),
+        ("AH twice in IPv4", signed(signed(v4())).build(), "malformed"),
+        ("AH past the packet", patched(signed(v4()), 35, &[99]), "malformed"),
+
+        ("a first IPv4 fragment", v4().fragment(0, true).length(98).build(), "first fragment"),
+        ("a first IPv6 fragment", v6().fragment(0, true).length(126).build(), "first fragment"),
+        ("a fragmented SYN", syn().fragment(0, true).length(58).build(), "syn"),
+        ("later IPv4 data like ports", v4().fragment(1480, false).build(), "fragment"),
+        ("later IPv6 data like a SYN", syn6().fragment(16, true).build(), "fragment"),
+        ("don't fragment", patched(v4(), 20, &[0x40, 0]), "ports"),
+        ("an atomic fragment", v6().fragment(0, false).build(), "ports"),
+        ("atomic after first", v6().fragment(0, true).fragment(0, false).length(200).build(), "first fragment"),
+        ("TCP flags left for later", patched(syn().fragment(0, true), 16, &[0, 28]), "malformed"),
+        ("TCP flags overwritten in IPv4", syn().fragment(8, false).build(), "malformed"),
+        ("TCP flags overwritten in IPv6", syn6().fragment(8, false).build(), "malformed"),
+        ("ports left for later", patched(v6().fragment(0, true), 18, &[0, 8]), "malformed"),
+        ("a QUIC header left for later", v4().fragment(0, true).build(), "malformed"),
+
+        ("an IPv4 ping", icmp(8).build(), "ping"),
+        ("an IPv6 ping", icmp6(128).build(), "ping"),
+        ("type 128 in ICMPv4", icmp(128).build(), "icmp"),
+        ("a solicitation", icmp6(135).build(), "exempt"),
+        ("a tagged advertisement", icmp6(136).vlan(3).build(), "exempt"),
+        ("a routed solicitation", icmp6(135).hop_limit(254).build(), "icmp"),
+        ("a fragmented solicitation", icmp6(135).fragment(0, true).build(), "fragment"),
+        ("the type before discovery", icmp6(132).build(), "icmp"),
+        ("the type after discovery", icmp6(138).build(), "icmp"),
+        ("a solicitation in IPv4", patched(icmp(135).hop_limit(255), 23, &[58]), "icmp"),
+
+        ("a QUIC 1 Initial", quic(0xc3, 1), "quic"),
+        ("a greased Initial", quic(0x83, 1), "quic"),
+        ("a QUIC 1 0-RTT", quic(0xd3, 1), "ports"),
+        ("a QUIC 1 Handshake", quic(0xe3, 1), "ports"),
+        ("a QUIC 2 Initial", quic(0xd3, 0x6b33_43cf), "quic"),
+        ("a QUIC 2 Retry", quic(0xc3, 0x6b33_43cf), "ports"),
+        ("a draft's Initial", quic(0xc3, 0xff00_001d), "quic"),
+        ("version negotiation", quic(0xc3, 0), "ports"),
+        ("a short header", quic(0x43, 1), "ports"),
+        ("an Initial in the padding", [v4().build(), vec![0xc3, 0, 0, 0, 1]].concat(), "ports"),
+
+        ("an IPv4 jumbo frame", v4().length(9000).build(), "jumbo"),
+        ("an IPv6 jumbo frame", deep(900).vlan(1).length(9000).build(), "jumbo"),
+        ("a jumbo frame of padding", [v4().build(), vec![0; 8958]].concat(), "jumbo"),
+        ("a length past a jumbo frame", patched(v4().length(9000), 16, &[0x23, 0x1b]), "malformed"),
+    ]
+}
+
+/// What the counters make of the one frame that `send` sends, and of its length.
+fn outcome(scene: &Scene, send: impl FnOnce() -> bool) -> (String, usize) {
+    let before = scene.tally();
+    let passed = send();
+    let tally = scene.tally().since(&before);
+    assert_eq!((tally.packets, tally.passed), (1, passed.into()));
+    let name = match tally.rules.iter().find(|rule| rule.dropped == 1) {
+        Some(rule) => rule.name.as_str(),
+        None if tally.malformed == 1 => "malformed",
+        None => "exempt",
+    };
+    (name.into(), (tally.passed_bytes + tally.dropped_bytes) as usize)
+}
+
+fn each_frame_is_taken_for_what_it_is(backend: Backend) {
+    let scene = backend.scene(&policy());
+    for (what, frame, name) in table() {
+        assert_eq!(outcome(&scene, || scene.passes(&frame)), (name.into(), frame.len()), "{what}");
+    }
+}
+
+fn a_frame_cut_anywhere_is_malformed(backend: Backend) {
+    let scene = backend.scene(&limit("roomy", "per = 'total'; rate = '1M/s'"));
+    let packets =
+        [syn().vlan(1).vlan(2), v4().ipv4_options(&[1; 8]), chained(3).length(100), icmp(8)];
+    for frame in packets.map(|packet| packet.build()) {
+        assert!(scene.passes(&frame));
+        // The kernel runs nothing shorter than an Ethernet header.
+        for length in 14..frame.len() {
+            assert_eq!(outcome(&scene, || scene.passes(&frame[..length])).0, "malformed");
+        }
+    }
+}
+
+#[test]
+fn headers_outside_the_first_buffer_are_read() {
+    let scene = Backend::Kernel.scene(&policy());
+    for (what, frame, name) in table() {
+        // A short first buffer that holds a whole IP packet is taken to be the whole frame.
+        let end = if what.contains("padding") { 34 } else { frame.len().min(1100) };
+        for linear in (14..end).filter(|linear| *linear < 130 || linear % 31 == 0) {
+            let (found, _) = outcome(&scene, || scene.passes_split(&frame, linear));
+            assert_eq!(found, name, "{what}, split at {linear}");
+        }
+    }
+}
