@@ -1,0 +1,52 @@
+//! The benchmark. Targets are ratios within one run, and each workload checks its verdicts.
+
+mod packets;
+mod rig;
+mod score;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use score::{Score, Scores};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Arguments {
+    /// The parts to run; all by default
+    parts: Vec<Part>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// The cost of a packet under BPF_PROG_TEST_RUN
+    Packets,
+}
+
+impl Part {
+    fn measure(self) -> Result<Vec<Score>> {
+        match self {
+            Self::Packets => packets::measure(),
+        }
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let Arguments { parts, json } = Arguments::parse();
+    limiter_user::kernel::require_privilege()?;
+    let mut all = Vec::new();
+    for part in if parts.is_empty() { Part::value_variants() } else { &parts } {
+        let scores = part.measure()?;
+        if !json {
+            println!("{}", Scores(&scores));
+        }
+        all.extend(scores);
+    }
+    if json {
+        println!("{}", serde_json::to_string(&all)?);
+    }
+    Ok(if all.iter().all(|score| score.met) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

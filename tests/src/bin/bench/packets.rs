@@ -1,0 +1,129 @@
+//! What a packet costs, against a bare `XDP_DROP`.
+
+use std::{fmt::Write, thread};
+
+use anyhow::{Result, ensure};
+use aya::programs::Xdp;
+use limiter_common::layout::Table;
+use limiter_user::lab::{
+    cpus,
+    packet::{Packet, syn, udp},
+    pin_to_cpu,
+};
+
+use crate::{
+    rig::{DROP, Floors, Limiter, Trial, Yardstick, interleave},
+    score::{
+        Score,
+        Target::{self, AtLeast, AtMost},
+    },
+};
+
+/// Source, prefix and port limits on DNS, at these rates per second.
+pub fn three_limits([source, prefix, port]: [&str; 3]) -> String {
+    [("source", source), ("prefix", prefix), ("port", port)]
+        .map(|(per, rate)| format!("[[limit]]\nname = '{per}'\nprotocol = 'udp'\nport = 53\nper = '{per}'\nrate = '{rate}/s'\n"))
+        .concat()
+}
+
+pub const TIGHT: [&str; 3] = ["20", "200", "1000"];
+
+pub fn query() -> Packet {
+    udp().from("198.51.100.7").port(53).length(64)
+}
+
+/// Rules for other services and other addresses, of every role.
+fn other_rules(count: usize) -> Result<String> {
+    let mut policy = String::new();
+    for index in 0..count {
+        let (protocol, port) = (["tcp", "udp"][index % 2], 1000 + index * 7);
+        match index % 8 {
+            0 => writeln!(policy, "[[allow]]\nname = 'r{index}'\nfrom = ['10.{index}.0.0/16', '2001:db8:{index}::/48']"),
+            1 => writeln!(policy, "[[deny]]\nname = 'r{index}'\nfrom = '172.{index}.3.0/24'"),
+            other => {
+                let per = ["source", "prefix", "total"][other % 3];
+                writeln!(policy, "[[limit]]\nname = 'r{index}'\nprotocol = '{protocol}'\nport = {port}\nper = '{per}'\nrate = '100/s'")
+            }
+        }?;
+    }
+    Ok(policy)
+}
+
+/// Checks that the trial's packets were counted, and that `rule` dropped nearly all of them.
+pub fn dropped_by(limiter: &Limiter, rule: &str, trial: &Trial) -> Result<()> {
+    let tally = limiter.tally()?;
+    let dropped = tally.rule(rule).map_or(0, |rule| rule.dropped);
+    ensure!(tally.packets == trial.sent && dropped >= trial.sent / 100 * 99, "{rule} did not drop the flood of {}: {tally}", trial.sent);
+    Ok(())
+}
+
+pub fn measure() -> Result<Vec<Score>> {
+    let load = |policy: String| Limiter::load(policy.parse()?);
+    let (floor, textbook) = (Yardstick::load("floor")?, Yardstick::load("textbook")?);
+    let tight = || load(three_limits(TIGHT));
+    let (for_one, for_spoofed, for_unmatched) = (tight()?, tight()?, tight()?);
+    let roomy = load(three_limits(["10k", "100k", "500M"]))?;
+    let large = load(other_rules(253)? + &three_limits(TIGHT))?;
+
+    let mut floors = Floors::new(&floor, &query())?;
+    let mut plain = Trial::new(textbook.program(), &query());
+    let mut one = Trial::new(&for_one.program, &query());
+    let mut spoofed = Trial::forged(&for_spoofed.program, &query(), 1 << 22)?;
+    let mut live = Trial::forged(&roomy.program, &query(), 1 << 16)?;
+    let mut unmatched = Trial::new(&for_unmatched.program, &syn().port(22));
+    let mut among_many = Trial::new(&large.program, &query());
+    // New entries are rationed, so the live sources take a few seconds to get theirs.
+    let entries = || {
+        let mut count = 0;
+        roomy.installed.state.entries(Table::Sources, |_, _| count += 1).map(|()| count)
+    };
+    for _ in 0..100 {
+        let before = entries()?;
+        live.run(1 << 20)?;
+        if entries()? == before {
+            break;
+        }
+    }
+    ensure!(entries()? > 1 << 16, "the live sources did not get their entries");
+    live.best = f64::MAX;
+    interleave(&mut [&mut floors.bare, &mut floors.forged, &mut plain, &mut one, &mut spoofed, &mut live, &mut unmatched, &mut among_many])?;
+
+    ensure!(plain.verdict == DROP, "the textbook limiter passed the flood");
+    dropped_by(&for_one, "source", &one)?;
+    dropped_by(&large, "source", &among_many)?;
+    dropped_by(&for_spoofed, "port", &spoofed)?;
+    let (passing, missing) = (roomy.tally()?, for_unmatched.tally()?);
+    ensure!(passing.passed == live.sent && passing.rules.iter().all(|rule| rule.matched == live.sent), "not all passed: {passing}");
+    ensure!(missing.passed == unmatched.sent && missing.rules.iter().all(|rule| rule.matched == 0), "a rule matched: {missing}");
+
+    let floor_ns = floors.bare.best;
+    Ok(vec![
+        Score::ratio("one source over its limit / floor", one.best, floor_ns, AtMost(4.0)),
+        Score::ratio("the same, three limits / textbook's one", one.best, plain.best, AtMost(1.0)),
+        Score::ratio("4M spoofed sources / floor", floors.unforged(&spoofed), floor_ns, AtMost(5.0)),
+        Score::ratio("65k live sources, all passing / floor", floors.unforged(&live), floor_ns, AtMost(20.0)),
+        Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
+        Score::ratio("256 rules / 3 rules", among_many.best, one.best, AtMost(1.3)),
+        scaling("the flood from two CPUs / from one", &for_one.program, AtLeast(1.8))?,
+    ])
+}
+
+/// Packets a second from two CPUs at once, against one.
+fn scaling(workload: &str, program: &Xdp, target: Target) -> Result<Score> {
+    // Long enough that the two runs overlap almost wholly.
+    const PACKETS: u32 = 10_000_000;
+    let cpus = cpus()?;
+    ensure!(cpus.len() >= 2, "this needs two CPUs");
+    let rate_on = |cpus: &[usize]| {
+        thread::scope(|scope| {
+            let run = |&cpu| scope.spawn(move || pin_to_cpu(cpu).and_then(|()| Trial::new(program, &query()).run(PACKETS)));
+            let runs: Vec<_> = cpus.iter().map(run).collect();
+            runs.into_iter().map(|run| Ok(1e3 / run.join().expect("a trial does not panic")?)).sum::<Result<f64>>()
+        })
+    };
+    let (mut one, mut two) = (0.0_f64, 0.0_f64);
+    for _ in 0..8 {
+        (one, two) = (one.max(rate_on(&cpus[..1])?), two.max(rate_on(&cpus[..2])?));
+    }
+    Ok(Score::new(workload, format!("{two:.1} Mpps / {one:.1} Mpps"), two / one, "×", target))
+}

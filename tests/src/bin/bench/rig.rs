@@ -1,0 +1,134 @@
+//! Times programs under `BPF_PROG_TEST_RUN`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::ProgramArray,
+    programs::{TestRun, TestRunOptions, Xdp},
+};
+use limiter_user::{
+    compile::Compiled,
+    kernel::{Installed, Pins, Settings, install},
+    lab::{Bpffs, packet::Packet},
+    policy::Policy,
+    report::Tally,
+};
+use nix::time::ClockId;
+
+static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/yardsticks"));
+
+pub const DROP: u32 = 1;
+pub const PASS: u32 = 2;
+
+/// One of the programs in `yardsticks.rs`, with maps of its own.
+pub struct Yardstick {
+    pub object: Ebpf,
+    name: &'static str,
+}
+
+impl Yardstick {
+    pub fn load(name: &'static str) -> Result<Self> {
+        let buckets = if name == "textbook" { 1 << 18 } else { 1 };
+        let mut object = EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(YARDSTICKS)?;
+        <&mut Xdp>::try_from(object.program_mut(name).context("no such yardstick")?)?.load()?;
+        Ok(Self { object, name })
+    }
+
+    pub fn program(&self) -> &Xdp {
+        self.object.program(self.name).and_then(|program| program.try_into().ok()).expect("it was loaded")
+    }
+}
+
+/// The limiter, loaded as the daemon loads it and attached to nothing.
+pub struct Limiter {
+    pub program: Xdp,
+    pub installed: Installed,
+    pub bpffs: Bpffs,
+}
+
+impl Limiter {
+    pub fn load(policy: Policy) -> Result<Self> {
+        let bpffs = Bpffs::mount()?;
+        let installed = install(&Pins::at(bpffs.path()), &Compiled::new(policy)?, &Settings::default())?;
+        let program = Xdp::from_pin(installed.generation.directory().join("program"), aya_obj::programs::XdpAttachType::Interface)?;
+        Ok(Self { program, installed, bpffs })
+    }
+
+    pub fn tally(&self) -> Result<Tally> {
+        let Installed { generation, state, .. } = &self.installed;
+        Ok(Tally::new(&generation.manifest, &generation.switches()?, state.totals(), |slot| state.counts(slot)))
+    }
+}
+
+/// One program under one kind of traffic.
+pub struct Trial<'a> {
+    program: &'a Xdp,
+    frame: Vec<u8>,
+    forger: Option<Yardstick>,
+    /// The best nanoseconds per packet so far, forging included.
+    pub best: f64,
+    pub sent: u64,
+    /// Of the last packet.
+    pub verdict: u32,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(program: &'a Xdp, packet: &Packet) -> Self {
+        Self { program, frame: packet.build(), forger: None, best: f64::MAX, sent: 0, verdict: 0 }
+    }
+
+    /// The packet comes from each of `sources` scattered IPv4 addresses in turn: a power of two.
+    pub fn forged(program: &'a Xdp, packet: &Packet, sources: u64) -> Result<Self> {
+        let mut forger = Yardstick::load("forge")?;
+        ProgramArray::try_from(forger.object.map_mut("FORGED_FOR").context("no program array")?)?.set(0, program.fd()?, 0)?;
+        let mut trial = Self { forger: Some(forger), ..Self::new(program, packet) };
+        trial.frame[4..8].copy_from_slice(&((sources - 1) as u32).to_ne_bytes());
+        Ok(trial)
+    }
+
+    /// The kernel reports whole nanoseconds, and the wall clock would take in its wait for RCU,
+    /// so this goes by the thread's CPU time.
+    pub fn run(&mut self, packets: u32) -> Result<f64> {
+        self.frame[..4].copy_from_slice(&(self.sent as u32).to_ne_bytes());
+        let program = self.forger.as_ref().map_or(self.program, Yardstick::program);
+        let clock = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+        let start = clock()?;
+        let result = program.test_run(TestRunOptions { data_in: Some(&self.frame), repeat: packets, ..Default::default() })?;
+        let ns = (clock()? - start).as_nanos() as f64 / f64::from(packets);
+        ensure!([DROP, PASS].contains(&result.return_value), "the program was not reached");
+        (self.sent, self.verdict, self.best) = (self.sent + u64::from(packets), result.return_value, self.best.min(ns));
+        Ok(ns)
+    }
+}
+
+/// Runs the trials in turn, many times over. Other work on the machine only ever adds time, so
+/// each keeps its best round.
+pub fn interleave(trials: &mut [&mut Trial]) -> Result<()> {
+    const ROUNDS: usize = 30;
+    const ROUND_NS: f64 = 15e6;
+    for _ in 0..ROUNDS {
+        for trial in &mut *trials {
+            trial.run((ROUND_NS / trial.best).max(50_000.0) as u32)?;
+        }
+    }
+    Ok(())
+}
+
+/// The floor, bare and behind the forger.
+pub struct Floors<'a> {
+    pub bare: Trial<'a>,
+    pub forged: Trial<'a>,
+}
+
+impl<'a> Floors<'a> {
+    pub fn new(floor: &'a Yardstick, packet: &Packet) -> Result<Self> {
+        Ok(Self { bare: Trial::new(floor.program(), packet), forged: Trial::forged(floor.program(), packet, 1)? })
+    }
+
+    /// What a forged trial would have cost without its forger.
+    pub fn unforged(&self, trial: &Trial) -> f64 {
+        trial.best - self.forged.best + self.bare.best
+    }
+}
