@@ -8,7 +8,7 @@
 use crate::{
     bucket::Shortfall,
     host::{Clock, Host},
-    layout::{Claim, Claims, Entry, MAX_LIMITS, MEMO_BITS, Memo, Memory, Rule, Table, UNSET, Who},
+    layout::{Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
     opaque::{at, at_mut, opaque},
     packet::Packet,
 };
@@ -20,16 +20,17 @@ pub const INSERT_BURST: u64 = 4096;
 /// The limit that had no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    pub slot: u32,
+    /// Among the [`Limits`].
+    position: usize,
+    shortfall: Shortfall,
     /// Another CPU took the last token after a narrower limit had been paid.
     pub raced: bool,
 }
 
-impl Rule {
+impl Who {
     #[inline(always)]
-    pub fn who(&self, packet: &Packet) -> Who {
-        let mask = &self.masks[packet.family()];
-        Who {
+    pub fn of(packet: &Packet, mask: &Self) -> Self {
+        Self {
             source: [packet.source[0] & mask.source[0], packet.source[1] & mask.source[1]],
             destination: [
                 packet.destination[0] & mask.destination[0],
@@ -37,6 +38,13 @@ impl Rule {
             ],
             ends: packet.ends & mask.ends,
         }
+    }
+}
+
+impl Rule {
+    #[inline(always)]
+    pub fn who(&self, packet: &Packet) -> Who {
+        Who::of(packet, &self.masks[packet.family()])
     }
 
     /// The bucket's key. Its upper bits are the well-mixed ones.
@@ -70,11 +78,6 @@ impl Rule {
         if self.is(Self::BY_SOURCE) { Table::Sources } else { Table::Services }
     }
 
-    #[inline(always)]
-    pub fn clock(&self) -> Clock {
-        if self.is(Self::FINE_CLOCK) { Clock::Fine } else { Clock::Coarse }
-    }
-
     /// What a packet costs, in the rule's unit.
     #[inline(always)]
     pub fn tokens(&self, packet: &Packet) -> u64 {
@@ -83,140 +86,90 @@ impl Rule {
 }
 
 #[inline(always)]
-pub fn admit(
-    host: &impl Host,
-    memory: &mut Memory,
-    packet: &Packet,
-    claims: &mut Claims,
-) -> Result<(), Refusal> {
-    if claims.count == 0 {
-        return Ok(());
+fn clock(flags: u32) -> Clock {
+    if flags & Rule::FINE_CLOCK != 0 { Clock::Fine } else { Clock::Coarse }
+}
+
+impl Limits {
+    #[inline(always)]
+    fn has(&self, position: usize) -> bool {
+        position < opaque(self.count as usize)
     }
 
-    for position in 0..MAX_LIMITS {
-        let Some(claim) = claims.get(host, position) else { break };
-        let rule = rule_of(host, claim);
-        claim.key = rule.key(packet);
-        if is_known_dry(host, memory, rule, claim.key, packet) {
-            return Err(Refusal { slot: rule.slot, raced: false });
-        }
+    #[inline(always)]
+    fn seat(&self, position: usize) -> usize {
+        usize::from(*at(&self.seats, position))
     }
 
+    #[inline(always)]
+    pub fn rule<'a>(&self, host: &'a impl Host, position: usize) -> &'a Rule {
+        at(&host.tables().rules, self.seat(position))
+    }
+}
+
+#[inline(always)]
+pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
     // Wide limits are read first: a flood that they refuse never reaches the table of sources.
     // The narrowest needs no reading, since it is paid first and a refusal there writes nothing.
     for step in 0..MAX_LIMITS {
-        let Some(position) = claims.position_from_end(host, step) else { break };
-        let claim = at_mut(&mut claims.claims, position);
-        let rule = rule_of(host, claim);
-        claim.now = host.now(rule.clock());
+        if !limits.has(step) {
+            break;
+        }
+        let position = (limits.count as usize).wrapping_sub(step + 1);
+        let (rule, claim) = (limits.rule(host, position), at_mut(&mut desk.claims, position));
+        claim.key = rule.key(&desk.packet);
+        claim.cell = rule.cell(claim.key, &desk.packet).into();
+        claim.now = host.now(clock(rule.flags));
         claim.charge =
-            at(host.meters(), claim.seat as usize).charge(claim.now, rule.tokens(packet));
-        if position > 0
-            && let Err(shortfall) = claim.charge.on(read(host, rule, claim.key, packet))
-        {
-            return Err(refuse(host, memory, claim, packet, shortfall, false));
+            at(host.meters(), limits.seat(position)).charge(claim.now, rule.tokens(&desk.packet));
+        if position > 0 {
+            read(host, rule, claim).map_err(|shortfall| Refusal {
+                position,
+                shortfall,
+                raced: false,
+            })?;
         }
     }
-
     for position in 0..MAX_LIMITS {
-        let Some(claim) = claims.get(host, position) else { break };
-        if let Err(shortfall) = pay(host, memory, claim, packet) {
-            return Err(refuse(host, memory, claim, packet, shortfall, position > 0));
+        if !limits.has(position) {
+            break;
         }
+        pay(host, desk, limits.rule(host, position), position).map_err(|shortfall| Refusal {
+            position,
+            shortfall,
+            raced: position > 0,
+        })?;
     }
     Ok(())
 }
 
-// The depth is a constant to the verifier, and ends its walk through these loops early.
-impl Claims {
-    #[inline(always)]
-    fn has(&self, host: &impl Host, position: usize) -> bool {
-        position < host.depth() && position < opaque(self.count as usize)
-    }
-
-    #[inline(always)]
-    fn get(&mut self, host: &impl Host, position: usize) -> Option<&mut Claim> {
-        self.has(host, position).then(|| at_mut(&mut self.claims, position))
-    }
-
-    #[inline(always)]
-    fn position_from_end(&self, host: &impl Host, step: usize) -> Option<usize> {
-        self.has(host, step).then(|| (self.count as usize).wrapping_sub(step + 1))
+/// Whether a key's bucket has room. Its cell is cheaper to find and never owes less, so the
+/// entry matters only when the cell has none.
+#[inline(always)]
+fn read(host: &impl Host, rule: &Rule, claim: &Claim) -> Result<(), Shortfall> {
+    let cell = host.cell(rule.shelf, claim.cell as u32).map_or(UNSET, |cell| cell.load());
+    let Err(shortfall) = claim.charge.on(cell) else { return Ok(()) };
+    match host.bucket(rule.table(), claim.key).map_or(UNSET, |bucket| bucket.word.load()) {
+        UNSET => Err(shortfall),
+        word => claim.charge.on(word).map(drop),
     }
 }
 
 #[inline(always)]
-fn rule_of<'a>(host: &'a impl Host, claim: &Claim) -> &'a Rule {
-    at(&host.tables().rules, claim.seat as usize)
-}
-
-#[inline(always)]
-fn memo_of(memory: &mut Memory, key: u64) -> &mut Memo {
-    &mut memory.memos[(key >> (64 - MEMO_BITS)) as usize]
-}
-
-#[inline(always)]
-fn is_known_dry(
-    host: &impl Host,
-    memory: &mut Memory,
-    rule: &Rule,
-    key: u64,
-    packet: &Packet,
-) -> bool {
-    let memo = memo_of(memory, key);
-    memo.key == key
-        && memo.generation == host.tables().generation
-        && memo.length <= packet.length
-        && host.now(rule.clock()) < memo.until
-}
-
-#[inline(always)]
-fn refuse(
-    host: &impl Host,
-    memory: &mut Memory,
-    claim: &Claim,
-    packet: &Packet,
-    shortfall: Shortfall,
-    raced: bool,
-) -> Refusal {
-    let rule = rule_of(host, claim);
-    if shortfall.0 > 0 {
-        let memo = memo_of(memory, claim.key);
-        memo.key = claim.key;
-        memo.until = claim.now.wrapping_add(at(host.meters(), claim.seat as usize).wait(shortfall));
-        memo.generation = host.tables().generation;
-        memo.length = if rule.is(Rule::BYTES) { packet.length } else { 0 };
-    }
-    Refusal { slot: rule.slot, raced }
-}
-
-/// The word of a key's bucket.
-#[inline(always)]
-fn read(host: &impl Host, rule: &Rule, key: u64, packet: &Packet) -> u64 {
-    match host.bucket(rule.table(), key).map_or(UNSET, |bucket| bucket.word.load()) {
-        UNSET => host.cell(rule.shelf, rule.cell(key, packet)).map_or(UNSET, |cell| cell.load()),
-        word => word,
-    }
-}
-
-#[inline(always)]
-fn pay(
-    host: &impl Host,
-    memory: &mut Memory,
-    claim: &Claim,
-    packet: &Packet,
-) -> Result<(), Shortfall> {
-    let rule = rule_of(host, claim);
+fn pay(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) -> Result<(), Shortfall> {
+    let claim = at(&desk.claims, position);
     // Cells go only after their rule has, while its last packets are in flight.
-    let Some(cell) = host.cell(rule.shelf, rule.cell(claim.key, packet)) else { return Ok(()) };
+    let Some(cell) = host.cell(rule.shelf, claim.cell as u32) else { return Ok(()) };
+    // Loaded now, its cache miss overlaps those of the lookup.
+    let written = cell.load();
 
     let bucket = match host.bucket(rule.table(), claim.key) {
         Some(bucket) if bucket.word.load() != UNSET => bucket,
         _ => {
             claim.charge.pay(cell)?;
-            if may_insert(memory, claim.now) {
+            if may_insert(&mut desk.inserts, claim.now) {
                 let entry =
-                    Entry { word: UNSET, who: rule.who(packet), rule: rule.id, _reserved: 0 };
+                    Entry { word: UNSET, who: rule.who(&desk.packet), rule: rule.id, _reserved: 0 };
                 host.insert(rule.table(), claim.key, &entry);
             }
             // An entry is born unset and copies the cell only once all CPUs can see it. If
@@ -227,16 +180,57 @@ fn pay(
             }
         }
     };
-    cell.raise(claim.charge.pay(&bucket.word)?);
+    cell.raise(written, claim.charge.pay(&bucket.word)?);
     Ok(())
 }
 
 #[inline(always)]
-fn may_insert(memory: &mut Memory, now: u64) -> bool {
-    let paid = memory.inserts.max(now).wrapping_add(INSERT_INTERVAL_NS);
+fn may_insert(ration: &mut u64, now: u64) -> bool {
+    let paid = (*ration).max(now).wrapping_add(INSERT_INTERVAL_NS);
     let room = paid.wrapping_sub(now) <= INSERT_BURST * INSERT_INTERVAL_NS;
     if room {
-        memory.inserts = paid;
+        *ration = paid;
     }
     room
+}
+
+impl Refusal {
+    #[inline(always)]
+    pub fn slot(&self, host: &impl Host, limits: &Limits) -> u32 {
+        limits.rule(host, self.position).slot
+    }
+
+    /// Notes how long the bucket will surely stay dry.
+    #[inline(always)]
+    pub fn remember(&self, host: &impl Host, desk: &Desk, limits: &Limits, dry: &mut Dry) {
+        let (rule, packet) = (limits.rule(host, self.position), &desk.packet);
+        let wait = at(host.meters(), limits.seat(self.position)).wait(self.shortfall);
+        dry.until = at(&desk.claims, self.position).now.wrapping_add(wait);
+        (dry.slot, dry.flags) = (rule.slot, rule.flags);
+        dry.length = if rule.is(Rule::BYTES) { packet.length.into() } else { 0 };
+        dry.mask = rule.masks[packet.family()];
+        dry.who = Who::of(packet, &dry.mask);
+    }
+}
+
+impl Dry {
+    #[inline(always)]
+    pub fn refuses(&self, host: &impl Host, packet: &Packet) -> bool {
+        let Self { mask, who, .. } = self;
+        let same = |mask: u64, ours: u64, theirs: u64| theirs & mask == ours;
+        let narrowly = self.until != 0
+            && same(mask.source[0], who.source[0], packet.source[0])
+            && same(mask.ends, who.ends, packet.ends);
+        if !narrowly {
+            return false;
+        }
+        if self.flags & (Rule::WIDE | Rule::BYTES | Rule::FINE_CLOCK) == 0 {
+            return host.now(Clock::Coarse) < self.until;
+        }
+        same(mask.source[1], who.source[1], packet.source[1])
+            && same(mask.destination[0], who.destination[0], packet.destination[0])
+            && same(mask.destination[1], who.destination[1], packet.destination[1])
+            && self.length <= packet.length.into()
+            && host.now(clock(self.flags)) < self.until
+    }
 }

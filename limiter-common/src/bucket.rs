@@ -69,12 +69,12 @@ impl Meter {
         }
     }
 
-    /// Nanoseconds for which a bucket that lacks this much surely stays dry; at least one.
+    /// Nanoseconds for which a bucket that lacks this much surely stays dry.
     #[inline(always)]
     pub fn wait(&self, Shortfall(quanta): Shortfall) -> u64 {
         // The first quantum may be all but earned already.
         let whole_quanta = quanta.saturating_sub(1).min(1 << 23);
-        (whole_quanta.wrapping_mul(self.pace) >> PACE_BITS).clamp(1, LONGEST_WAIT_NS)
+        (whole_quanta.wrapping_mul(self.pace) >> PACE_BITS).clamp(quanta.min(1), LONGEST_WAIT_NS)
     }
 }
 

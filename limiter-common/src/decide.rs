@@ -2,11 +2,11 @@
 
 use crate::{
     admit::admit,
-    classify::Rows,
+    classify::{classify, draw},
     frame::Frame,
     host::Host,
-    layout::{Counters, Cpu, MAX_LIMITS, MAX_WORDS, RuleCounts, seat},
-    opaque::{afresh, at, at_mut},
+    layout::{Count, Counters, Cpu, Desk, MAX_LIMITS, PLAN_BITS, Plan, RuleCounts},
+    opaque::{afresh, at, at_mut, opaque},
     packet::{Unjudged, parse},
 };
 
@@ -47,14 +47,14 @@ impl Reason {
     }
 }
 
-/// Parses, judges and counts a frame. `cpu.packet` then holds what was parsed.
+/// Parses, judges and counts a frame. `cpu.desk.packet` then holds what was parsed.
 #[inline(always)]
 pub fn decide(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-    let parsed = parse(frame, &mut cpu.packet);
+    let parsed = parse(frame, &mut cpu.desk.packet);
     conclude(host, cpu, frame, parsed)
 }
 
-/// [`decide`], for a caller that has parsed the frame into `cpu.packet` itself.
+/// [`decide`], for a caller that has parsed the frame into `cpu.desk.packet` itself.
 #[inline(always)]
 pub fn conclude(
     host: &impl Host,
@@ -63,100 +63,107 @@ pub fn conclude(
     parsed: Result<(), Unjudged>,
 ) -> Verdict {
     let Err(unjudged) = parsed else { return judge(host, afresh(cpu)) };
-    cpu.packet.length = frame.length(usize::MAX) as u32;
+    let length = frame.length(usize::MAX) as u32;
+    cpu.desk.packet.length = length;
+    let mut ledger = Ledger { counters: &mut cpu.counters, length };
     match unjudged {
-        Unjudged::Exempt => pass(cpu, Reason::Exempt),
-        Unjudged::Malformed => refuse(host, cpu, Reason::Malformed, false),
+        Unjudged::Exempt => ledger.pass(Reason::Exempt),
+        Unjudged::Malformed => ledger.refuse(host, Reason::Malformed),
     }
 }
 
 #[inline(always)]
 fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
-    let Some(rows) = Rows::of(host, &cpu.packet) else { return pass(cpu, Reason::Admitted) };
-    let (tables, length) = (host.tables(), cpu.packet.length);
-    let slot_at = |word, bits| at(&tables.rules, seat(word, bits)).slot;
-    let mut muted_deny = None;
-    cpu.claims[0].count = 0;
-    cpu.claims[1].count = 0;
+    let Cpu { desk, counters, plans } = cpu;
+    let mut ledger = Ledger { counters, length: desk.packet.length };
+    let Some(class) = classify(host, &desk.packet) else { return ledger.pass(Reason::Admitted) };
 
-    for word in 0..host.words().min(MAX_WORDS) {
-        let mut bits = rows.matched(host, word);
-        if bits == 0 {
-            continue;
-        }
-        let muted = host.switches().muted[word];
-        let filters = bits & tables.filters[word];
-        if filters != 0 {
-            if filters & !muted != 0 {
-                let slot = slot_at(word, filters & !muted);
-                counts(&mut cpu.counters, slot).matched.add(length);
-                return match filters & tables.allows[word] {
-                    0 => refuse(host, cpu, Reason::Denied(slot), false),
-                    _ => pass(cpu, Reason::Allowed(slot)),
-                };
-            }
-            muted_deny = muted_deny.or(Some(slot_at(word, filters)));
-            bits &= !filters;
-        }
-        for _ in 0..host.depth().min(MAX_LIMITS) {
-            if bits == 0 {
-                break;
-            }
-            counts(&mut cpu.counters, slot_at(word, bits)).matched.add(length);
-            let rest = bits & (bits - 1);
-            let claims = &mut cpu.claims[usize::from((bits ^ rest) & muted != 0)];
-            at_mut(&mut claims.claims, claims.count as usize).seat = seat(word, bits) as u64;
-            claims.count = claims.count.wrapping_add(1);
-            bits = rest;
-        }
+    let hash = (class[0] ^ class[1] << 10).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let (plan, switches) = (at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize), host.switches());
+    if plan.class[0] != class[0] || plan.class[1] != class[1] || plan.epoch != switches.epoch {
+        (plan.class, plan.epoch) = (class, switches.epoch);
+        draw(host, &switches.muted, afresh(plan));
     }
 
-    // Muted rules see only what the enforced ones pass, and act among themselves as they would if
-    // they were enforced. What they count is then what enforcing them would drop.
-    for muted in [false, true] {
-        let cpu = afresh(cpu);
-        if muted && let Some(slot) = muted_deny {
-            counts(&mut cpu.counters, slot).matched.add(length);
-            return refuse(host, cpu, Reason::Denied(slot), true);
+    for position in 0..MAX_LIMITS {
+        if position as u64 >= plan.matches {
+            break;
         }
-        if let Err(refusal) =
-            admit(host, &mut cpu.memory, &cpu.packet, &mut cpu.claims[usize::from(muted)])
-        {
+        ledger.rule(plan.slots[position].into(), |counts| &mut counts.matched);
+    }
+    if plan.dry.refuses(host, &desk.packet) {
+        return ledger.refuse(host, Reason::Limited(plan.dry.slot));
+    }
+    match plan.filter {
+        Plan::ALLOWED => ledger.pass(Reason::Allowed(plan.filter_slot)),
+        Plan::DENIED => ledger.refuse(host, Reason::Denied(plan.filter_slot)),
+        _ => limit(host, afresh(desk), afresh(plan), ledger),
+    }
+}
+
+/// Muted rules see only what the enforced ones pass, and act among themselves as they would if
+/// they were enforced. What they count is then what enforcing them would drop.
+#[inline(always)]
+fn limit(host: &impl Host, desk: &mut Desk, plan: &mut Plan, mut ledger: Ledger) -> Verdict {
+    // A loop that the optimiser cannot unroll keeps `admit` in the program once.
+    for round in 0..opaque(2) {
+        let (muted, limits) = (round > 0, at(&plan.limits, round));
+        if muted && plan.filter == Plan::MUTED_DENY {
+            ledger.rule(plan.filter_slot, |counts| &mut counts.matched);
+            return ledger.spare(Reason::Denied(plan.filter_slot));
+        }
+        if let Err(refusal) = admit(host, desk, limits) {
+            let reason = Reason::Limited(refusal.slot(host, limits));
             if refusal.raced {
-                cpu.counters.totals.raced.add(length);
+                ledger.counters.totals.raced.add(ledger.length);
             }
-            return refuse(host, cpu, Reason::Limited(refusal.slot), muted);
+            if muted {
+                return ledger.spare(reason);
+            }
+            refusal.remember(host, desk, limits, &mut plan.dry);
+            return ledger.refuse(host, reason);
         }
     }
-    pass(cpu, Reason::Admitted)
+    ledger.pass(Reason::Admitted)
 }
 
-#[inline(always)]
-fn counts(counters: &mut Counters, slot: u32) -> &mut RuleCounts {
-    at_mut(&mut counters.rules, slot as usize)
+/// Counts one packet.
+struct Ledger<'a> {
+    counters: &'a mut Counters,
+    length: u32,
 }
 
-#[inline(always)]
-fn pass(cpu: &mut Cpu, reason: Reason) -> Verdict {
-    cpu.counters.totals.passed.add(cpu.packet.length);
-    Verdict { action: Action::Pass, reason }
-}
+impl Ledger<'_> {
+    #[inline(always)]
+    fn rule(&mut self, slot: u32, counter: impl Fn(&mut RuleCounts) -> &mut Count) {
+        counter(at_mut(&mut self.counters.rules, slot as usize)).add(self.length);
+    }
 
-#[inline(always)]
-fn refuse(host: &impl Host, cpu: &mut Cpu, reason: Reason, muted: bool) -> Verdict {
-    let (counters, length) = (&mut cpu.counters, cpu.packet.length);
-    if muted || host.switches().off != 0 {
+    #[inline(always)]
+    fn pass(self, reason: Reason) -> Verdict {
+        self.counters.totals.passed.add(self.length);
+        Verdict { action: Action::Pass, reason }
+    }
+
+    #[inline(always)]
+    fn spare(mut self, reason: Reason) -> Verdict {
         if let Some(slot) = reason.slot() {
-            counts(counters, slot).would_drop.add(length);
+            self.rule(slot, |counts| &mut counts.would_drop);
         }
-        counters.totals.would_drop.add(length);
-        counters.totals.passed.add(length);
-        return Verdict { action: Action::WouldDrop, reason };
+        self.counters.totals.would_drop.add(self.length);
+        Verdict { action: Action::WouldDrop, ..self.pass(reason) }
     }
-    match reason.slot() {
-        Some(slot) => counts(counters, slot).dropped.add(length),
-        None => counters.totals.malformed.add(length),
+
+    #[inline(always)]
+    fn refuse(mut self, host: &impl Host, reason: Reason) -> Verdict {
+        if host.switches().off != 0 {
+            return self.spare(reason);
+        }
+        match reason.slot() {
+            Some(slot) => self.rule(slot, |counts| &mut counts.dropped),
+            None => self.counters.totals.malformed.add(self.length),
+        }
+        self.counters.totals.dropped.add(self.length);
+        Verdict { action: Action::Drop, reason }
     }
-    counters.totals.dropped.add(length);
-    Verdict { action: Action::Drop, reason }
 }

@@ -17,8 +17,6 @@ pub enum Clock {
 
 /// A loaded policy: enough to tell which rules a packet meets.
 pub trait Rules {
-    fn words(&self) -> usize;
-    fn depth(&self) -> usize;
     fn uses(&self, field: Field) -> bool;
     fn tables(&self) -> &Tables;
     fn node(&self, index: u32) -> Option<impl Deref<Target = Node>>;

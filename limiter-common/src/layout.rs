@@ -19,28 +19,18 @@ pub const MAX_LIMITS: usize = 8;
 pub const SLOTS: usize = 2 * MAX_RULES;
 /// Words in all the distinct sets of rules together.
 pub const ROW_WORDS: usize = 1 << 17;
-pub const MEMO_BITS: u32 = 9;
+/// Each CPU keeps two to the power of this many plans.
+pub const PLAN_BITS: u32 = 7;
 
-/// What a policy uses. The loader fixes it, so that the verifier removes the code for the rest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Shape {
-    /// Words in a set of rules.
-    pub words: u32,
-    /// The most limits that a packet can match.
-    pub depth: u32,
-    /// The [`Field`]s that some rule asks about, as bits.
-    pub fields: u32,
-}
-
+/// What a policy may leave unasked. The loader fixes those in use as a constant, and the verifier
+/// removes the code for the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Field {
-    Port = 1,
-    SourcePort = 2,
-    Length = 4,
-    From = 8,
-    To = 16,
+    From = 1,
+    To = 2,
+    SourcePort = 4,
+    Length = 8,
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -51,8 +41,8 @@ pub type RuleSet = [u64; MAX_WORDS];
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Tables {
-    /// Tells this policy's memos from an earlier one's.
-    pub generation: u32,
+    /// Words in a row.
+    pub words: u32,
     pub _reserved: [u32; 15],
     pub allows: RuleSet,
     /// The allows and the denies.
@@ -63,8 +53,7 @@ pub struct Tables {
     pub ports: [u32; 1 << 16],
     pub source_ports: [u32; 1 << 16],
     pub lengths: [u32; 1 << 16],
-    /// The spare words let any row be read at full width.
-    pub rows: [u64; ROW_WORDS + MAX_WORDS],
+    pub rows: [u64; ROW_WORDS],
 }
 
 /// The roots in the array of trie nodes: IPv4 here, and IPv6 in the node after.
@@ -163,6 +152,8 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Switches {
+    /// Changes with the policy and with `muted`, and so outdates every [`Plan`].
+    pub epoch: u64,
     /// Reasons to drop nothing at all, as bits.
     pub off: u64,
     /// The time, for a program that a test loaded with a clock of its own.
@@ -223,61 +214,93 @@ pub struct Counters {
     pub rules: [RuleCounts; SLOTS],
 }
 
-/// A bucket known to be dry, so that a flood against it needs no lookup.
+/// A packet's row in each field. Packets of one class match the same rules.
+pub type Class = [u64; 2];
+
+/// What the rules say about a class. Each CPU keeps its recent plans, so that most packets cost
+/// the same under a thousand rules as under one.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Memo {
-    pub key: u64,
+pub struct Plan {
+    pub class: Class,
+    pub epoch: u64,
+    /// What the allows and denies came to, and whose doing that is.
+    pub filter: u32,
+    pub filter_slot: u32,
+    /// How many of `slots` count the packet as matched.
+    pub matches: u64,
+    pub slots: [u16; MAX_LIMITS],
+    pub dry: Dry,
+    /// The enforced limits, then the muted ones.
+    pub limits: [Limits; 2],
+    pub _reserved: [u64; 6],
+}
+
+impl Plan {
+    pub const UNFILTERED: u32 = 0;
+    pub const MUTED_DENY: u32 = 1;
+    pub const ALLOWED: u32 = 2;
+    pub const DENIED: u32 = 3;
+}
+
+/// Limits that a packet pays all together or not at all, from narrow to wide.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Limits {
+    pub count: u64,
+    pub seats: [u16; MAX_LIMITS],
+}
+
+/// The last of a plan's buckets that was found dry. A flood against it needs no lookup.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Dry {
+    /// Zero for none.
     pub until: u64,
-    pub generation: u32,
+    pub slot: u32,
+    /// The rule's.
+    pub flags: u32,
     /// A shorter frame may still fit.
-    pub length: u32,
-    pub _reserved: u64,
+    pub length: u64,
+    pub mask: Who,
+    pub who: Who,
 }
 
 /// One matched limit, on its way to being paid.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Claim {
-    pub seat: u64,
     pub key: u64,
     pub now: u64,
     pub charge: Charge,
+    pub cell: u64,
     pub _reserved: [u64; 2],
 }
 
-/// Limits that a packet pays all together or not at all, from narrow to wide.
+/// A CPU's working space for the packet in hand.
+///
+/// This is here and not on the stack because the verifier does not track map memory: every path
+/// through the parser then looks alike to it, and what follows is verified once.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Claims {
-    pub count: u64,
+pub struct Desk {
+    pub packet: Packet,
+    /// The bucket that rations new entries, in nanoseconds.
+    pub inserts: u64,
+    pub _reserved: u64,
     pub claims: [Claim; MAX_LIMITS],
 }
 
-/// What a CPU keeps from packet to packet, besides its counters.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Memory {
-    /// The bucket that rations new entries, in nanoseconds.
-    pub inserts: u64,
-    pub _reserved: [u64; 5],
-    pub memos: [Memo; 1 << MEMO_BITS],
-}
-
 /// All that one CPU has to itself.
-///
-/// The packet and its claims are here and not on the stack because the verifier does not track
-/// map memory: every path through the parser then looks alike, and the rest is verified once.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Cpu {
-    pub packet: Packet,
-    /// The enforced limits, then the muted ones.
-    pub claims: [Claims; 2],
-    pub _reserved: [u64; 2],
-    pub memory: Memory,
+    pub desk: Desk,
     pub counters: Counters,
+    pub plans: [Plan; 1 << PLAN_BITS],
 }
 
-// Neighbours in an array of these must not share a cache line.
-const _: () = assert!(size_of::<Cpu>().is_multiple_of(64));
+// Powers of two index with a shift, and neighbouring CPUs must not share a cache line.
+const _: () = assert!(
+    size_of::<Plan>() == 256 && size_of::<Rule>() == 128 && size_of::<Cpu>().is_multiple_of(64)
+);

@@ -96,6 +96,10 @@ pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Un
         |offset: usize| outer(frame, offset - 2).map(|&bytes| u16::from_ne_bytes(bytes));
     let mut offset = EthHdr::LEN;
     let mut ether_type = type_before(offset)?;
+    // The commonest case gets a copy of its own, in which the offsets are constants.
+    if ether_type == IPV4 {
+        return ipv4(frame, EthHdr::LEN, packet);
+    }
     for tags in 0..=MAX_VLAN_TAGS {
         match ether_type {
             IPV4 | IPV6 => break,

@@ -18,10 +18,9 @@ impl Word {
         Self(AtomicU64::new(value))
     }
 
-    /// Raises the word to at least `floor`.
+    /// Raises the word to at least `floor`. `seen` is any value that it has held.
     #[inline(always)]
-    pub fn raise(&self, floor: u64) {
-        let mut seen = self.load();
+    pub fn raise(&self, mut seen: u64, floor: u64) {
         for _ in 0..ATTEMPTS {
             if seen >= floor {
                 return;

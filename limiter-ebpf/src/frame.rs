@@ -58,8 +58,11 @@ impl Frame for Linear<'_> {
         if opaque(first + length) > self.end {
             return None;
         }
-        // SAFETY: the bytes lie between the buffer's start and its end.
-        Some(unsafe { core::slice::from_raw_parts(first as *const u8, length) })
+        // SAFETY: the bytes lie between the buffer's start and its end, so not at zero.
+        unsafe {
+            core::hint::assert_unchecked(first != 0);
+            Some(core::slice::from_raw_parts(first as *const u8, length))
+        }
     }
 
     #[inline(always)]

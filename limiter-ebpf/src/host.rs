@@ -16,16 +16,6 @@ pub struct Kernel;
 
 impl Rules for Kernel {
     #[inline(always)]
-    fn words(&self) -> usize {
-        maps::WORDS.load() as usize
-    }
-
-    #[inline(always)]
-    fn depth(&self) -> usize {
-        maps::DEPTH.load() as usize
-    }
-
-    #[inline(always)]
     fn uses(&self, field: Field) -> bool {
         maps::FIELDS.load() & field as u32 != 0
     }

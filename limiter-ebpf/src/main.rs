@@ -22,11 +22,11 @@ pub fn limiter(context: XdpContext) -> u32 {
     // The array has an element for every possible CPU. Should it not, stay reachable.
     let Some(cpu) = maps::this_cpu() else { return XDP_PASS };
     let frame = frame::Linear::new(&context);
-    let mut parsed = parse(&frame, &mut cpu.packet);
+    let mut parsed = parse(&frame, &mut cpu.desk.packet);
     if parsed == Err(Unjudged::Malformed)
         && let Some(gathered) = frame.gather()
     {
-        parsed = parse(&gathered, &mut cpu.packet);
+        parsed = parse(&gathered, &mut cpu.desk.packet);
     }
     match conclude(&host::Kernel, cpu, &frame, parsed).action {
         Action::Drop => XDP_DROP,

@@ -49,10 +49,6 @@ pub static METERS: Section<Meters> = Section::zeroed();
 pub static SWITCHES: Section<Switches> = Section::zeroed();
 
 #[unsafe(no_mangle)]
-pub static WORDS: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
-pub static DEPTH: Global<u32> = Global::new(0);
-#[unsafe(no_mangle)]
 pub static FIELDS: Global<u32> = Global::new(0);
 
 /// Not zero where the time comes from [`SWITCHES`], as tests ask.

@@ -17,10 +17,11 @@ use aya_ebpf::{
 /// An Ethernet frame with IPv4 in it, as far as the source address.
 #[repr(C, packed)]
 struct Head {
-    /// In the MAC addresses' place, for `forge`: how many it has forged, and of how many less one.
+    /// In the MAC addresses' place, for `forge`: how many it has forged, of how many less one,
+    /// and the network that they lie in, or zero for anywhere.
     count: u32,
     mask: u32,
-    _rest_of_macs: u32,
+    network: u32,
     ether_type: [u8; 2],
     _ip: [u8; 12],
     source: u32,
@@ -49,7 +50,11 @@ pub fn forge(context: XdpContext) -> u32 {
     if let Some(head) = head(&context) {
         head.count = head.count.wrapping_add(1);
         let scattered = (head.count & head.mask).wrapping_mul(0x9e37_79b1);
-        head.source = (scattered ^ scattered >> 15).wrapping_mul(0x85eb_ca6b).to_be();
+        head.source = match head.network {
+            0 => (scattered ^ scattered >> 15).wrapping_mul(0x85eb_ca6b),
+            network => network | scattered & head.mask,
+        }
+        .to_be();
         // SAFETY: nothing is left on the stack that needs dropping.
         let _ = unsafe { FORGED_FOR.tail_call(&context, 0) };
     }

@@ -42,13 +42,14 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
     }
 
     type Numbers = fn(&Match) -> Asks<Ranges<u16>>;
-    let numbers: [(Field, &mut [u32], Numbers); 3] = [
-        (Field::Port, &mut tables.ports, |m| [m.port.as_ref(), m.except_port.as_ref()]),
-        (Field::SourcePort, &mut tables.source_ports, |m| [m.source_port.as_ref(), None]),
-        (Field::Length, &mut tables.lengths, |m| [m.length.as_ref(), None]),
+    let numbers: [(Option<Field>, &mut [u32], Numbers); 3] = [
+        (None, &mut tables.ports, |m| [m.port.as_ref(), m.except_port.as_ref()]),
+        (Some(Field::SourcePort), &mut tables.source_ports, |m| [m.source_port.as_ref(), None]),
+        (Some(Field::Length), &mut tables.lengths, |m| [m.length.as_ref(), None]),
     ];
     for (field, table, asks) in numbers {
-        let Some(asks) = asked(rules, asks) else { continue };
+        let (asks, any) = asked(rules, asks);
+        fields.used |= field.filter(|_| any).map_or(0, |field| field as u32);
         let steps = sweep(&asks, &mut rows, |ranges| {
             Box::new(ranges.spans().iter().map(|&(low, high)| (low.into(), high.into())))
         })?;
@@ -59,7 +60,6 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         }
         let met = distinct(steps.iter().filter(|step| step.start <= u16::MAX.into()), &rows);
         fields.space.fields.iter_mut().for_each(|family| family.push(met.clone()));
-        fields.used |= field as u32;
     }
 
     type Lists = fn(&Match) -> Asks<Addresses>;
@@ -68,7 +68,7 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         (Field::To, TO_ROOT, |m| [m.to.as_ref(), None]),
     ];
     for (field, root, asks) in lists {
-        let Some(asks) = asked(rules, asks) else { continue };
+        let (asks, true) = asked(rules, asks) else { continue };
         for family in Family::BOTH {
             let steps = sweep(&asks, &mut rows, |addresses| family.spans(addresses))?;
             trie::build(&mut fields.nodes, root as usize + family as usize, &steps)
@@ -82,10 +82,11 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
     Ok(fields)
 }
 
-/// What each rule asks, if any asks anything.
-fn asked<'a, T>(rules: &[&'a Rule], asks: fn(&Match) -> Asks<T>) -> Option<Vec<Asks<'a, T>>> {
+/// What each rule asks, and whether any asks anything.
+fn asked<'a, T>(rules: &[&'a Rule], asks: fn(&Match) -> Asks<T>) -> (Vec<Asks<'a, T>>, bool) {
     let asks: Vec<_> = rules.iter().map(|rule| asks(&rule.matches)).collect();
-    asks.iter().flatten().any(Option::is_some).then_some(asks)
+    let any = asks.iter().flatten().any(Option::is_some);
+    (asks, any)
 }
 
 /// Walks a field from its lowest value to its highest, noting where the accepting rules change.

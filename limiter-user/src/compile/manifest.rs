@@ -208,6 +208,8 @@ impl Manifest {
         };
         let disabled = those(&disabled);
         Switches {
+            epoch: u64::from(self.generation) << 32
+                | u64::from((switches.epoch as u32).wrapping_add(1)),
             muted: (disabled | those(&|rule| rule.mode == Mode::Shadow)).0,
             disabled: disabled.0,
             ..switches

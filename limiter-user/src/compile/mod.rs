@@ -12,7 +12,7 @@ use std::{cmp::Reverse, path::Path};
 
 pub use advice::{Warning, advise};
 use limiter_common::{
-    layout::{MAX_LIMITS, MAX_RULES, Shape, Tables, seat},
+    layout::{MAX_LIMITS, MAX_RULES, Tables, seat},
     trie::Node,
 };
 pub use manifest::{Buckets, Manifest, Placed, Role, TableSize};
@@ -41,7 +41,8 @@ impl std::error::Error for Overreach {}
 /// A policy with its classifier. A [`Manifest`] adds what ties it to the state in the maps.
 pub struct Compiled {
     pub policy: Policy,
-    pub shape: Shape,
+    /// The optional fields that some rule asks about, as bits.
+    pub fields: u32,
     pub nodes: Vec<Node>,
     tables: Box<Tables>,
     /// Each rule's bit, in the policy's order.
@@ -90,6 +91,7 @@ impl Compiled {
 
         let words = rules.len().div_ceil(64);
         let mut tables = bytemuck::zeroed_box::<Tables>();
+        tables.words = words as u32;
         tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
         tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
         let fields = fields::fill(&rules, &mut tables, Rows::new(words)).map_err(|full| {
@@ -112,19 +114,20 @@ impl Compiled {
                 ));
             }
         }
-        let shape = Shape {
-            words: words as u32,
-            depth: limits.len().min(MAX_LIMITS) as u32,
+        Ok(Self {
+            policy,
             fields: fields.used,
-        };
-        Ok(Self { policy, shape, nodes: fields.nodes, tables, bits, space: fields.space })
+            nodes: fields.nodes,
+            tables,
+            bits,
+            space: fields.space,
+        })
     }
 
     /// The tables to load, with each rule bound to its counters and buckets.
     pub fn tables(&self, manifest: &Manifest) -> Box<Tables> {
         let mut tables = bytemuck::zeroed_box::<Tables>();
         bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
-        tables.generation = manifest.generation;
         for rule in &manifest.rules {
             tables.rules[rule.seat()] = rule.entry();
         }

@@ -99,6 +99,11 @@ impl Generation {
     }
 
     pub fn set_switches(&self, switches: &Switches) -> Result<()> {
+        // The epoch goes last, or a CPU could keep a plan drawn from half-written switches.
+        let epoch = self.switches()?.epoch;
+        if epoch != switches.epoch {
+            self.switches.set(0, &Switches { epoch, ..*switches })?;
+        }
         Ok(self.switches.set(0, switches)?)
     }
 }

@@ -47,9 +47,7 @@ impl Program {
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
-            .override_global("WORDS", &compiled.shape.words, true)
-            .override_global("DEPTH", &compiled.shape.depth, true)
-            .override_global("FIELDS", &compiled.shape.fields, true)
+            .override_global("FIELDS", &compiled.fields, true)
             .override_global("SCRIPTED", &scripted, true)
             .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
             .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))

@@ -8,7 +8,7 @@ use limiter_common::{
     decide::{Verdict, decide},
     frame::Frame,
     host::{Clock, Host, Rules},
-    layout::{Bucket, Cpu, Entry, Field, Meters, SLOTS, Shape, Switches, Table, Tables},
+    layout::{Bucket, Cpu, Entry, Field, Meters, SLOTS, Switches, Table, Tables},
     trie::Node,
     word::Word,
 };
@@ -20,7 +20,7 @@ use crate::compile::{Buckets, Compiled, Manifest, TableSize};
 pub struct Model {
     pub manifest: Manifest,
     pub switches: Switches,
-    shape: Shape,
+    fields: u32,
     tables: Box<Tables>,
     nodes: Vec<Node>,
     meters: Box<Meters>,
@@ -36,7 +36,7 @@ impl Model {
         let mut model = Self {
             manifest: Manifest { table_size, ..Manifest::default() },
             switches: Switches::default(),
-            shape: Shape::default(),
+            fields: 0,
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
             meters: bytemuck::zeroed_box(),
@@ -72,8 +72,8 @@ impl Model {
             }
         }
         self.switches = new.mute(self.switches, |_| false);
-        (self.shape, self.tables, self.nodes) =
-            (compiled.shape, compiled.tables(&new), compiled.nodes.clone());
+        (self.fields, self.tables, self.nodes) =
+            (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
         self.manifest = new;
     }
 
@@ -96,16 +96,8 @@ impl Model {
 }
 
 impl Rules for Model {
-    fn words(&self) -> usize {
-        self.shape.words as usize
-    }
-
-    fn depth(&self) -> usize {
-        self.shape.depth as usize
-    }
-
     fn uses(&self, field: Field) -> bool {
-        self.shape.fields & field as u32 != 0
+        self.fields & field as u32 != 0
     }
 
     fn tables(&self) -> &Tables {

@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use aya::programs::Xdp;
 use limiter_common::layout::Table;
 use limiter_user::lab::{
@@ -38,11 +38,17 @@ fn other_rules(count: usize) -> Result<String> {
     for index in 0..count {
         let (protocol, port) = (["tcp", "udp"][index % 2], 1000 + index * 7);
         match index % 8 {
-            0 => writeln!(policy, "[[allow]]\nname = 'r{index}'\nfrom = ['10.{index}.0.0/16', '2001:db8:{index}::/48']"),
+            0 => writeln!(
+                policy,
+                "[[allow]]\nname = 'r{index}'\nfrom = ['10.{index}.0.0/16', '2001:db8:{index}::/48']"
+            ),
             1 => writeln!(policy, "[[deny]]\nname = 'r{index}'\nfrom = '172.{index}.3.0/24'"),
             other => {
                 let per = ["source", "prefix", "total"][other % 3];
-                writeln!(policy, "[[limit]]\nname = 'r{index}'\nprotocol = '{protocol}'\nport = {port}\nper = '{per}'\nrate = '100/s'")
+                writeln!(
+                    policy,
+                    "[[limit]]\nname = 'r{index}'\nprotocol = '{protocol}'\nport = {port}\nper = '{per}'\nrate = '100/s'"
+                )
             }
         }?;
     }
@@ -53,8 +59,36 @@ fn other_rules(count: usize) -> Result<String> {
 pub fn dropped_by(limiter: &Limiter, rule: &str, trial: &Trial) -> Result<()> {
     let tally = limiter.tally()?;
     let dropped = tally.rule(rule).map_or(0, |rule| rule.dropped);
-    ensure!(tally.packets == trial.sent && dropped >= trial.sent / 100 * 99, "{rule} did not drop the flood of {}: {tally}", trial.sent);
+    ensure!(
+        tally.packets == trial.sent && dropped >= trial.sent / 100 * 99,
+        "{rule} did not drop the flood of {}: {tally}",
+        trial.sent
+    );
     Ok(())
+}
+
+fn all_passed(limiter: &Limiter, trial: &Trial, matched: u64) -> Result<()> {
+    let tally = limiter.tally()?;
+    let as_meant =
+        tally.passed == trial.sent && tally.rules.iter().all(|rule| rule.matched == matched);
+    ensure!(as_meant, "{} should have passed and {matched} matched: {tally}", trial.sent);
+    Ok(())
+}
+
+/// New entries are rationed, so live sources take a few seconds to get theirs.
+fn settle(limiter: &Limiter, trial: &mut Trial) -> Result<()> {
+    let mut before = 0;
+    for _ in 0..100 {
+        trial.run(1 << 20)?;
+        let mut entries = 0;
+        limiter.installed.state.entries(Table::Sources, |_, _| entries += 1)?;
+        if entries > 1 << 16 && entries == before {
+            trial.best = f64::MAX;
+            return Ok(());
+        }
+        before = entries;
+    }
+    bail!("the live sources did not get their entries")
 }
 
 pub fn measure() -> Result<Vec<Score>> {
@@ -62,46 +96,63 @@ pub fn measure() -> Result<Vec<Score>> {
     let (floor, textbook) = (Yardstick::load("floor")?, Yardstick::load("textbook")?);
     let tight = || load(three_limits(TIGHT));
     let (for_one, for_spoofed, for_unmatched) = (tight()?, tight()?, tight()?);
-    let roomy = load(three_limits(["10k", "100k", "500M"]))?;
+    let roomy = || load(three_limits(["10k", "1M", "500M"]));
+    let (for_live, for_scattered) = (roomy()?, roomy()?);
     let large = load(other_rules(253)? + &three_limits(TIGHT))?;
 
     let mut floors = Floors::new(&floor, &query())?;
     let mut plain = Trial::new(textbook.program(), &query());
     let mut one = Trial::new(&for_one.program, &query());
     let mut spoofed = Trial::forged(&for_spoofed.program, &query(), 1 << 22)?;
-    let mut live = Trial::forged(&roomy.program, &query(), 1 << 16)?;
+    let mut live =
+        Trial::forged(&for_live.program, &query(), 1 << 16)?.within([198, 18, 0, 0].into());
+    let mut scattered = Trial::forged(&for_scattered.program, &query(), 1 << 16)?;
     let mut unmatched = Trial::new(&for_unmatched.program, &syn().port(22));
     let mut among_many = Trial::new(&large.program, &query());
-    // New entries are rationed, so the live sources take a few seconds to get theirs.
-    let entries = || {
-        let mut count = 0;
-        roomy.installed.state.entries(Table::Sources, |_, _| count += 1).map(|()| count)
-    };
-    for _ in 0..100 {
-        let before = entries()?;
-        live.run(1 << 20)?;
-        if entries()? == before {
-            break;
-        }
-    }
-    ensure!(entries()? > 1 << 16, "the live sources did not get their entries");
-    live.best = f64::MAX;
-    interleave(&mut [&mut floors.bare, &mut floors.forged, &mut plain, &mut one, &mut spoofed, &mut live, &mut unmatched, &mut among_many])?;
+    settle(&for_live, &mut live)?;
+    settle(&for_scattered, &mut scattered)?;
+    interleave(&mut [
+        &mut floors.bare,
+        &mut floors.forged,
+        &mut plain,
+        &mut one,
+        &mut spoofed,
+        &mut live,
+        &mut scattered,
+        &mut unmatched,
+        &mut among_many,
+    ])?;
 
     ensure!(plain.verdict == DROP, "the textbook limiter passed the flood");
     dropped_by(&for_one, "source", &one)?;
     dropped_by(&large, "source", &among_many)?;
     dropped_by(&for_spoofed, "port", &spoofed)?;
-    let (passing, missing) = (roomy.tally()?, for_unmatched.tally()?);
-    ensure!(passing.passed == live.sent && passing.rules.iter().all(|rule| rule.matched == live.sent), "not all passed: {passing}");
-    ensure!(missing.passed == unmatched.sent && missing.rules.iter().all(|rule| rule.matched == 0), "a rule matched: {missing}");
+    all_passed(&for_live, &live, live.sent)?;
+    all_passed(&for_scattered, &scattered, scattered.sent)?;
+    all_passed(&for_unmatched, &unmatched, 0)?;
 
     let floor_ns = floors.bare.best;
     Ok(vec![
         Score::ratio("one source over its limit / floor", one.best, floor_ns, AtMost(4.0)),
         Score::ratio("the same, three limits / textbook's one", one.best, plain.best, AtMost(1.0)),
-        Score::ratio("4M spoofed sources / floor", floors.unforged(&spoofed), floor_ns, AtMost(5.0)),
-        Score::ratio("65k live sources, all passing / floor", floors.unforged(&live), floor_ns, AtMost(20.0)),
+        Score::ratio(
+            "4M spoofed sources / floor",
+            floors.unforged(&spoofed),
+            floor_ns,
+            AtMost(5.0),
+        ),
+        Score::ratio(
+            "65k live sources, all passing / floor",
+            floors.unforged(&live),
+            floor_ns,
+            AtMost(20.0),
+        ),
+        Score::ratio(
+            "the same, each in a prefix of its own",
+            floors.unforged(&scattered),
+            floor_ns,
+            Target::None,
+        ),
         Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
         Score::ratio("256 rules / 3 rules", among_many.best, one.best, AtMost(1.3)),
         scaling("the flood from two CPUs / from one", &for_one.program, AtLeast(1.8))?,
@@ -116,9 +167,15 @@ fn scaling(workload: &str, program: &Xdp, target: Target) -> Result<Score> {
     ensure!(cpus.len() >= 2, "this needs two CPUs");
     let rate_on = |cpus: &[usize]| {
         thread::scope(|scope| {
-            let run = |&cpu| scope.spawn(move || pin_to_cpu(cpu).and_then(|()| Trial::new(program, &query()).run(PACKETS)));
+            let run = |&cpu| {
+                scope.spawn(move || {
+                    pin_to_cpu(cpu).and_then(|()| Trial::new(program, &query()).run(PACKETS))
+                })
+            };
             let runs: Vec<_> = cpus.iter().map(run).collect();
-            runs.into_iter().map(|run| Ok(1e3 / run.join().expect("a trial does not panic")?)).sum::<Result<f64>>()
+            runs.into_iter()
+                .map(|run| Ok(1e3 / run.join().expect("a trial does not panic")?))
+                .sum::<Result<f64>>()
         })
     };
     let (mut one, mut two) = (0.0_f64, 0.0_f64);

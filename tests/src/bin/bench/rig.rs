@@ -1,6 +1,6 @@
 //! Times programs under `BPF_PROG_TEST_RUN`.
 
-use std::time::Duration;
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -31,13 +31,17 @@ pub struct Yardstick {
 impl Yardstick {
     pub fn load(name: &'static str) -> Result<Self> {
         let buckets = if name == "textbook" { 1 << 18 } else { 1 };
-        let mut object = EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(YARDSTICKS)?;
+        let mut object =
+            EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(YARDSTICKS)?;
         <&mut Xdp>::try_from(object.program_mut(name).context("no such yardstick")?)?.load()?;
         Ok(Self { object, name })
     }
 
     pub fn program(&self) -> &Xdp {
-        self.object.program(self.name).and_then(|program| program.try_into().ok()).expect("it was loaded")
+        self.object
+            .program(self.name)
+            .and_then(|program| program.try_into().ok())
+            .expect("it was loaded")
     }
 }
 
@@ -51,14 +55,20 @@ pub struct Limiter {
 impl Limiter {
     pub fn load(policy: Policy) -> Result<Self> {
         let bpffs = Bpffs::mount()?;
-        let installed = install(&Pins::at(bpffs.path()), &Compiled::new(policy)?, &Settings::default())?;
-        let program = Xdp::from_pin(installed.generation.directory().join("program"), aya_obj::programs::XdpAttachType::Interface)?;
+        let installed =
+            install(&Pins::at(bpffs.path()), &Compiled::new(policy)?, &Settings::default())?;
+        let program = Xdp::from_pin(
+            installed.generation.directory().join("program"),
+            aya_obj::programs::XdpAttachType::Interface,
+        )?;
         Ok(Self { program, installed, bpffs })
     }
 
     pub fn tally(&self) -> Result<Tally> {
         let Installed { generation, state, .. } = &self.installed;
-        Ok(Tally::new(&generation.manifest, &generation.switches()?, state.totals(), |slot| state.counts(slot)))
+        Ok(Tally::new(&generation.manifest, &generation.switches()?, state.totals(), |slot| {
+            state.counts(slot)
+        }))
     }
 }
 
@@ -82,10 +92,17 @@ impl<'a> Trial<'a> {
     /// The packet comes from each of `sources` scattered IPv4 addresses in turn: a power of two.
     pub fn forged(program: &'a Xdp, packet: &Packet, sources: u64) -> Result<Self> {
         let mut forger = Yardstick::load("forge")?;
-        ProgramArray::try_from(forger.object.map_mut("FORGED_FOR").context("no program array")?)?.set(0, program.fd()?, 0)?;
+        ProgramArray::try_from(forger.object.map_mut("FORGED_FOR").context("no program array")?)?
+            .set(0, program.fd()?, 0)?;
         let mut trial = Self { forger: Some(forger), ..Self::new(program, packet) };
         trial.frame[4..8].copy_from_slice(&((sources - 1) as u32).to_ne_bytes());
-        Ok(trial)
+        Ok(trial.within(Ipv4Addr::UNSPECIFIED))
+    }
+
+    /// Keeps the forged sources together, in shuffled order from this address up.
+    pub fn within(mut self, network: Ipv4Addr) -> Self {
+        self.frame[8..12].copy_from_slice(&network.to_bits().to_ne_bytes());
+        self
     }
 
     /// The kernel reports whole nanoseconds, and the wall clock would take in its wait for RCU,
@@ -95,10 +112,15 @@ impl<'a> Trial<'a> {
         let program = self.forger.as_ref().map_or(self.program, Yardstick::program);
         let clock = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
         let start = clock()?;
-        let result = program.test_run(TestRunOptions { data_in: Some(&self.frame), repeat: packets, ..Default::default() })?;
+        let result = program.test_run(TestRunOptions {
+            data_in: Some(&self.frame),
+            repeat: packets,
+            ..Default::default()
+        })?;
         let ns = (clock()? - start).as_nanos() as f64 / f64::from(packets);
         ensure!([DROP, PASS].contains(&result.return_value), "the program was not reached");
-        (self.sent, self.verdict, self.best) = (self.sent + u64::from(packets), result.return_value, self.best.min(ns));
+        (self.sent, self.verdict, self.best) =
+            (self.sent + u64::from(packets), result.return_value, self.best.min(ns));
         Ok(ns)
     }
 }
@@ -124,7 +146,10 @@ pub struct Floors<'a> {
 
 impl<'a> Floors<'a> {
     pub fn new(floor: &'a Yardstick, packet: &Packet) -> Result<Self> {
-        Ok(Self { bare: Trial::new(floor.program(), packet), forged: Trial::forged(floor.program(), packet, 1)? })
+        Ok(Self {
+            bare: Trial::new(floor.program(), packet),
+            forged: Trial::forged(floor.program(), packet, 1)?,
+        })
     }
 
     /// What a forged trial would have cost without its forger.

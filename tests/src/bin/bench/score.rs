@@ -26,7 +26,13 @@ pub struct Score {
 }
 
 impl Score {
-    pub fn new(workload: impl Into<String>, measured: String, value: f64, unit: &'static str, target: Target) -> Self {
+    pub fn new(
+        workload: impl Into<String>,
+        measured: String,
+        value: f64,
+        unit: &'static str,
+        target: Target,
+    ) -> Self {
         let met = match target {
             Target::AtMost(most) => value <= most,
             Target::AtLeast(least) => value >= least,
@@ -37,7 +43,13 @@ impl Score {
 
     /// One cost per packet against another.
     pub fn ratio(workload: impl Into<String>, ns: f64, against_ns: f64, target: Target) -> Self {
-        Self::new(workload, format!("{ns:.1} ns / {against_ns:.1} ns"), ns / against_ns, "×", target)
+        Self::new(
+            workload,
+            format!("{ns:.1} ns / {against_ns:.1} ns"),
+            ns / against_ns,
+            "×",
+            target,
+        )
     }
 }
 
@@ -52,7 +64,13 @@ impl fmt::Display for Scores<'_> {
                 Target::AtLeast(least) => format!("at least {least}{unit}"),
                 Target::None => String::new(),
             };
-            table.row([workload.as_str(), measured, &format!("{value:.2}{unit}"), &target, if *met { "" } else { "MISSED" }]);
+            table.row([
+                workload.as_str(),
+                measured,
+                &format!("{value:.2}{unit}"),
+                &target,
+                if *met { "" } else { "MISSED" },
+            ]);
         }
         table.fmt(f)
     }
