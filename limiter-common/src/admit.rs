@@ -7,7 +7,7 @@
 
 use crate::{
     bucket::Shortfall,
-    host::{Clock, Host},
+    host::Host,
     layout::{Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
     opaque::{at, at_mut, opaque},
     packet::Packet,
@@ -85,9 +85,16 @@ impl Rule {
     }
 }
 
-#[inline(always)]
-fn clock(flags: u32) -> Clock {
-    if flags & Rule::FINE_CLOCK != 0 { Clock::Fine } else { Clock::Coarse }
+impl Desk {
+    /// The time by a rule's clock. The coarse one is the fine one, read once a tick.
+    #[inline(always)]
+    fn now(&mut self, host: &impl Host, flags: u32) -> u64 {
+        let tick = host.tick();
+        if tick != self.tick || flags & Rule::FINE_CLOCK != 0 {
+            (self.tick, self.time) = (tick, host.now());
+        }
+        self.time
+    }
 }
 
 impl Limits {
@@ -116,10 +123,12 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
             break;
         }
         let position = (limits.count as usize).wrapping_sub(step + 1);
-        let (rule, claim) = (limits.rule(host, position), at_mut(&mut desk.claims, position));
+        let rule = limits.rule(host, position);
+        let now = desk.now(host, rule.flags);
+        let claim = at_mut(&mut desk.claims, position);
         claim.key = rule.key(&desk.packet);
         claim.cell = rule.cell(claim.key, &desk.packet).into();
-        claim.now = host.now(clock(rule.flags));
+        claim.now = now;
         claim.charge =
             at(host.meters(), limits.seat(position)).charge(claim.now, rule.tokens(&desk.packet));
         if position > 0 {
@@ -215,22 +224,19 @@ impl Refusal {
 
 impl Dry {
     #[inline(always)]
-    pub fn refuses(&self, host: &impl Host, packet: &Packet) -> bool {
-        let Self { mask, who, .. } = self;
-        let same = |mask: u64, ours: u64, theirs: u64| theirs & mask == ours;
-        let narrowly = self.until != 0
-            && same(mask.source[0], who.source[0], packet.source[0])
-            && same(mask.ends, who.ends, packet.ends);
-        if !narrowly {
+    pub fn refuses(&self, host: &impl Host, desk: &mut Desk) -> bool {
+        let (Self { mask, who, .. }, packet) = (self, &desk.packet);
+        if packet.source[0] & mask.source[0] != who.source[0] || packet.ends & mask.ends != who.ends {
             return false;
         }
         if self.flags & (Rule::WIDE | Rule::BYTES | Rule::FINE_CLOCK) == 0 {
-            return host.now(Clock::Coarse) < self.until;
+            return desk.now(host, 0) < self.until;
         }
-        same(mask.source[1], who.source[1], packet.source[1])
-            && same(mask.destination[0], who.destination[0], packet.destination[0])
-            && same(mask.destination[1], who.destination[1], packet.destination[1])
+        packet.source[1] & mask.source[1] == who.source[1]
+            && packet.destination[0] & mask.destination[0] == who.destination[0]
+            && packet.destination[1] & mask.destination[1] == who.destination[1]
             && self.length <= packet.length.into()
-            && host.now(clock(self.flags)) < self.until
+            && self.until > desk.time
+            && self.until > desk.now(host, self.flags)
     }
 }

@@ -65,7 +65,7 @@ pub fn conclude(
     let Err(unjudged) = parsed else { return judge(host, afresh(cpu)) };
     let length = frame.length(usize::MAX) as u32;
     cpu.desk.packet.length = length;
-    let mut ledger = Ledger { counters: &mut cpu.counters, length };
+    let ledger = Ledger { counters: &mut cpu.counters, length };
     match unjudged {
         Unjudged::Exempt => ledger.pass(Reason::Exempt),
         Unjudged::Malformed => ledger.refuse(host, Reason::Malformed),
@@ -91,7 +91,7 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
         }
         ledger.rule(plan.slots[position].into(), |counts| &mut counts.matched);
     }
-    if plan.dry.refuses(host, &desk.packet) {
+    if plan.dry.refuses(host, desk) {
         return ledger.refuse(host, Reason::Limited(plan.dry.slot));
     }
     match plan.filter {

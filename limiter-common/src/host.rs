@@ -8,13 +8,6 @@ use crate::{
     word::Word,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Clock {
-    /// Moves once a scheduler tick, and costs next to nothing.
-    Coarse,
-    Fine,
-}
-
 /// A loaded policy: enough to tell which rules a packet meets.
 pub trait Rules {
     fn uses(&self, field: Field) -> bool;
@@ -28,7 +21,10 @@ pub trait Host: Rules {
     fn switches(&self) -> &Switches;
 
     /// Monotonic nanoseconds.
-    fn now(&self, clock: Clock) -> u64;
+    fn now(&self) -> u64;
+
+    /// A number that changes every few milliseconds, and costs next to nothing to read.
+    fn tick(&self) -> u64;
 
     fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>>;
 

@@ -31,6 +31,7 @@ pub enum Field {
     To = 2,
     SourcePort = 4,
     Length = 8,
+    Payload = 16,
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -287,7 +288,10 @@ pub struct Desk {
     pub packet: Packet,
     /// The bucket that rations new entries, in nanoseconds.
     pub inserts: u64,
-    pub _reserved: u64,
+    /// The clock's last reading, and the tick in which it was taken.
+    pub time: u64,
+    pub tick: u64,
+    pub _reserved: [u64; 7],
     pub claims: [Claim; MAX_LIMITS],
 }
 

@@ -26,6 +26,9 @@ const IPV4: u16 = 0x0800_u16.to_be();
 const IPV6: u16 = 0x86dd_u16.to_be();
 const VLAN_TAGS: [u16; 3] = [0x8100_u16.to_be(), 0x88a8_u16.to_be(), 0x9100_u16.to_be()];
 
+const MORE_FRAGMENTS: u16 = 0x2000;
+const POSITION: u16 = 0x1fff;
+
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
@@ -86,20 +89,21 @@ struct Rest {
     offset: usize,
     end: usize,
     flags: u32,
+    /// As in [`Packet::ends`].
+    family: u64,
 }
 
 /// Fills in `packet`, which holds nothing of use after an error.
 #[inline(always)]
 pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Unjudged> {
+    if let Some(parsed) = plain(frame, packet) {
+        return parsed;
+    }
     // The Ethernet header and each VLAN tag end with the type of what follows.
     let type_before =
         |offset: usize| outer(frame, offset - 2).map(|&bytes| u16::from_ne_bytes(bytes));
     let mut offset = EthHdr::LEN;
     let mut ether_type = type_before(offset)?;
-    // The commonest case gets a copy of its own, in which the offsets are constants.
-    if ether_type == IPV4 {
-        return ipv4(frame, EthHdr::LEN, packet);
-    }
     for tags in 0..=MAX_VLAN_TAGS {
         match ether_type {
             IPV4 | IPV6 => break,
@@ -110,6 +114,24 @@ pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Un
         ether_type = type_before(offset)?;
     }
     if ether_type == IPV4 { ipv4(frame, offset, packet) } else { ipv6(frame, offset, packet) }
+}
+
+/// The commonest frame gets a path of its own, on which every offset is a constant: IPv4 with no
+/// tag and no option, and not a fragment.
+#[inline(always)]
+fn plain<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<Result<(), Unjudged>> {
+    let head: &[u8; 4] = header(frame, EthHdr::LEN - 2)?;
+    let ip: &Ipv4Hdr = header(frame, EthHdr::LEN)?;
+    let plain = u32::from_le_bytes(*head) & 0xff_ffff == 0x45_0008
+        && u16::from_ne_bytes(ip.frags) & (MORE_FRAGMENTS | POSITION).to_be() == 0
+        && ip.proto != kind::AH;
+    if !plain {
+        return None;
+    }
+    Some(match open_ipv4(frame, ip, EthHdr::LEN, Ipv4Hdr::LEN, packet) {
+        Ok(rest) => transport(frame, &rest, packet),
+        Err(unjudged) => Err(unjudged),
+    })
 }
 
 /// A header that comes before the addresses are known. A capture that cut it off leaves nothing
@@ -144,21 +166,18 @@ fn measure<F: Frame + ?Sized>(
 }
 
 #[inline(always)]
-fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
-    const MORE_FRAGMENTS: u16 = 0x2000;
-    const POSITION: u16 = 0x1fff;
-
-    let ip = outer::<Ipv4Hdr, F>(frame, offset)?;
-    require((0x45..=0x4f).contains(&ip.vihl))?;
+fn open_ipv4<F: Frame + ?Sized>(frame: &F, ip: &Ipv4Hdr, offset: usize, size: usize, packet: &mut Packet) -> Result<Rest, Unjudged> {
     packet.source = [u64::from(u32::from_be_bytes(ip.src_addr)) << 32, 0];
     packet.destination = [u64::from(u32::from_be_bytes(ip.dst_addr)) << 32, 0];
-    packet.ends = 0;
-    let mut rest = Rest {
-        protocol: ip.proto,
-        offset: offset + usize::from(ip.vihl & 0xf) * 4,
-        end: measure(frame, offset, ip.tot_len, packet)?,
-        flags: 0,
-    };
+    let end = measure(frame, offset, ip.tot_len, packet)?;
+    Ok(Rest { protocol: ip.proto, offset: offset + size, end, flags: 0, family: 0 })
+}
+
+#[inline(always)]
+fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
+    let ip = outer::<Ipv4Hdr, F>(frame, offset)?;
+    require((0x45..=0x4f).contains(&ip.vihl))?;
+    let mut rest = open_ipv4(frame, ip, offset, usize::from(ip.vihl & 0xf) * 4, packet)?;
 
     let fragment = u16::from_be_bytes(ip.frags);
     if fragment & (MORE_FRAGMENTS | POSITION) != 0 {
@@ -184,10 +203,9 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
     require(ip.vcf[0] >> 4 == 6)?;
     packet.source = halves(&ip.src_addr);
     packet.destination = halves(&ip.dst_addr);
-    packet.ends = Packet::IPV6;
     let offset = offset + Ipv6Hdr::LEN;
     let end = measure(frame, offset, ip.payload_len, packet)?;
-    let mut rest = Rest { protocol: ip.next_hdr, offset, end, flags: 0 };
+    let mut rest = Rest { protocol: ip.next_hdr, offset, end, flags: 0, family: Packet::IPV6 };
 
     for seen in 0..=MAX_EXTENSIONS {
         if !matches!(
@@ -226,6 +244,11 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
 
 impl Rest {
     #[inline(always)]
+    fn leave_unread(&self, packet: &mut Packet) {
+        (packet.ends, packet.kind) = (self.family, Kind::new(Transport::Opaque(self.protocol), self.flags));
+    }
+
+    #[inline(always)]
     fn skip(&mut self, next: u8, length: usize) {
         self.protocol = next;
         self.offset += length;
@@ -248,14 +271,14 @@ fn halves(address: &[u8; 16]) -> Address {
 fn later_fragment(rest: &Rest, position: u16, packet: &mut Packet) -> Result<(), Unjudged> {
     // Eight bytes in, a fragment would overwrite the TCP flags that were judged (RFC 1858).
     require(rest.offset <= rest.end && (rest.protocol != kind::TCP || position > 1))?;
-    packet.kind = Kind::new(Transport::Opaque(rest.protocol), rest.flags);
+    rest.leave_unread(packet);
     Ok(())
 }
 
 /// A header lies inside the packet but is not at hand: judge a capture on what it shows.
 #[inline(always)]
 fn cut<F: Frame + ?Sized>(rest: &Rest, packet: &mut Packet) -> Result<(), Unjudged> {
-    packet.kind = Kind::new(Transport::Opaque(rest.protocol), rest.flags);
+    rest.leave_unread(packet);
     require(F::RECORDED)
 }
 
@@ -265,11 +288,11 @@ fn transport<F: Frame + ?Sized>(
     rest: &Rest,
     packet: &mut Packet,
 ) -> Result<(), Unjudged> {
-    let &Rest { protocol, offset, end, flags } = rest;
+    let &Rest { protocol, offset, end, flags, family } = rest;
     let room = end.checked_sub(offset).ok_or(Unjudged::Malformed)?;
-    let whole = flags & Kind::FRAGMENT == 0;
+    let fragment = flags & Kind::FRAGMENT != 0;
     let mut found = |transport, ports: [u8; 4]| {
-        packet.ends |= u64::from(u32::from_be_bytes(ports));
+        packet.ends = family | u64::from(u32::from_be_bytes(ports));
         packet.kind = Kind::new(transport, flags);
         Ok(())
     };
@@ -278,23 +301,23 @@ fn transport<F: Frame + ?Sized>(
         require(room >= TCP_HEADER)?;
         if let Some(tcp) = header::<[u8; 14]>(frame, offset) {
             let size = usize::from(tcp[12] >> 4) * 4;
-            require(size >= TCP_HEADER && (size <= room || !whole))?;
+            require(size >= TCP_HEADER && (size <= room || fragment))?;
             return found(Transport::Tcp { flags: tcp[13] }, [tcp[0], tcp[1], tcp[2], tcp[3]]);
         }
         require(F::RECORDED)?;
     } else if protocol == kind::UDP {
-        require(room >= if whole { UdpHdr::LEN } else { UdpHdr::LEN + PAYLOAD_SEEN })?;
+        require(room >= UdpHdr::LEN)?;
         if let Some(udp) = header::<UdpHdr>(frame, offset) {
             let size = match usize::from(u16::from_be_bytes(udp.len)) {
                 0 if F::RECORDED => room,
                 size => size,
             };
-            require(size >= UdpHdr::LEN && (size <= room || !whole))?;
-            let transport =
-                match size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)? {
-                    true => Transport::QuicInitial,
-                    false => Transport::Ports(kind::UDP),
-                };
+            require(size >= UdpHdr::LEN)?;
+            if size > room {
+                require(fragment && room >= UdpHdr::LEN + PAYLOAD_SEEN)?;
+            }
+            let quic = frame.payload_matters() && size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)?;
+            let transport = if quic { Transport::QuicInitial } else { Transport::Ports(kind::UDP) };
             return found(transport, [udp.src[0], udp.src[1], udp.dst[0], udp.dst[1]]);
         }
         require(F::RECORDED)?;

@@ -5,9 +5,9 @@ use aya_ebpf::{
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use limiter_common::{frame::Frame, opaque::opaque, packet::MAX_READ};
+use limiter_common::{frame::Frame, host::Rules, layout::Field, opaque::opaque, packet::MAX_READ};
 
-use crate::maps;
+use crate::{host::Kernel, maps};
 
 /// A first buffer shorter than this, which holds all that its headers claim, is the whole frame.
 /// Drivers fill a buffer before they start another, or else they split right after the headers.
@@ -69,6 +69,11 @@ impl Frame for Linear<'_> {
     fn length(&self, expected: usize) -> usize {
         let linear = self.end - self.start;
         if expected <= linear && linear < SURELY_WHOLE { linear } else { self.total() }
+    }
+
+    #[inline(always)]
+    fn payload_matters(&self) -> bool {
+        Kernel.uses(Field::Payload)
     }
 }
 

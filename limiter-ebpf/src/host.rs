@@ -2,9 +2,9 @@
 
 use core::ops::Deref;
 
-use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns};
 use limiter_common::{
-    host::{Clock, Host, Rules},
+    host::{Host, Rules},
     layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
     trie::Node,
     word::Word,
@@ -14,10 +14,17 @@ use crate::maps;
 
 pub struct Kernel;
 
+impl Kernel {
+    #[inline(always)]
+    fn scripted_now(&self) -> Option<u64> {
+        (maps::constant(&maps::SCRIPTED) != 0).then(|| self.switches().scripted_now)
+    }
+}
+
 impl Rules for Kernel {
     #[inline(always)]
     fn uses(&self, field: Field) -> bool {
-        maps::FIELDS.load() & field as u32 != 0
+        maps::constant(&maps::FIELDS) & field as u32 != 0
     }
 
     #[inline(always)]
@@ -44,17 +51,17 @@ impl Host for Kernel {
 
     #[inline(always)]
     #[allow(unsafe_code)]
-    fn now(&self, clock: Clock) -> u64 {
-        if maps::SCRIPTED.load() != 0 {
-            return self.switches().scripted_now;
-        }
-        // SAFETY: these helpers take no arguments and cannot fail.
-        unsafe {
-            match clock {
-                Clock::Coarse => maps::apart::<0, _>(bpf_ktime_get_coarse_ns()),
-                Clock::Fine => maps::apart::<1, _>(bpf_ktime_get_ns()),
-            }
-        }
+    fn now(&self) -> u64 {
+        // SAFETY: the helper takes no arguments and cannot fail.
+        self.scripted_now().unwrap_or_else(|| unsafe { bpf_ktime_get_ns() })
+    }
+
+    /// The verifier turns this call into one load, where the coarse clock's is three calls deep.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn tick(&self) -> u64 {
+        // SAFETY: as above.
+        self.scripted_now().unwrap_or_else(|| unsafe { bpf_jiffies64() })
     }
 
     #[inline(always)]

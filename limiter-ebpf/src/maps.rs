@@ -15,6 +15,7 @@ use aya_ebpf::{
 use bytemuck::Zeroable;
 use limiter_common::{
     layout::{Bucket, Cpu, Entry, Meters, SLOTS, Switches, Table, Tables},
+    opaque::opaque,
     packet::MAX_READ,
     trie::Node,
     word::Word,
@@ -79,6 +80,13 @@ impl<T: Zeroable> Section<T> {
     }
 }
 
+/// A value that the loader has fixed. Unlike a volatile load, this lets the optimiser read it once.
+#[inline(always)]
+pub fn constant(global: &'static Global<u32>) -> u32 {
+    // SAFETY: a `Global` is its value, and the loader freezes it before the program runs.
+    unsafe { *(opaque(core::ptr::from_ref(global) as usize) as *const u32) }
+}
+
 /// Call once per packet.
 #[inline(always)]
 pub fn this_cpu() -> Option<&'static mut Cpu> {
@@ -112,7 +120,7 @@ pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket<Word>> {
 
 /// Keeps the optimiser from merging the calls in two arms of a `match`.
 #[inline(always)]
-pub fn apart<const ARM: u8, T>(value: T) -> T {
+fn apart<const ARM: u8, T>(value: T) -> T {
     // SAFETY: it jumps to the next instruction, and the verifier removes it.
     unsafe { core::arch::asm!("goto +0 /* {0} */", const ARM, options(nomem, nostack)) };
     value

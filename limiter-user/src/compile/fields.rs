@@ -78,6 +78,9 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         fields.used |= field as u32;
     }
 
+    if rules.iter().any(|rule| rule.matches.only == Some(Only::QuicInitial)) {
+        fields.used |= Field::Payload as u32;
+    }
     rows.write(&mut tables.rows);
     Ok(fields)
 }

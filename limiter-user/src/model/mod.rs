@@ -7,7 +7,7 @@ use std::ops::Deref;
 use limiter_common::{
     decide::{Verdict, decide},
     frame::Frame,
-    host::{Clock, Host, Rules},
+    host::{Host, Rules},
     layout::{Bucket, Cpu, Entry, Field, Meters, SLOTS, Switches, Table, Tables},
     trie::Node,
     word::Word,
@@ -119,9 +119,13 @@ impl Host for Model {
     }
 
     #[inline]
-    fn now(&self, clock: Clock) -> u64 {
-        let now = self.now.load();
-        if clock == Clock::Coarse && self.tick > 1 { now - now % self.tick } else { now }
+    fn now(&self) -> u64 {
+        self.now.load()
+    }
+
+    #[inline]
+    fn tick(&self) -> u64 {
+        if self.tick > 1 { self.now() / self.tick } else { self.now() }
     }
 
     #[inline]

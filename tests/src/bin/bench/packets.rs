@@ -107,6 +107,7 @@ pub fn measure() -> Result<Vec<Score>> {
     let mut live =
         Trial::forged(&for_live.program, &query(), 1 << 16)?.within([198, 18, 0, 0].into());
     let mut scattered = Trial::forged(&for_scattered.program, &query(), 1 << 16)?;
+    let mut plain_live = Trial::forged(textbook.program(), &query(), 1 << 16)?.within([198, 18, 0, 0].into());
     let mut unmatched = Trial::new(&for_unmatched.program, &syn().port(22));
     let mut among_many = Trial::new(&large.program, &query());
     settle(&for_live, &mut live)?;
@@ -118,8 +119,7 @@ pub fn measure() -> Result<Vec<Score>> {
         &mut one,
         &mut spoofed,
         &mut live,
-        &mut scattered,
-        &mut unmatched,
+        &mut plain_live, &mut scattered, &mut unmatched,
         &mut among_many,
     ])?;
 
@@ -153,7 +153,8 @@ pub fn measure() -> Result<Vec<Score>> {
             floor_ns,
             Target::None,
         ),
-        Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
+        Score::ratio("the textbook limiter on 65k sources / floor", floors.unforged(&plain_live), floor_ns, Target::None),
+Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
         Score::ratio("256 rules / 3 rules", among_many.best, one.best, AtMost(1.3)),
         scaling("the flood from two CPUs / from one", &for_one.program, AtLeast(1.8))?,
     ])
