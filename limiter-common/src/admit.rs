@@ -8,9 +8,10 @@
 use crate::{
     bucket::Shortfall,
     host::Host,
-    layout::{Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
+    layout::{Bucket, Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
     opaque::{at, at_mut, opaque},
     packet::Packet,
+    word::Word,
 };
 
 /// An insert into a full table costs as much as fifty lookups, so each CPU gets one per interval.
@@ -175,22 +176,31 @@ fn pay(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) -> Resul
     let bucket = match host.bucket(rule.table(), claim.key) {
         Some(bucket) if bucket.word.load() != UNSET => bucket,
         _ => {
-            claim.charge.pay(cell)?;
+            let paid = claim.charge.pay(cell)?;
             if may_insert(&mut desk.inserts, claim.now) {
                 let entry =
-                    Entry { word: UNSET, who: rule.who(&desk.packet), rule: rule.id, _reserved: 0 };
+                    Entry { who: rule.who(&desk.packet), rule: rule.id, ..Entry::default() };
                 host.insert(rule.table(), claim.key, &entry);
             }
-            // An entry is born unset and copies the cell only once all CPUs can see it. If
-            // another CPU made the copy, it may predate our payment, so we pay the entry too.
+            // If another CPU copied the cell before our payment, we pay the entry too.
             match host.bucket(rule.table(), claim.key) {
-                Some(bucket) if bucket.word.swap(UNSET, cell.load()).is_err() => bucket,
+                Some(bucket) if inherit(bucket, cell) < paid => bucket,
                 _ => return Ok(()),
             }
         }
     };
     cell.raise(written, claim.charge.pay(&bucket.word)?);
     Ok(())
+}
+
+/// Starts an entry from its cell, unless another CPU has, and returns what it started from. This
+/// waits until all CPUs can see the entry, so that no payment falls between the two.
+#[inline(always)]
+fn inherit(bucket: &Bucket, cell: &Word) -> u64 {
+    let ours = cell.load();
+    let inherited = bucket.inherited.swap(UNSET, ours).err().unwrap_or(ours);
+    let _ = bucket.word.swap(UNSET, inherited);
+    inherited
 }
 
 #[inline(always)]
@@ -226,7 +236,8 @@ impl Dry {
     #[inline(always)]
     pub fn refuses(&self, host: &impl Host, desk: &mut Desk) -> bool {
         let (Self { mask, who, .. }, packet) = (self, &desk.packet);
-        if packet.source[0] & mask.source[0] != who.source[0] || packet.ends & mask.ends != who.ends {
+        if packet.source[0] & mask.source[0] != who.source[0] || packet.ends & mask.ends != who.ends
+        {
             return false;
         }
         if self.flags & (Rule::WIDE | Rule::BYTES | Rule::FINE_CLOCK) == 0 {

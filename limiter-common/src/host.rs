@@ -26,7 +26,7 @@ pub trait Host: Rules {
     /// A number that changes every few milliseconds, and costs next to nothing to read.
     fn tick(&self) -> u64;
 
-    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>>;
+    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket>;
 
     /// Adds an entry unless the key has one. It may evict any other, and it may fail.
     fn insert(&self, table: Table, key: u64, entry: &Entry);

@@ -6,6 +6,7 @@ use crate::{
     bucket::{Charge, Meter},
     kind::Kind,
     packet::{Address, Packet},
+    word::Word,
 };
 
 pub const VERSION: u32 = 1;
@@ -32,6 +33,8 @@ pub enum Field {
     SourcePort = 4,
     Length = 8,
     Payload = 16,
+    /// A limit counts bytes.
+    Size = 32,
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -128,15 +131,15 @@ pub enum Table {
     Services,
 }
 
-/// A bucket in a [`Table`]. The fields that CPUs share are [`Word`](crate::word::Word)s in a
-/// live map, and plain numbers in a copy.
-#[derive(Clone, Copy, Debug, Default)]
+/// The start of an [`Entry`] in a live map, which all CPUs share.
+#[derive(Debug, Default)]
 #[repr(C)]
-pub struct Bucket<W = u64> {
-    /// [`UNSET`] until it has been copied from the key's cell.
-    pub word: W,
+pub struct Bucket {
+    pub word: Word,
+    pub inherited: Word,
 }
 
+/// A word that has yet to be copied from the key's cell.
 pub const UNSET: u64 = 0;
 
 /// A [`Table`]'s value. The key is a hash, so this says whose the bucket is.
@@ -144,6 +147,8 @@ pub const UNSET: u64 = 0;
 #[repr(C)]
 pub struct Entry {
     pub word: u64,
+    /// What `word` started as.
+    pub inherited: u64,
     pub who: Who,
     pub rule: u32,
     pub _reserved: u32,

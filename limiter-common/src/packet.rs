@@ -166,7 +166,13 @@ fn measure<F: Frame + ?Sized>(
 }
 
 #[inline(always)]
-fn open_ipv4<F: Frame + ?Sized>(frame: &F, ip: &Ipv4Hdr, offset: usize, size: usize, packet: &mut Packet) -> Result<Rest, Unjudged> {
+fn open_ipv4<F: Frame + ?Sized>(
+    frame: &F,
+    ip: &Ipv4Hdr,
+    offset: usize,
+    size: usize,
+    packet: &mut Packet,
+) -> Result<Rest, Unjudged> {
     packet.source = [u64::from(u32::from_be_bytes(ip.src_addr)) << 32, 0];
     packet.destination = [u64::from(u32::from_be_bytes(ip.dst_addr)) << 32, 0];
     let end = measure(frame, offset, ip.tot_len, packet)?;
@@ -245,7 +251,8 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
 impl Rest {
     #[inline(always)]
     fn leave_unread(&self, packet: &mut Packet) {
-        (packet.ends, packet.kind) = (self.family, Kind::new(Transport::Opaque(self.protocol), self.flags));
+        (packet.ends, packet.kind) =
+            (self.family, Kind::new(Transport::Opaque(self.protocol), self.flags));
     }
 
     #[inline(always)]
@@ -316,7 +323,9 @@ fn transport<F: Frame + ?Sized>(
             if size > room {
                 require(fragment && room >= UdpHdr::LEN + PAYLOAD_SEEN)?;
             }
-            let quic = frame.payload_matters() && size >= UdpHdr::LEN + 5 && is_quic_initial(frame, offset + UdpHdr::LEN)?;
+            let quic = frame.payload_matters()
+                && size >= UdpHdr::LEN + 5
+                && is_quic_initial(frame, offset + UdpHdr::LEN)?;
             let transport = if quic { Transport::QuicInitial } else { Transport::Ports(kind::UDP) };
             return found(transport, [udp.src[0], udp.src[1], udp.dst[0], udp.dst[1]]);
         }

@@ -9,8 +9,8 @@ use limiter_common::{frame::Frame, host::Rules, layout::Field, opaque::opaque, p
 
 use crate::{host::Kernel, maps};
 
-/// A first buffer shorter than this, which holds all that its headers claim, is the whole frame.
-/// Drivers fill a buffer before they start another, or else they split right after the headers.
+/// A first buffer shorter than this, which holds all that its headers claim, is taken for the whole
+/// frame. Only padding can lie beyond it, so this is done only where no rule counts bytes.
 const SURELY_WHOLE: usize = 1024;
 
 /// The first buffer, read in place.
@@ -68,7 +68,8 @@ impl Frame for Linear<'_> {
     #[inline(always)]
     fn length(&self, expected: usize) -> usize {
         let linear = self.end - self.start;
-        if expected <= linear && linear < SURELY_WHOLE { linear } else { self.total() }
+        let exact = Kernel.uses(Field::Length) || Kernel.uses(Field::Size);
+        if !exact && expected <= linear && linear < SURELY_WHOLE { linear } else { self.total() }
     }
 
     #[inline(always)]

@@ -65,7 +65,7 @@ impl Host for Kernel {
     }
 
     #[inline(always)]
-    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>> {
+    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket> {
         maps::bucket(table, key)
     }
 

@@ -107,7 +107,7 @@ pub fn node(index: u32) -> Option<&'static Node> {
 }
 
 #[inline(always)]
-pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket<Word>> {
+pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket> {
     // One call per map, because the kernel inlines a lookup only where it knows the map.
     let entry = match table {
         Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key)),
@@ -115,7 +115,7 @@ pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket<Word>> {
     };
     // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory
     // is allocated up front, so it stays valid even if the entry is evicted meanwhile.
-    unsafe { entry?.cast::<Bucket<Word>>().as_ref() }
+    unsafe { entry?.cast::<Bucket>().as_ref() }
 }
 
 /// Keeps the optimiser from merging the calls in two arms of a `match`.

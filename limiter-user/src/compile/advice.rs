@@ -203,7 +203,7 @@ impl Adviser<'_> {
                     "\"{}\" limits ports, but later fragments carry none and no rule limits them",
                     rule.name
                 ),
-                "add a [[limit]] with only = \"fragments\"",
+                "add a [[limit]] with only = \"fragments\" and no `protocol`, which a later fragment can misstate",
             )
         })
     }

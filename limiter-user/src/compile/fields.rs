@@ -13,7 +13,7 @@ use super::{
     space::Space,
     trie::{self, Family, Step},
 };
-use crate::policy::{Addresses, Effect, Match, Only, Ranges, Rule};
+use crate::policy::{Addresses, Effect, Match, Only, Ranges, Rule, Unit};
 
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
@@ -80,6 +80,12 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
 
     if rules.iter().any(|rule| rule.matches.only == Some(Only::QuicInitial)) {
         fields.used |= Field::Payload as u32;
+    }
+    if rules
+        .iter()
+        .any(|rule| matches!(&rule.effect, Effect::Limit(limit) if limit.rate.unit == Unit::Bytes))
+    {
+        fields.used |= Field::Size as u32;
     }
     rows.write(&mut tables.rows);
     Ok(fields)

@@ -129,7 +129,7 @@ impl Host for Model {
     }
 
     #[inline]
-    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket<Word>> {
+    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket> {
         self.caches[table as usize].get(key)
     }
 

@@ -18,7 +18,7 @@ const VACANT: u64 = 0;
 struct Group {
     keys: [Word; WAYS],
     used: [AtomicBool; WAYS],
-    buckets: [Bucket<Word>; WAYS],
+    buckets: [Bucket; WAYS],
 }
 
 pub struct Cache {
@@ -43,7 +43,7 @@ impl Cache {
     }
 
     #[inline]
-    pub fn get(&self, key: u64) -> Option<&Bucket<Word>> {
+    pub fn get(&self, key: u64) -> Option<&Bucket> {
         let group = &self.groups[self.group(key)];
         let way = group.keys.iter().position(|held| held.load() == key && key != VACANT)?;
         group.used[way].store(true, Relaxed);
@@ -65,6 +65,7 @@ impl Cache {
             .unwrap_or((key >> 24) as usize % WAYS);
         group.keys[way].store(VACANT);
         group.buckets[way].word.store(entry.word);
+        group.buckets[way].inherited.store(entry.inherited);
         group.keys[way].store(key);
         rules[index][way] = entry.rule;
     }

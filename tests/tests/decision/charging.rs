@@ -1,5 +1,7 @@
 //! Promises 2 and 3: who pays for a packet.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
 use limiter_tests::{
     on_both,
     scene::{
@@ -12,6 +14,7 @@ use limiter_user::lab::packet::{AUTHENTICATION, HOP_BY_HOP, ROUTING, udp};
 use crate::traffic::{v4, v6};
 
 on_both!(
+    racing_to_make_an_entry_charges_once,
     all_or_nothing_a_noisy_source_drains_neither_prefix_nor_port,
     all_or_nothing_a_dry_port_costs_its_sources_nothing,
     all_or_nothing_a_lost_race_is_counted,
@@ -105,4 +108,28 @@ fn no_second_identity_within_a_prefix(backend: Backend) {
     // These two share their leading bits, and only the family tells them apart.
     assert_eq!(scene.drain(&udp().from("32.1.13.184").port(1)), 50);
     assert_eq!(scene.drain(&udp().from("2001:db8::").port(1)), 50);
+}
+
+fn racing_to_make_an_entry_charges_once(backend: Backend) {
+    let policy = limit("source", "per = 'source'; rate = '1/hour'; burst = 4");
+    let frames: Vec<_> = (0..3000)
+        .map(|host| udp().from(std::net::Ipv4Addr::from(0x0a00_0000 + host)).build())
+        .collect();
+    let passed = |scene: &limiter_tests::scene::Scene, frame: &[u8]| {
+        (0..4).filter(|_| scene.passes(frame)).count() as u64
+    };
+
+    let (scene, arrived) = (backend.scene(&policy), AtomicU64::new(0));
+    let in_step = scene.on_every_cpu(|_| {
+        let turns = frames.iter().zip(1..).map(|(frame, turn)| {
+            arrived.fetch_add(1, SeqCst);
+            while arrived.load(SeqCst) < turn * cpus() {
+                std::thread::yield_now();
+            }
+            passed(&scene, frame)
+        });
+        turns.sum()
+    });
+    let scene = backend.scene(&policy);
+    assert_eq!(in_step, frames.iter().map(|frame| passed(&scene, frame)).sum::<u64>());
 }

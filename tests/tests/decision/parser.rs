@@ -1,5 +1,8 @@
 //! One table of frames, and what each is taken for.
 
+use std::io::{Write, stderr};
+
+use aya::util::KernelVersion;
 use limiter_tests::{
     on_both,
     scene::{
@@ -178,6 +181,20 @@ fn a_frame_cut_anywhere_is_malformed(backend: Backend) {
 
 #[test]
 fn headers_outside_the_first_buffer_are_read() {
+    if KernelVersion::current().unwrap() < KernelVersion::new(6, 18, 0) {
+        // Written past the harness, which would swallow it.
+        return writeln!(
+            stderr(),
+            "not tested: split frames, which a test run makes only from Linux 6.18"
+        )
+        .unwrap();
+    }
+    let sized = Backend::Kernel.scene(&deny("jumbo", "length = 9000"));
+    assert!(
+        !sized
+            .passes_split(&[limiter_user::lab::packet::udp().build(), vec![0; 8958]].concat(), 256)
+    );
+
     let scene = Backend::Kernel.scene(&policy());
     for (what, frame, name) in table() {
         // A short first buffer that holds a whole IP packet is taken to be the whole frame.

@@ -3,6 +3,7 @@
 mod packets;
 mod rig;
 mod score;
+mod wire;
 
 use std::process::ExitCode;
 
@@ -24,12 +25,15 @@ struct Arguments {
 enum Part {
     /// The cost of a packet under BPF_PROG_TEST_RUN
     Packets,
+    /// A veth pair, beside nftables and iptables; and memory
+    Wire,
 }
 
 impl Part {
     fn measure(self) -> Result<Vec<Score>> {
         match self {
             Self::Packets => packets::measure(),
+            Self::Wire => Ok(wire::measure()?.scores()),
         }
     }
 }

@@ -107,7 +107,8 @@ pub fn measure() -> Result<Vec<Score>> {
     let mut live =
         Trial::forged(&for_live.program, &query(), 1 << 16)?.within([198, 18, 0, 0].into());
     let mut scattered = Trial::forged(&for_scattered.program, &query(), 1 << 16)?;
-    let mut plain_live = Trial::forged(textbook.program(), &query(), 1 << 16)?.within([198, 18, 0, 0].into());
+    let mut plain_live =
+        Trial::forged(textbook.program(), &query(), 1 << 16)?.within([198, 18, 0, 0].into());
     let mut unmatched = Trial::new(&for_unmatched.program, &syn().port(22));
     let mut among_many = Trial::new(&large.program, &query());
     settle(&for_live, &mut live)?;
@@ -119,7 +120,9 @@ pub fn measure() -> Result<Vec<Score>> {
         &mut one,
         &mut spoofed,
         &mut live,
-        &mut plain_live, &mut scattered, &mut unmatched,
+        &mut plain_live,
+        &mut scattered,
+        &mut unmatched,
         &mut among_many,
     ])?;
 
@@ -153,8 +156,13 @@ pub fn measure() -> Result<Vec<Score>> {
             floor_ns,
             Target::None,
         ),
-        Score::ratio("the textbook limiter on 65k sources / floor", floors.unforged(&plain_live), floor_ns, Target::None),
-Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
+        Score::ratio(
+            "the textbook limiter on 65k sources / floor",
+            floors.unforged(&plain_live),
+            floor_ns,
+            Target::None,
+        ),
+        Score::ratio("no rule matches / floor", unmatched.best, floor_ns, AtMost(2.5)),
         Score::ratio("256 rules / 3 rules", among_many.best, one.best, AtMost(1.3)),
         scaling("the flood from two CPUs / from one", &for_one.program, AtLeast(1.8))?,
     ])
@@ -179,9 +187,11 @@ fn scaling(workload: &str, program: &Xdp, target: Target) -> Result<Score> {
                 .sum::<Result<f64>>()
         })
     };
-    let (mut one, mut two) = (0.0_f64, 0.0_f64);
-    for _ in 0..8 {
-        (one, two) = (one.max(rate_on(&cpus[..1])?), two.max(rate_on(&cpus[..2])?));
-    }
+    // One CPU may run faster while the other rests, so these go in pairs and the middle one counts.
+    let mut pairs = (0..15)
+        .map(|_| Ok((rate_on(&cpus[..1])?, rate_on(&cpus[..2])?)))
+        .collect::<Result<Vec<_>>>()?;
+    pairs.sort_by(|a, b| (a.1 / a.0).total_cmp(&(b.1 / b.0)));
+    let (one, two) = pairs[pairs.len() / 2];
     Ok(Score::new(workload, format!("{two:.1} Mpps / {one:.1} Mpps"), two / one, "×", target))
 }

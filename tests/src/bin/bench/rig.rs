@@ -49,7 +49,7 @@ impl Yardstick {
 pub struct Limiter {
     pub program: Xdp,
     pub installed: Installed,
-    pub bpffs: Bpffs,
+    _bpffs: Bpffs,
 }
 
 impl Limiter {
@@ -61,7 +61,7 @@ impl Limiter {
             installed.generation.directory().join("program"),
             aya_obj::programs::XdpAttachType::Interface,
         )?;
-        Ok(Self { program, installed, bpffs })
+        Ok(Self { program, installed, _bpffs: bpffs })
     }
 
     pub fn tally(&self) -> Result<Tally> {

@@ -15,17 +15,16 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use limiter_user::lab::packet::udp;
 use limiter_user::lab::{Flood, Sender, cpus, pin_to_cpu};
-use serde::Serialize;
 
 use self::filter::{Filter, Limit, PORT, Rules};
 pub use self::{filter::Tool, memory::Memory};
+use crate::score::{Score, Target};
 
 const ROUNDS: usize = 2000;
 const PACKETS_PER_ROUND: u64 = 512;
 /// Enough forged sources to fill every table before the clock starts.
 const WARM_UP: u64 = 400_000;
 
-#[derive(Serialize)]
 pub struct Report {
     pub rows: Vec<Row>,
     /// The limiter's, around the spoofed flood.
@@ -33,7 +32,6 @@ pub struct Report {
     pub memory_after: Memory,
 }
 
-#[derive(Serialize)]
 pub struct Row {
     pub workload: Workload,
     pub tool: Tool,
@@ -43,12 +41,9 @@ pub struct Row {
     pub cost_ns: f64,
     /// Half the width of the 95% confidence interval around `cost_ns`.
     pub margin_ns: f64,
-    pub sent: u64,
-    pub passed: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
     OneSource,
     Spoofed,
@@ -122,8 +117,8 @@ impl Lane {
         Ok(())
     }
 
-    /// How many packets passed, once sure that the filter judged them all, and rightly.
-    fn checked_verdicts(&self) -> Result<u64> {
+    /// Makes sure that the filter judged them all, and rightly.
+    fn check_verdicts(&self) -> Result<()> {
         let Filter { tool, rules, .. } = self.filter;
         let (sent, passed, dropped) = (self.sent, self.filter.passed()?, self.filter.dropped()?);
         ensure!(
@@ -136,13 +131,14 @@ impl Lane {
             (Rules::Policy, Workload::Spoofed) => Limit::PORT.admits(self.opened.elapsed()),
         };
         ensure!(expected.contains(&passed), "{tool} passed {passed} packets, not {expected:?}");
-        Ok(passed)
+        Ok(())
     }
 }
 
 impl Row {
     fn new(policy: &Lane, drop_all: &Lane) -> Result<Self> {
-        drop_all.checked_verdicts()?;
+        drop_all.check_verdicts()?;
+        policy.check_verdicts()?;
         let rounds = policy.ns_per_packet.iter().zip(&drop_all.ns_per_packet);
         let (cost_ns, margin_ns) = median(rounds.map(|(with, without)| with - without).collect());
         let per_second = |lane: &Lane| 1e9 / median(lane.ns_per_packet.clone()).0;
@@ -153,8 +149,6 @@ impl Row {
             drop_all_packets_per_second: per_second(drop_all),
             cost_ns,
             margin_ns,
-            sent: policy.sent,
-            passed: policy.checked_verdicts()?,
         })
     }
 }
@@ -167,35 +161,67 @@ fn median(mut samples: Vec<f64>) -> (f64, f64) {
 }
 
 impl Report {
-    /// How many times the limiter's cost goes into `tool`'s. A cost too small to tell from zero
-    /// counts as its margin, so that noise cannot flatter it.
-    pub fn advantage(&self, tool: Tool, workload: Workload) -> f64 {
-        let row = |tool| self.rows.iter().find(|row| row.tool == tool && row.workload == workload);
-        let (ours, theirs) = row(Tool::Limiter).zip(row(tool)).expect("every tool ran everything");
-        theirs.cost_ns / ours.cost_ns.max(ours.margin_ns)
-    }
-}
-
-impl Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{:32}{:>8}{:>15}{:>19}{:>12}",
-            "on a veth pair", "Mpps", "drop-all Mpps", "ns above drop-all", "to limiter"
-        )?;
-        for row in &self.rows {
-            let name = format!("{}, {}", row.workload, row.tool);
-            let (policy, drop_all) =
-                (row.packets_per_second / 1e6, row.drop_all_packets_per_second / 1e6);
-            let cost = format!("{:.1} ± {:.1}", row.cost_ns, row.margin_ns);
-            write!(f, "{name:32}{policy:>8.2}{drop_all:>15.2}{cost:>19}")?;
-            if row.tool != Tool::Limiter {
-                write!(f, "{:>11.1}×", self.advantage(row.tool, row.workload))?;
-            }
-            writeln!(f)?;
+    pub fn scores(&self) -> Vec<Score> {
+        let mut scores = Vec::new();
+        for Row {
+            workload,
+            tool,
+            packets_per_second,
+            drop_all_packets_per_second,
+            cost_ns,
+            margin_ns,
+        } in &self.rows
+        {
+            let (policy, drop_all) = (packets_per_second / 1e6, drop_all_packets_per_second / 1e6);
+            let measured = format!(
+                "{policy:.2} Mpps, drop-all {drop_all:.2} ({cost_ns:.0} ± {margin_ns:.0} ns)"
+            );
+            let ours = self
+                .rows
+                .iter()
+                .find(|row| row.tool == Tool::Limiter && row.workload == *workload)
+                .expect("every tool ran everything");
+            scores.push(match tool {
+                Tool::Limiter => Score::new(
+                    format!("{workload}: limiter above drop-all"),
+                    measured,
+                    *cost_ns,
+                    " ns",
+                    Target::None,
+                ),
+                // A cost too small to tell from zero counts as its margin, so that noise cannot flatter it.
+                _ => Score::new(
+                    format!("{workload}: {tool} / limiter"),
+                    measured,
+                    cost_ns / ours.cost_ns.max(ours.margin_ns),
+                    "×",
+                    Target::AtLeast(5.0),
+                ),
+            });
         }
-        writeln!(f, "\nbefore the spoofed flood: {}", self.memory_before)?;
-        write!(f, "after it:                 {}", self.memory_after)
+        let (before, after) = (self.memory_before, self.memory_after);
+        let memory = |what: &str, before: u64, after: u64, most| {
+            let [before, after] = [before, after].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            Score::new(
+                what,
+                format!("{before:.2} MiB before the flood"),
+                after,
+                " MiB",
+                Target::AtMost(most),
+            )
+        };
+        let growth = after.kernel_bytes as f64 / before.kernel_bytes as f64;
+        scores.extend([
+            memory(
+                "kernel maps after a spoofed flood",
+                before.kernel_bytes,
+                after.kernel_bytes,
+                64.0,
+            ),
+            Score::new("the same / before it", String::new(), growth, "×", Target::AtMost(1.0)),
+            memory("the daemon after it", before.daemon_bytes, after.daemon_bytes, 20.0),
+        ]);
+        scores
     }
 }
 

@@ -11,7 +11,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use limiter_tests::daemon::{Instance, Running};
 use limiter_user::lab::{Wire, output_of};
-use serde::Serialize;
 
 use super::Memory;
 
@@ -91,8 +90,7 @@ impl Limit {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tool {
     Limiter,
     Nftables,

@@ -1,7 +1,6 @@
 //! What a running limiter takes of the machine's memory, by the kernel's account.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Display};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -10,9 +9,8 @@ use aya::maps::{ArrayOfMaps, Map, MapData, MapError, MapInfo, MapType};
 use aya::programs::loaded_programs;
 use limiter_tests::daemon::{Running, program_id};
 use limiter_user::lab::End;
-use serde::Serialize;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy)]
 pub struct Memory {
     /// Every map that the attached program can reach.
     pub kernel_bytes: u64,
@@ -60,12 +58,4 @@ fn field(path: &str, name: &str) -> Result<u64> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
     Ok(value.with_context(|| format!("{path} has no {name}"))?.parse()?)
-}
-
-impl Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [kernel, daemon] =
-            [self.kernel_bytes, self.daemon_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
-        write!(f, "{kernel:.1} MiB of kernel maps, {daemon:.1} MiB of daemon")
-    }
 }
