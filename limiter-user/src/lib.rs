@@ -6,6 +6,7 @@
 //! of the tests.
 
 pub mod api;
+pub mod capture;
 pub mod cli;
 pub mod compile;
 pub mod daemon;

@@ -1,0 +1,66 @@
+//! One captured packet, as the Ethernet frame that XDP would have seen.
+
+use std::net::IpAddr;
+
+use limiter_common::frame::Frame;
+
+use super::link::{ETHERNET_HEADER, IPV4, IPV6, VLAN_TAGS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Received,
+    Sent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// Nanoseconds since the first record, on a clock that never steps back.
+    pub time: u64,
+    /// Nanoseconds since 1970, as the file has them.
+    pub stamp: u64,
+    /// On the wire, from the Ethernet header on and without FCS.
+    pub length: u32,
+    /// Where the file records it.
+    pub direction: Option<Direction>,
+    /// As much of the frame as was captured. Other link types get a made-up Ethernet header.
+    pub bytes: &'a [u8],
+}
+
+impl Record<'_> {
+    /// The source and the destination. Unlike the parser, this finds them in a malformed packet.
+    #[inline]
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let mut rest = self.bytes.get(ETHERNET_HEADER - 2..)?;
+        loop {
+            let (ether_type, ip) = rest.split_first_chunk()?;
+            match u16::from_be_bytes(*ether_type) {
+                IPV4 => return pair::<4>(ip.get(12..)?),
+                IPV6 => return pair::<16>(ip.get(8..)?),
+                tag if VLAN_TAGS.contains(&tag) => rest = ip.get(2..)?,
+                _ => return None,
+            }
+        }
+    }
+}
+
+fn pair<const N: usize>(bytes: &[u8]) -> Option<(IpAddr, IpAddr)>
+where
+    IpAddr: From<[u8; N]>,
+{
+    let (source, rest) = bytes.split_first_chunk::<N>()?;
+    Some(((*source).into(), (*rest.first_chunk::<N>()?).into()))
+}
+
+impl Frame for Record<'_> {
+    const RECORDED: bool = true;
+
+    #[inline(always)]
+    fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]> {
+        self.bytes.get(offset..offset + length)
+    }
+
+    #[inline(always)]
+    fn length(&self, _expected: usize) -> usize {
+        self.length as usize
+    }
+}

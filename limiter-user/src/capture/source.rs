@@ -1,0 +1,111 @@
+//! A window that slides over a file or a pipe, and unpacks gzip on the way.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, Cursor, ErrorKind, IsTerminal, Read, Seek},
+    ops::Range,
+    os::fd::AsFd,
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+use flate2::read::MultiGzDecoder;
+
+use super::link::ETHERNET_HEADER;
+
+/// Small enough that what the kernel copies in is still in the CPU's cache when it is parsed.
+const WINDOW: usize = 128 << 10;
+/// Kept free before the window, so that any packet has room for an Ethernet header before it.
+const HEADROOM: usize = ETHERNET_HEADER;
+const GZIP: [u8; 2] = [0x1f, 0x8b];
+
+pub struct Source {
+    pub metadata: Metadata,
+    /// Shares its position with `stream`.
+    file: File,
+    stream: Box<dyn Read>,
+    pub buffer: Vec<u8>,
+    /// The part of `buffer` that is read and not yet taken.
+    start: usize,
+    end: usize,
+    /// The gzip stream stopped before its end.
+    pub broke_off: bool,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(File::open(path)?)
+    }
+
+    pub fn stdin() -> Result<Self> {
+        ensure!(!io::stdin().is_terminal(), "it is a terminal; pipe a capture in, or name a file");
+        Self::new(io::stdin().as_fd().try_clone_to_owned()?.into())
+    }
+
+    fn new(file: File) -> Result<Self> {
+        let mut magic = Vec::new();
+        (&file).take(GZIP.len() as u64).read_to_end(&mut magic)?;
+        let packed = magic == GZIP;
+        let whole = Cursor::new(magic).chain(file.try_clone()?);
+        Ok(Self {
+            metadata: file.metadata()?,
+            file,
+            stream: if packed { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) },
+            buffer: vec![0; HEADROOM + WINDOW],
+            start: HEADROOM,
+            end: HEADROOM,
+            broke_off: false,
+        })
+    }
+
+    /// Brings `length` bytes into [`Self::rest`], unless the stream ends first.
+    #[inline(always)]
+    pub fn fill(&mut self, length: usize) -> io::Result<bool> {
+        if self.end - self.start >= length { Ok(true) } else { self.slide(length) }
+    }
+
+    #[cold]
+    fn slide(&mut self, length: usize) -> io::Result<bool> {
+        self.buffer.copy_within(self.start..self.end, HEADROOM);
+        (self.start, self.end) = (HEADROOM, HEADROOM + self.end - self.start);
+        if self.buffer.len() < HEADROOM + length {
+            self.buffer.reserve_exact(HEADROOM + length - self.buffer.len());
+            self.buffer.resize(HEADROOM + length, 0);
+        }
+        while self.end - self.start < length {
+            match self.stream.read(&mut self.buffer[self.end..]) {
+                Ok(0) => return Ok(false),
+                Ok(read) => self.end += read,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    self.broke_off = true;
+                    return Ok(false);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    pub fn rest(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    /// Moves past bytes that have been filled. They stay in place until the next fill.
+    #[inline(always)]
+    pub fn take(&mut self, length: usize) -> Range<usize> {
+        self.start += length;
+        self.start - length..self.start
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self, range: Range<usize>) -> &[u8] {
+        &self.buffer[range]
+    }
+
+    pub fn progress(&self) -> Option<f64> {
+        let size = Some(self.metadata.len()).filter(|&size| self.metadata.is_file() && size > 0)?;
+        Some(((&self.file).stream_position().ok()? as f64 / size as f64).min(1.0))
+    }
+}
