@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     opaque::opaque,
-    word::{ATTEMPTS, Word},
+    word::{Word, contend},
 };
 
 /// The longest that a dry bucket is believed dry without another look.
@@ -82,22 +82,26 @@ impl Charge {
     /// The word that a bucket holds after paying.
     #[inline(always)]
     pub fn on(&self, word: u64) -> Result<u64, Shortfall> {
-        let paid = word.max(self.level).wrapping_add(self.cost);
-        if paid <= self.ceiling { Ok(paid) } else { Err(Shortfall(paid - self.ceiling)) }
+        self.within_burst(word.max(self.level).wrapping_add(self.cost))
     }
 
     /// Pays from a shared bucket. A packet that loses every swap is refused, short of nothing.
     #[inline(always)]
     pub fn pay(&self, bucket: &Word) -> Result<u64, Shortfall> {
-        let mut seen = bucket.load();
-        for _ in 0..ATTEMPTS {
-            let paid = self.on(seen)?;
-            match bucket.swap(seen, paid) {
-                Ok(()) => return Ok(paid),
-                Err(newer) => seen = newer,
-            }
+        let seen = bucket.load();
+        let paid = self.on(seen)?;
+        if bucket.swap(seen, paid).is_ok() {
+            return Ok(paid);
         }
-        Err(Shortfall(0))
+        match contend(bucket, self.level, self.cost, self.ceiling) {
+            0 => Err(Shortfall(0)),
+            paid => self.within_burst(paid),
+        }
+    }
+
+    #[inline(always)]
+    fn within_burst(&self, paid: u64) -> Result<u64, Shortfall> {
+        if paid <= self.ceiling { Ok(paid) } else { Err(Shortfall(paid - self.ceiling)) }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::{
         Class, FROM_ROOT, Field, MAX_LIMITS, MAX_WORDS, Plan, ROW_WORDS, RuleSet, TO_ROOT, Tables,
         seat,
     },
-    opaque::{at, at_mut, opaque},
+    opaque::{afresh, at, at_mut, opaque},
     packet::{Address, Packet},
     trie,
 };
@@ -78,6 +78,7 @@ pub fn draw(rules: &impl Rules, muted: &RuleSet, plan: &mut Plan) {
         if word >= opaque(tables.words as usize) {
             return;
         }
+        let plan = afresh(plan);
         let (mut bits, muted) = (matched(rules, &plan.class, word), *at(muted, word));
         let filters = bits & at(&tables.filters, word);
         if filters & !muted != 0 {
@@ -95,7 +96,7 @@ pub fn draw(rules: &impl Rules, muted: &RuleSet, plan: &mut Plan) {
             if bits == 0 {
                 break;
             }
-            let rest = bits & (bits - 1);
+            let (plan, rest) = (afresh(plan), bits & (bits - 1));
             let limits = at_mut(&mut plan.limits, usize::from((bits ^ rest) & muted != 0));
             *at_mut(&mut limits.seats, limits.count as usize) = seat(word, bits) as u16;
             limits.count = limits.count.wrapping_add(1);

@@ -320,9 +320,7 @@ fn transport<F: Frame + ?Sized>(
                 size => size,
             };
             require(size >= UdpHdr::LEN)?;
-            if size > room {
-                require(fragment && room >= UdpHdr::LEN + PAYLOAD_SEEN)?;
-            }
+            require(if fragment { room >= UdpHdr::LEN + PAYLOAD_SEEN } else { size <= room })?;
             let quic = frame.payload_matters()
                 && size >= UdpHdr::LEN + 5
                 && is_quic_initial(frame, offset + UdpHdr::LEN)?;

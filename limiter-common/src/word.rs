@@ -4,8 +4,10 @@ use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
 use core::sync::atomic::Ordering;
 
+use crate::opaque::opaque;
+
 /// Swaps tried before giving up. Eight CPUs on one word need more than eight, and fewer than this.
-pub const ATTEMPTS: u32 = 64;
+const ATTEMPTS: u32 = 64;
 
 #[derive(Debug, Default)]
 #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Zeroable))]
@@ -20,17 +22,41 @@ impl Word {
 
     /// Raises the word to at least `floor`. `seen` is any value that it has held.
     #[inline(always)]
-    pub fn raise(&self, mut seen: u64, floor: u64) {
-        for _ in 0..ATTEMPTS {
-            if seen >= floor {
-                return;
-            }
-            match self.swap(seen, floor) {
-                Ok(()) => return,
-                Err(newer) => seen = newer,
-            }
+    pub fn raise(&self, seen: u64, floor: u64) {
+        if seen < floor && self.swap(seen, floor).is_err() {
+            contend(self, floor, 0, u64::MAX);
         }
     }
+}
+
+/// Sets `word` to `max(word, floor) + cost` against other CPUs, unless that passes `ceiling`.
+/// Returns that sum either way, or zero if every swap was lost.
+///
+/// This is exported, and takes a pointer that may be null, so that the verifier walks the loop once and
+/// not at every call.
+#[inline(never)]
+#[allow(unsafe_code)]
+#[cfg_attr(target_arch = "bpf", unsafe(no_mangle))]
+extern "C" fn limiter_contend(word: *const u64, floor: u64, cost: u64, ceiling: u64) -> u64 {
+    // SAFETY: `contend` passes a reference.
+    let Some(word) = (unsafe { (opaque(word as usize) as *const Word).as_ref() }) else { return 0 };
+    let mut seen = word.load();
+    for _ in 0..ATTEMPTS {
+        let sum = seen.max(floor).wrapping_add(cost);
+        if sum > ceiling || sum == seen {
+            return sum;
+        }
+        match word.swap(seen, sum) {
+            Ok(()) => return sum,
+            Err(newer) => seen = newer,
+        }
+    }
+    0
+}
+
+#[inline(always)]
+pub fn contend(word: &Word, floor: u64, cost: u64, ceiling: u64) -> u64 {
+    limiter_contend(word.0.as_ptr(), floor, cost, ceiling)
 }
 
 #[cfg(not(target_arch = "bpf"))]

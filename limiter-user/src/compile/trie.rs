@@ -2,11 +2,16 @@
 
 use std::net::IpAddr;
 
-use limiter_common::{packet::Address, trie::Node};
+use limiter_common::{
+    packet::Address,
+    trie::{Node, SIEVE_BITS},
+};
 
 use crate::policy::Addresses;
 
 pub const MAX_BYTES: usize = 512 << 20;
+/// Branches with this many children get a sieve.
+const WIDE: u32 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -102,12 +107,27 @@ fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Opt
     let least_bits = if region.depth < 2 { 2 } else { 4 };
     let bits = inner.len().div_ceil(2).next_power_of_two().ilog2().max(least_bits);
     let shift = (u32::BITS - (high - low).leading_zeros()).saturating_sub(bits);
-    let (first_child, children) = (nodes.len(), ((high - low) >> shift) + 1);
+    let children = ((high - low) >> shift) + 1;
+    let sieved = children >= WIDE && shift >= SIEVE_BITS;
+    let first_child =
+        nodes.len() + if sieved { (children << SIEVE_BITS).div_ceil(128) as usize } else { 0 };
     if (first_child + children as usize) * size_of::<Node>() > MAX_BYTES {
         return None;
     }
     nodes.resize(first_child + children as usize, Node::default());
     nodes[at] = Node::leaf(region.quarter, low, high, first_child as u32, outside).branching(shift);
+    if sieved {
+        nodes[at] = nodes[at].sieved();
+        let bit = |key: u128| ((key >> below) as u32 - low) >> (shift - SIEVE_BITS);
+        let ends = inner.iter().skip(1).map(|next| next.start - 1).chain([last]);
+        for (step, end) in inner.iter().zip(ends).filter(|(step, _)| step.value != outside) {
+            for bit in bit(step.start)..=bit(end) {
+                let (holder, word, mask) = nodes[at].sieve_bit(bit);
+                bytemuck::must_cast_mut::<Node, [u32; 4]>(&mut nodes[holder as usize])[word] |=
+                    mask;
+            }
+        }
+    }
 
     let shared = opening.start & !(u128::from(u32::MAX) << below | finer);
     let mut rest = steps;
@@ -164,6 +184,16 @@ mod tests {
             let starts = (0..rng.usize(..200))
                 .map(|_| (centre ^ rng.u128(..) >> rng.u32(..128)) & u128::MAX << rng.u32(..128))
                 .collect();
+            agrees_with_binary_search(starts, &mut rng);
+        }
+    }
+
+    #[test]
+    fn lists_long_enough_for_a_sieve_are_found() {
+        let mut rng = fastrand::Rng::with_seed(9);
+        for (shared, alignment) in [(0, 96), (0, 0), (32, 64), (70, 0)] {
+            let starts =
+                (0..100_000).map(|_| rng.u128(..) >> shared & u128::MAX << alignment).collect();
             agrees_with_binary_search(starts, &mut rng);
         }
     }

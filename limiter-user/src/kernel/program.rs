@@ -63,6 +63,10 @@ impl Program {
         let xdp: &mut Xdp =
             object.program_mut("limiter").context("the object has no program")?.try_into()?;
         xdp.load().map_err(rejection)?;
+        tracing::debug!(
+            "the verifier took {} steps",
+            xdp.info()?.verified_instruction_count().unwrap_or(0)
+        );
         let program = Self {
             fd: xdp.fd()?.as_fd().try_clone_to_owned()?,
             tables: take(&mut object, ".bss.tables")?,

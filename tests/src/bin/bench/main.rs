@@ -1,5 +1,6 @@
 //! The benchmark. Targets are ratios within one run, and each workload checks its verdicts.
 
+mod lists;
 mod packets;
 mod rig;
 mod score;
@@ -25,6 +26,8 @@ struct Arguments {
 enum Part {
     /// The cost of a packet under BPF_PROG_TEST_RUN
     Packets,
+    /// A million prefixes: loading them, and looking them up
+    Lists,
     /// A veth pair, beside nftables and iptables; and memory
     Wire,
 }
@@ -33,6 +36,7 @@ impl Part {
     fn measure(self) -> Result<Vec<Score>> {
         match self {
             Self::Packets => packets::measure(),
+            Self::Lists => lists::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }

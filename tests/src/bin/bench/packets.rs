@@ -10,6 +10,7 @@ use limiter_user::lab::{
     packet::{Packet, syn, udp},
     pin_to_cpu,
 };
+use limiter_user::report::Tally;
 
 use crate::{
     rig::{DROP, Floors, Limiter, Trial, Yardstick, interleave},
@@ -56,8 +57,7 @@ fn other_rules(count: usize) -> Result<String> {
 }
 
 /// Checks that the trial's packets were counted, and that `rule` dropped nearly all of them.
-pub fn dropped_by(limiter: &Limiter, rule: &str, trial: &Trial) -> Result<()> {
-    let tally = limiter.tally()?;
+pub fn dropped_by(tally: &Tally, rule: &str, trial: &Trial) -> Result<()> {
     let dropped = tally.rule(rule).map_or(0, |rule| rule.dropped);
     ensure!(
         tally.packets == trial.sent && dropped >= trial.sent / 100 * 99,
@@ -127,9 +127,9 @@ pub fn measure() -> Result<Vec<Score>> {
     ])?;
 
     ensure!(plain.verdict == DROP, "the textbook limiter passed the flood");
-    dropped_by(&for_one, "source", &one)?;
-    dropped_by(&large, "source", &among_many)?;
-    dropped_by(&for_spoofed, "port", &spoofed)?;
+    dropped_by(&for_one.tally()?, "source", &one)?;
+    dropped_by(&large.tally()?, "source", &among_many)?;
+    dropped_by(&for_spoofed.tally()?, "port", &spoofed)?;
     all_passed(&for_live, &live, live.sent)?;
     all_passed(&for_scattered, &scattered, scattered.sent)?;
     all_passed(&for_unmatched, &unmatched, 0)?;
