@@ -181,7 +181,9 @@ impl Entries {
     pub fn push_range(&mut self, first: IpAddr, last: IpAddr) -> Result<(), Mistake> {
         let wrong =
             |fault, remedy| Err(Mistake::new(format!("the range {first}-{last} {fault}"), remedy));
-        match (first.to_canonical(), last.to_canonical()) {
+        // An IPv6 range may happen to start or end among the IPv4-mapped addresses.
+        let unmapped = (first.to_canonical(), last.to_canonical());
+        match if unmapped.0.is_ipv4() && unmapped.1.is_ipv4() { unmapped } else { (first, last) } {
             (IpAddr::V4(a), IpAddr::V4(b)) if a <= b => self.v4.push((a.into(), b.into())),
             (IpAddr::V6(a), IpAddr::V6(b)) if a <= b => self.v6.push((a.into(), b.into())),
             (a, b) if a.is_ipv4() == b.is_ipv4() => {

@@ -30,11 +30,14 @@ impl<'a> Reader<'a> {
         let line = whole.trim_start_matches(BOM);
         let line =
             &line[..line.bytes().position(|it| it == b'#' || it == b';').unwrap_or(line.len())];
-        let mut columns =
-            line.split(|c: char| c.is_whitespace() || c == ',').filter(|it| !it.is_empty());
+        // A spreadsheet may put each column in quotes.
+        let columns = line.split(|c: char| c.is_whitespace() || c == ',');
+        let mut columns = columns.map(|it| it.trim_matches('"')).filter(|it| !it.is_empty());
         match (columns.next(), columns.next()) {
+            (None, _) => {}
             // DShield heads its columns with a line that is not a comment.
-            (None, _) | (Some("Start"), Some("End")) => {}
+            (Some(first), Some(second))
+                if first.eq_ignore_ascii_case("start") && second.eq_ignore_ascii_case("end") => {}
             (Some("create"), Some(set)) => self.ipset_create(set, columns)?,
             (Some("add"), Some(set)) => {
                 let entry = line.split_whitespace().nth(2).unwrap_or_default();

@@ -79,6 +79,9 @@ fn read(name: &str, bytes: &[u8]) -> Result<Entries, Error> {
     let source = Source { name, text: &text };
     let entries = match text.trim_start().chars().next() {
         Some('<') => return refuse("the list is an HTML or XML page", FETCH_AGAIN),
+        Some('[') => {
+            return refuse("the list is a JSON array", "put each item on a line: jq -cr '.[]'");
+        }
         Some('{') => json::read(source)?,
         _ => lines::read(source)?,
     };

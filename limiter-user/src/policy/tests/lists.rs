@@ -11,21 +11,23 @@ fn list(bytes: impl AsRef<[u8]>) -> Result<Addresses, Error> {
     Ok(policy.rules.remove(0).matches.from.unwrap())
 }
 
-const PUBLISHED: [&str; 11] = [
+const PUBLISHED: [&str; 12] = [
+    "\"START\",\"END\"\n\"192.0.2.0\",\"192.0.2.255\"\n\"198.51.100.0/24\",\"a, b\"\n\"2001:db8::/32\"",
     "#\n# firehol_level1\n#\n192.0.2.0/24\n198.51.100.0/24\n2001:db8::/32\n",
     "; Spamhaus DROP\n192.0.2.0/24 ; SBL1\n198.51.100.0/24;SBL2\n2001:db8::/32 ; SBL3",
     "192.0.2.9/24\t10\n  198.51.100.0/24,scanner,2024-01-01\n2001:db8::/32 - a remark\n",
     "192.0.2.0/25\n192.0.2.128/25\n192.0.2.7\n\n\u{feff}198.51.100.0 /24\n2001:db8::/32\n192.0.2.7",
     "192.0.2.0-192.0.2.9\n192.0.2.10 - 192.0.2.255\n198.51.100.0 -198.51.100.255\n2001:db8::/32",
-    "# DShield\nStart\tEnd\tNetblock\tAttacks\n192.0.2.0\t192.0.2.255\t24\t99\tA NET\tUS\t-\n\
+    "# DShield\nStart\tEnd\tNetblock\tAttacks\n192.0.2.0\t192.0.2.255\t24\t99\tA NET No.3,Some Street\tUS\t-\n\
      198.051.100.000\t198.051.100.255\t24\t7\n2001:db8::/32",
-    "create a hash:net family inet hashsize 1024\nadd a 192.0.2.0/24 comment \"a nomatch #1\"\n\
+    "create a hash:net family inet hashsize 1024 maxelem 65536 bucketsize 12 initval 0x1f\n\
+     add a 192.0.2.0/24 comment \"a nomatch #1\"\n\
      create b hash:ip family inet netmask 24\nadd b 198.51.100.0 timeout 60\n\
      create c hash:net family inet6\nadd c 2001:db8::/32\n",
     r#"{"cidr":"192.0.2.0/24","sblid":"SBL1","rir":"arin"}
        {"cidr":"198.51.100.0\/24","sblid":"SBL2","rir":"arin"}
-       {"cidr":"2001:db8::/32","sblid":"SBL3","rir":"arin"}
-       {"type":"metadata","timestamp":1700000000,"size":150,"records":3}"#,
+       {"cidr":"2001:db8::/32","sblid":"SBL3","rir":null}
+       {"type":"metadata","timestamp":1700000000,"size":150,"records":3,"terms":"https://example.org"}"#,
     r#"{"syncToken": "1", "prefixes": [{"ip_prefix": "192.0.2.0/24", "service": "EC2"},
        {"ip_prefix": "198.51.100.0/24"}], "ipv6_prefixes": [{"ipv6_prefix": "2001:db8::/32"}]}"#,
     r#"{"creationTime": "2024", "prefixes": [{"ipv4Prefix": "192.0.2.0/24", "scope": "a"},
@@ -42,6 +44,11 @@ fn every_published_form_reads_like_a_clean_list() {
             assert_eq!(list(bytes).as_ref(), Ok(&clean), "{text}");
         }
     }
+}
+
+#[test]
+fn an_ipv6_range_may_end_among_the_mapped_addresses() {
+    assert_eq!(list("::-::ffff:255.255.255.255").unwrap().v6.spans(), [(0, (1 << 48) - 1)]);
 }
 
 #[test]
@@ -77,6 +84,7 @@ fn a_failed_download_is_not_a_list() {
         (b"# Only the heading.\n", "no addresses"),
         (br#"{"prefixes": []}"#, "no addresses"),
         (b"\n<!DOCTYPE html>\n<title>429</title>", "HTML"),
+        (br#"["192.0.2.1"]"#, "JSON array"),
         (b"404: Not Found", "not an address"),
         (b"\x1f\x8b\x08\0", "compressed"),
     ] {
