@@ -17,3 +17,4 @@ pub mod model;
 pub mod policy;
 pub mod replay;
 pub mod report;
+pub mod suggest;

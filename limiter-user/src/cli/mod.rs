@@ -5,6 +5,7 @@ mod detach;
 mod output;
 mod replay;
 mod run;
+mod suggest;
 mod watch;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -64,6 +65,8 @@ enum Command {
     Check(check::Check),
     /// Show what a policy would have done to a capture
     Replay(replay::Replay),
+    /// Print a policy that fits the traffic in a capture
+    Suggest(suggest::Suggest),
     /// Show the totals, rule by rule
     Status,
     /// Stream the drop counters
@@ -97,6 +100,7 @@ pub fn main() -> ExitCode {
         Command::Run(run) => run.run(&home),
         Command::Check(check) => check.run(output),
         Command::Replay(replay) => replay.run(output),
+        Command::Suggest(suggest) => suggest.run(output),
         Command::Status => watch::status(&home).and_then(|status| output.print(&status)),
         Command::Drops(drops) => drops.run(&home, output),
         Command::Detach => detach::run(&home, output),

@@ -1,0 +1,54 @@
+//! `limiter suggest`
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{Output, output::warn};
+use crate::{
+    capture::Reader,
+    policy::Prefix,
+    suggest::{Basis, Headroom, Suggestion, suggest},
+};
+
+#[derive(clap::Args)]
+pub struct Suggest {
+    /// A pcap or pcapng file of ordinary traffic, or - for standard input
+    capture: PathBuf,
+    /// The host's address or prefix; may be repeated [default: inferred]
+    #[arg(long = "host", value_name = "ADDR", value_delimiter = ',', value_parser = host)]
+    hosts: Vec<Prefix>,
+    /// How many times the captured traffic to make room for
+    #[arg(long, value_name = "N", default_value = "2")]
+    headroom: Headroom,
+}
+
+fn host(text: &str) -> Result<Prefix, String> {
+    text.parse().map_err(|mistake| format!("{mistake}"))
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    suggestion: &'a Suggestion,
+    policy: &'a str,
+}
+
+impl Suggest {
+    pub fn run(self, output: Output) -> Result<()> {
+        let suggestion = &suggest(Reader::open(&self.capture)?, self.hosts, self.headroom)?;
+        if suggestion.host.basis == Basis::Inferred {
+            let _ = writeln!(io::stderr(), "{}", suggestion.whose());
+        }
+        suggestion.warnings.iter().for_each(|warning| warn(&warning.message));
+        let policy = suggestion.to_string();
+        output.write(match output.json {
+            true => serde_json::to_string(&Report { suggestion, policy: &policy })? + "\n",
+            false => policy,
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps each packet's parsed headers, so that a capture read once can be walked many times.
+
+use std::{
+    io::{self, BufReader, BufWriter, Read, Seek, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use limiter_common::packet::{Address, Packet};
+use tempfile::SpooledTempFile;
+
+/// Past this, the spool moves to a nameless temporary file.
+const IN_MEMORY: usize = 16 << 20;
+const BUFFER: usize = 1 << 18;
+const NO_ROOM: &str = "cannot keep the capture's headers in a temporary file; set TMPDIR to a \
+                       directory with room";
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sighting {
+    pub packet: Packet,
+    /// Nanoseconds since the capture began, above a bit that the capture sets on what was sent.
+    stamp: u64,
+}
+
+impl Sighting {
+    pub fn new(packet: Packet, time: u64, marked_sent: bool) -> Self {
+        Self { packet, stamp: time.min(u64::MAX >> 1) << 1 | u64::from(marked_sent) }
+    }
+
+    pub fn time(&self) -> u64 {
+        self.stamp >> 1
+    }
+
+    pub fn marked_sent(&self) -> bool {
+        self.stamp & 1 != 0
+    }
+
+    pub fn source(&self) -> IpAddr {
+        self.address(self.packet.source)
+    }
+
+    pub fn destination(&self) -> IpAddr {
+        self.address(self.packet.destination)
+    }
+
+    fn address(&self, [high, low]: Address) -> IpAddr {
+        match self.packet.family() {
+            0 => Ipv4Addr::from((high >> 32) as u32).into(),
+            _ => Ipv6Addr::from(u128::from(high) << 64 | u128::from(low)).into(),
+        }
+    }
+}
+
+pub struct Spool {
+    file: BufWriter<SpooledTempFile>,
+    length: u64,
+}
+
+impl Spool {
+    pub fn new() -> Self {
+        Self { file: BufWriter::with_capacity(BUFFER, SpooledTempFile::new(IN_MEMORY)), length: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    pub fn push(&mut self, sighting: &Sighting) -> Result<()> {
+        self.length += 1;
+        self.file.write_all(bytemuck::bytes_of(sighting)).context(NO_ROOM)
+    }
+
+    pub fn walk(&mut self, mut visit: impl FnMut(&Sighting)) -> Result<()> {
+        let mut walk = || -> io::Result<()> {
+            self.file.rewind()?;
+            let mut reader = BufReader::with_capacity(BUFFER, self.file.get_mut());
+            let mut sighting = Sighting::zeroed();
+            for _ in 0..self.length {
+                reader.read_exact(bytemuck::bytes_of_mut(&mut sighting))?;
+                visit(&sighting);
+            }
+            Ok(())
+        };
+        walk().context(NO_ROOM)
+    }
+}

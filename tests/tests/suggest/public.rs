@@ -1,0 +1,38 @@
+//! Suggestions for the public captures.
+
+use std::{
+    fs,
+    io::{Write, stderr},
+    path::Path,
+};
+
+use crate::tape::{Suggested, run};
+
+#[test]
+fn every_public_capture_gets_a_clean_policy_that_drops_none_of_it() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/captures");
+    let Ok(captures) = fs::read_dir(&folder) else {
+        // Written past the harness, which would swallow it.
+        return writeln!(stderr(), "not tested: {} is absent", folder.display()).unwrap();
+    };
+    let mut checked = 0;
+    for capture in captures.map(|entry| entry.unwrap().path()) {
+        let output = run(&capture, "");
+        let complaint = String::from_utf8(output.stderr).unwrap();
+        let candidates = complaint.lines().filter_map(|line| line.strip_prefix("  --host "));
+        let mut tries: Vec<_> =
+            candidates.map(|line| format!("--host {}", line.split(' ').next().unwrap())).collect();
+        tries.extend(output.status.success().then(String::new));
+        let excused = ["no IP packet", "link type", "only broadcasts"];
+        let excused = excused.iter().any(|cause| complaint.contains(cause));
+        assert!(!tries.is_empty() || excused, "{}: {complaint}", capture.display());
+        checked += usize::from(!tries.is_empty());
+        for arguments in tries {
+            Suggested::checked(&capture, &format!("--headroom 1 {arguments}"));
+        }
+    }
+    assert!(checked >= 40, "only {checked} captures got a policy");
+    for (capture, service) in [("tcpdump-ssh.pcap", "tcp/22"), ("tcpdump-dns_tcp.pcap", "tcp/53")] {
+        assert_eq!(Suggested::checked(&folder.join(capture), "").services(), [service]);
+    }
+}
