@@ -1,5 +1,6 @@
 //! `cargo xtask`: each task installs what it lacks, builds, and runs.
 
+mod fuzz;
 mod root;
 mod setup;
 mod shell;
@@ -24,6 +25,8 @@ enum Task {
     Lint,
     /// Measure a release build; arguments go to the benchmark
     Bench(Passed),
+    /// Fuzz the readers of packets, rates, lists and captures
+    Fuzz(fuzz::Fuzz),
 }
 
 #[derive(Args)]
@@ -34,11 +37,14 @@ struct Passed {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
-        Task::Setup => setup::install(&[setup::DEMO, setup::TEST, setup::BENCH].concat()),
+        Task::Setup => {
+            setup::install(&[setup::DEMO, setup::TEST, setup::BENCH, setup::FUZZ].concat())
+        }
         Task::Demo(passed) => demo(&passed.arguments),
         Task::Test(passed) => test(&passed.arguments),
         Task::Lint => lint(),
         Task::Bench(passed) => bench(&passed.arguments),
+        Task::Fuzz(fuzz) => fuzz.run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("xtask: {error:#}");
@@ -72,6 +78,7 @@ fn lint() -> Result<()> {
     setup::install(&[])?;
     cargo("fmt --all --check").run()?;
     cargo("clippy --all-targets -- -D warnings").run()?;
+    cargo("clippy --package limiter-fuzz --features targets -- -D warnings").run()?;
     cargo("clippy --package limiter-ebpf --features bpf --profile bpf")
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core", "--", "-D", "warnings"])
         // The BPF target ships no `core`, and stable cargo builds one only with this set.

@@ -20,10 +20,12 @@ const IP: Tool = Tool { program: "ip", package: "iproute2" };
 const NFT: Tool = Tool { program: "nft", package: "nftables" };
 const IPTABLES: Tool = Tool { program: "iptables", package: "iptables" };
 const SETPRIV: Tool = Tool { program: "setpriv", package: "util-linux" };
+const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP];
 pub const TEST: &[Tool] = &[IP, SETPRIV];
 pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES];
+pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.
 const BPF_LINKER: &str = "0.10.4";

@@ -11,12 +11,17 @@ use limiter_tests::{
     },
 };
 use limiter_user::lab::packet::{
-    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, arp, icmp, protocol, syn, tcp,
+    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, arp, icmp, protocol, syn,
+    tcp, udp,
 };
 
 use crate::traffic::{v4, v6};
 
-on_both!(each_frame_is_taken_for_what_it_is, a_frame_cut_anywhere_is_malformed);
+on_both!(
+    each_frame_is_taken_for_what_it_is,
+    a_frame_cut_anywhere_is_malformed,
+    no_wrapping_changes_what_a_packet_is
+);
 
 /// The first of these that matches a frame names it.
 const NAMES: [(&str, &str); 10] = [
@@ -179,6 +184,31 @@ fn a_frame_cut_anywhere_is_malformed(backend: Backend) {
     }
 }
 
+fn no_wrapping_changes_what_a_packet_is(backend: Backend) {
+    let scene = backend.scene(&policy());
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..2000 {
+        let ipv6 = rng.bool();
+        let ping = icmp(if ipv6 { 128 } else { 8 });
+        let kinds = [(syn(), "syn"), (tcp(), "ports"), (udp(), "ports"), (ping, "ping")];
+        let (packet, name) = rng.choice(kinds).unwrap();
+        let mut packet = packet.from(if ipv6 { "2001:db8::1" } else { "192.0.2.1" });
+        for _ in 0..rng.u8(..=2) {
+            packet = packet.vlan(rng.u16(..4096));
+        }
+        let mut noise = |most| vec![rng.u8(..); rng.usize(..=most)];
+        packet = packet.ipv4_options(&noise(40));
+        let padding = noise(30);
+        for _ in 0..rng.u8(..=8) {
+            let header = rng.choice([HOP_BY_HOP, ROUTING, DESTINATION_OPTIONS]).unwrap();
+            packet = packet.extension(header, &vec![rng.u8(..); rng.usize(..100)]);
+        }
+        let frame = [packet.build(), padding].concat();
+        let found = outcome(&scene, || scene.passes(&frame));
+        assert_eq!(found, (name.into(), frame.len()), "{packet:?}");
+    }
+}
+
 #[test]
 fn headers_outside_the_first_buffer_are_read() {
     if KernelVersion::current().unwrap() < KernelVersion::new(6, 18, 0) {
@@ -190,10 +220,7 @@ fn headers_outside_the_first_buffer_are_read() {
         .unwrap();
     }
     let sized = Backend::Kernel.scene(&deny("jumbo", "length = 9000"));
-    assert!(
-        !sized
-            .passes_split(&[limiter_user::lab::packet::udp().build(), vec![0; 8958]].concat(), 256)
-    );
+    assert!(!sized.passes_split(&[udp().build(), vec![0; 8958]].concat(), 256));
 
     let scene = Backend::Kernel.scene(&policy());
     for (what, frame, name) in table() {
