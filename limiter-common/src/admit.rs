@@ -6,9 +6,10 @@
 //! see each other's spending until they have entries, which errs towards dropping.
 
 use crate::{
-    bucket::Shortfall,
+    ban,
+    bucket::{LONGEST_WAIT_NS, Shortfall},
     host::Host,
-    layout::{Bucket, Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
+    layout::{Bucket, Claim, Desk, Dry, Entry, Field, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
     opaque::{at, at_mut, opaque},
     packet::Packet,
     word::Word,
@@ -23,9 +24,16 @@ pub const INSERT_BURST: u64 = 4096;
 pub struct Refusal {
     /// Among the [`Limits`].
     position: usize,
-    shortfall: Shortfall,
+    cause: Cause,
     /// Another CPU took the last token after a narrower limit had been paid.
     pub raced: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    Dry(Shortfall),
+    /// Until this time.
+    Banned(u64),
 }
 
 impl Who {
@@ -79,6 +87,11 @@ impl Rule {
         if self.is(Self::BY_SOURCE) { Table::Sources } else { Table::Services }
     }
 
+    #[inline(always)]
+    fn bans(&self, host: &impl Host) -> bool {
+        host.uses(Field::Ban) && self.ban != 0
+    }
+
     /// What a packet costs, in the rule's unit.
     #[inline(always)]
     pub fn tokens(&self, packet: &Packet) -> u64 {
@@ -89,7 +102,7 @@ impl Rule {
 impl Desk {
     /// The time by a rule's clock. The coarse one is the fine one, read once a tick.
     #[inline(always)]
-    fn now(&mut self, host: &impl Host, flags: u32) -> u64 {
+    pub fn now(&mut self, host: &impl Host, flags: u32) -> u64 {
         let tick = host.tick();
         if tick != self.tick || flags & Rule::FINE_CLOCK != 0 {
             (self.tick, self.time) = (tick, host.now());
@@ -132,23 +145,28 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
         claim.now = now;
         claim.charge =
             at(host.meters(), limits.seat(position)).charge(claim.now, rule.tokens(&desk.packet));
-        if position > 0 {
-            read(host, rule, claim).map_err(|shortfall| Refusal {
-                position,
-                shortfall,
-                raced: false,
-            })?;
+        if rule.bans(host)
+            && let Some(until) = ban::running(host, claim)
+        {
+            return Err(Refusal { position, cause: Cause::Banned(until), raced: false });
+        }
+        if position > 0
+            && let Err(shortfall) = read(host, rule, claim)
+        {
+            return Err(Refusal { position, cause: Cause::Dry(shortfall), raced: false });
         }
     }
     for position in 0..MAX_LIMITS {
         if !limits.has(position) {
             break;
         }
-        pay(host, desk, limits.rule(host, position), position).map_err(|shortfall| Refusal {
-            position,
-            shortfall,
-            raced: position > 0,
-        })?;
+        let rule = limits.rule(host, position);
+        if let Err(shortfall) = pay(host, desk, rule, position) {
+            return Err(Refusal { position, cause: Cause::Dry(shortfall), raced: position > 0 });
+        }
+        if rule.bans(host) {
+            ban::count(host, at(&desk.claims, position));
+        }
     }
     Ok(())
 }
@@ -219,13 +237,37 @@ impl Refusal {
         limits.rule(host, self.position).slot
     }
 
+    #[inline(always)]
+    pub fn is_ban(&self) -> bool {
+        matches!(self.cause, Cause::Banned(_))
+    }
+
+    /// Bans the key, if its rule does that and the key alone is to blame.
+    #[inline(always)]
+    pub fn punish(&self, host: &impl Host, desk: &Desk, limits: &Limits) {
+        let (rule, claim) = (limits.rule(host, self.position), at(&desk.claims, self.position));
+        if rule.bans(host) && !self.is_ban() && ban::count(host, claim) {
+            ban::start(host, rule, claim, &desk.packet);
+        }
+    }
+
     /// Notes how long the bucket will surely stay dry.
     #[inline(always)]
     pub fn remember(&self, host: &impl Host, desk: &Desk, limits: &Limits, dry: &mut Dry) {
         let (rule, packet) = (limits.rule(host, self.position), &desk.packet);
-        let wait = at(host.meters(), limits.seat(self.position)).wait(self.shortfall);
-        dry.until = at(&desk.claims, self.position).now.wrapping_add(wait);
-        (dry.slot, dry.flags) = (rule.slot, rule.flags);
+        let now = at(&desk.claims, self.position).now;
+        (dry.until, dry.flags) = match self.cause {
+            Cause::Banned(until) => {
+                (until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags | Dry::BANNED)
+            }
+            // Each of its refusals counts towards a ban.
+            Cause::Dry(_) if rule.bans(host) => return,
+            Cause::Dry(shortfall) => (
+                now.wrapping_add(at(host.meters(), limits.seat(self.position)).wait(shortfall)),
+                rule.flags,
+            ),
+        };
+        dry.slot = rule.slot;
         dry.length = if rule.is(Rule::BYTES) { packet.length.into() } else { 0 };
         dry.mask = rule.masks[packet.family()];
         dry.who = Who::of(packet, &dry.mask);

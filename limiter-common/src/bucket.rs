@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The longest that a dry bucket is believed dry without another look.
-const LONGEST_WAIT_NS: u64 = 1_000_000;
+pub const LONGEST_WAIT_NS: u64 = 1_000_000;
 
 /// Fraction bits in [`Meter::pace`].
 pub const PACE_BITS: u32 = 8;

@@ -2,10 +2,11 @@
 
 use crate::{
     admit::admit,
+    ban,
     classify::{classify, draw},
     frame::Frame,
     host::Host,
-    layout::{Count, Counters, Cpu, Desk, MAX_LIMITS, PLAN_BITS, Plan, RuleCounts},
+    layout::{Count, Counters, Cpu, Desk, Dry, MAX_LIMITS, PLAN_BITS, Plan, RuleCounts},
     opaque::{afresh, at, at_mut, opaque},
     packet::{Unjudged, parse},
 };
@@ -29,6 +30,9 @@ pub enum Reason {
     Malformed,
     Denied(u32),
     Limited(u32),
+    /// By hand.
+    Banned,
+    BannedBy(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +45,11 @@ impl Reason {
     #[inline(always)]
     pub fn slot(self) -> Option<u32> {
         match self {
-            Self::Allowed(slot) | Self::Denied(slot) | Self::Limited(slot) => Some(slot),
-            Self::Exempt | Self::Admitted | Self::Malformed => None,
+            Self::Allowed(slot)
+            | Self::Denied(slot)
+            | Self::Limited(slot)
+            | Self::BannedBy(slot) => Some(slot),
+            Self::Exempt | Self::Admitted | Self::Malformed | Self::Banned => None,
         }
     }
 }
@@ -74,15 +81,28 @@ pub fn conclude(
 
 #[inline(always)]
 fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
-    let Cpu { desk, counters, plans } = cpu;
+    let Cpu { desk, counters, plans, .. } = cpu;
     let mut ledger = Ledger { counters, length: desk.packet.length };
-    let Some(class) = classify(host, &desk.packet) else { return ledger.pass(Reason::Admitted) };
+    let switches = host.switches();
+    let banned = switches.banning != 0
+        && host.bans().map_or(0, |bans| ban::manual(bans, &desk.packet)) > desk.now(host, 0);
+    let Some(class) = classify(host, &desk.packet) else {
+        return if banned {
+            ledger.refuse(host, Reason::Banned)
+        } else {
+            ledger.pass(Reason::Admitted)
+        };
+    };
 
     let hash = (class[0] ^ class[1] << 10).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let (plan, switches) = (at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize), host.switches());
+    let plan = at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize);
     if plan.class[0] != class[0] || plan.class[1] != class[1] || plan.epoch != switches.epoch {
         (plan.class, plan.epoch) = (class, switches.epoch);
         draw(host, &switches.muted, afresh(plan));
+    }
+
+    if banned && plan.filter != Plan::ALLOWED {
+        return ledger.refuse(host, Reason::Banned);
     }
 
     for position in 0..MAX_LIMITS {
@@ -92,7 +112,10 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
         ledger.rule(plan.slots[position].into(), |counts| &mut counts.matched);
     }
     if plan.dry.refuses(host, desk) {
-        return ledger.refuse(host, Reason::Limited(plan.dry.slot));
+        return match plan.dry.flags & Dry::BANNED {
+            0 => ledger.refuse(host, Reason::Limited(plan.dry.slot)),
+            _ => ledger.refuse(host, Reason::BannedBy(plan.dry.slot)),
+        };
     }
     match plan.filter {
         Plan::ALLOWED => ledger.pass(Reason::Allowed(plan.filter_slot)),
@@ -113,7 +136,10 @@ fn limit(host: &impl Host, desk: &mut Desk, plan: &mut Plan, mut ledger: Ledger)
             return ledger.spare(Reason::Denied(plan.filter_slot));
         }
         if let Err(refusal) = admit(host, desk, limits) {
-            let reason = Reason::Limited(refusal.slot(host, limits));
+            let slot = refusal.slot(host, limits);
+            let reason =
+                if refusal.is_ban() { Reason::BannedBy(slot) } else { Reason::Limited(slot) };
+            refusal.punish(host, desk, limits);
             if refusal.raced {
                 ledger.counters.totals.raced.add(ledger.length);
             }
@@ -156,12 +182,19 @@ impl Ledger<'_> {
 
     #[inline(always)]
     fn refuse(mut self, host: &impl Host, reason: Reason) -> Verdict {
-        if host.switches().off != 0 {
+        if host.switches().are_off(|| host.now()) {
             return self.spare(reason);
         }
-        match reason.slot() {
-            Some(slot) => self.rule(slot, |counts| &mut counts.dropped),
-            None => self.counters.totals.malformed.add(self.length),
+        match reason {
+            Reason::Denied(slot) | Reason::Limited(slot) => {
+                self.rule(slot, |counts| &mut counts.dropped)
+            }
+            Reason::BannedBy(slot) => {
+                self.rule(slot, |counts| &mut counts.banned);
+                self.counters.totals.banned.add(self.length);
+            }
+            Reason::Banned => self.counters.totals.banned.add(self.length),
+            _ => self.counters.totals.malformed.add(self.length),
         }
         self.counters.totals.dropped.add(self.length);
         Verdict { action: Action::Drop, reason }

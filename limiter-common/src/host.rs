@@ -4,6 +4,7 @@ use core::ops::Deref;
 
 use crate::{
     layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
+    packet::Packet,
     trie::Node,
     word::Word,
 };
@@ -30,6 +31,12 @@ pub trait Host: Rules {
 
     /// Adds an entry unless the key has one. It may evict any other, and it may fail.
     fn insert(&self, table: Table, key: u64, entry: &Entry);
+
+    /// The nodes of the manual bans' trie, by index.
+    fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>>;
+
+    /// Hears of each ban that a rule starts.
+    fn announce_ban(&self, _packet: &Packet) {}
 
     fn cell(&self, shelf: u32, index: u32) -> Option<&Word>;
 }

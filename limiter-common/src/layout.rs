@@ -6,6 +6,7 @@ use crate::{
     bucket::{Charge, Meter},
     kind::Kind,
     packet::{Address, Packet},
+    sample::Samples,
     word::Word,
 };
 
@@ -35,6 +36,8 @@ pub enum Field {
     Payload = 16,
     /// A limit counts bytes.
     Size = 32,
+    /// A limit bans.
+    Ban = 64,
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -93,7 +96,10 @@ pub struct Rule {
     /// One less than the number of cells, which is a power of two.
     pub cell_mask: u32,
     pub flags: u32,
-    pub _reserved: [u32; 5],
+    pub _padding: u32,
+    /// How long a key that runs dry is banned, in nanoseconds. Zero for not at all.
+    pub ban: u64,
+    pub _reserved: u64,
 }
 
 impl Rule {
@@ -124,11 +130,17 @@ pub struct Who {
     pub ends: u64,
 }
 
-/// The two LRU hash maps. Sources are kept apart so that a flood of them evicts no port.
+/// The LRU hash maps. They are apart so that a flood of sources evicts no port and no ban.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Table {
     Sources,
     Services,
+    /// The keys that rules have banned. An entry's `word` is the time at which its ban ends.
+    Offenders,
+}
+
+impl Table {
+    pub const ALL: [Self; 3] = [Self::Sources, Self::Services, Self::Offenders];
 }
 
 /// The start of an [`Entry`] in a live map, which all CPUs share.
@@ -137,6 +149,7 @@ pub enum Table {
 pub struct Bucket {
     pub word: Word,
     pub inherited: Word,
+    pub own: Word,
 }
 
 /// A word that has yet to be copied from the key's cell.
@@ -149,6 +162,8 @@ pub struct Entry {
     pub word: u64,
     /// What `word` started as.
     pub inherited: u64,
+    /// For a rule that bans: the bucket as it would be had it started full.
+    pub own: u64,
     pub who: Who,
     pub rule: u32,
     pub _reserved: u32,
@@ -162,6 +177,10 @@ pub struct Switches {
     pub epoch: u64,
     /// Reasons to drop nothing at all, as bits.
     pub off: u64,
+    /// Not zero while there are manual bans.
+    pub banning: u64,
+    /// When an [`UNCONFIRMED`](Self::UNCONFIRMED) policy stops dropping.
+    pub deadline: u64,
     /// The time, for a program that a test loaded with a clock of its own.
     pub scripted_now: u64,
     /// The rules that count what they would drop, and drop nothing: shadow and disabled ones.
@@ -173,6 +192,13 @@ pub struct Switches {
 impl Switches {
     pub const SHADOW: u64 = 1;
     pub const DISABLED: u64 = 2;
+    /// A reason only from the deadline on.
+    pub const UNCONFIRMED: u64 = 4;
+
+    #[inline(always)]
+    pub fn are_off(&self, now: impl FnOnce() -> u64) -> bool {
+        self.off != 0 && (self.off != Self::UNCONFIRMED || now() >= self.deadline)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -200,7 +226,9 @@ pub struct Totals {
     pub malformed: Count,
     /// Refused by one limit after another had been paid.
     pub raced: Count,
-    pub _reserved: [Count; 3],
+    /// Dropped under a ban, manual or a rule's.
+    pub banned: Count,
+    pub _reserved: [Count; 2],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -209,7 +237,8 @@ pub struct RuleCounts {
     pub matched: Count,
     pub dropped: Count,
     pub would_drop: Count,
-    pub _reserved: Count,
+    /// Dropped under this rule's bans, and not counted in `dropped`.
+    pub banned: Count,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -264,12 +293,16 @@ pub struct Dry {
     /// Zero for none.
     pub until: u64,
     pub slot: u32,
-    /// The rule's.
+    /// The rule's, and [`Dry::BANNED`].
     pub flags: u32,
     /// A shorter frame may still fit.
     pub length: u64,
     pub mask: Who,
     pub who: Who,
+}
+
+impl Dry {
+    pub const BANNED: u32 = 1 << 16;
 }
 
 /// One matched limit, on its way to being paid.
@@ -307,6 +340,7 @@ pub struct Cpu {
     pub desk: Desk,
     pub counters: Counters,
     pub plans: [Plan; 1 << PLAN_BITS],
+    pub samples: Samples,
 }
 
 // Powers of two index with a shift, and neighbouring CPUs must not share a cache line.

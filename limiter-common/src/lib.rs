@@ -11,6 +11,7 @@
 )]
 
 pub mod admit;
+pub mod ban;
 pub mod bucket;
 pub mod classify;
 pub mod decide;
@@ -20,5 +21,6 @@ pub mod kind;
 pub mod layout;
 pub mod opaque;
 pub mod packet;
+pub mod sample;
 pub mod trie;
 pub mod word;

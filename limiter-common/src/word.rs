@@ -20,6 +20,14 @@ impl Word {
         Self(AtomicU64::new(value))
     }
 
+    /// Lends out a plain word for atomic use.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn of(plain: &mut u64) -> &Self {
+        // SAFETY: a `Word` is laid out as a `u64`, and the borrow keeps all other uses away.
+        unsafe { &*core::ptr::from_mut(plain).cast() }
+    }
+
     /// Raises the word to at least `floor`. `seen` is any value that it has held.
     #[inline(always)]
     pub fn raise(&self, seen: u64, floor: u64) {

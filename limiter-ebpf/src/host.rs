@@ -6,11 +6,12 @@ use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns};
 use limiter_common::{
     host::{Host, Rules},
     layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
+    packet::Packet,
     trie::Node,
     word::Word,
 };
 
-use crate::maps;
+use crate::{log, maps};
 
 pub struct Kernel;
 
@@ -72,6 +73,16 @@ impl Host for Kernel {
     #[inline(always)]
     fn insert(&self, table: Table, key: u64, entry: &Entry) {
         maps::insert(table, key, entry);
+    }
+
+    #[inline(always)]
+    fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
+        maps::bans().map(|node_at| move |index| node_at(index))
+    }
+
+    #[inline(always)]
+    fn announce_ban(&self, packet: &Packet) {
+        log::limiter_log_ban(packet.source[0], packet.source[1], packet.family() as u64);
     }
 
     #[inline(always)]

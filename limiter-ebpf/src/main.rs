@@ -5,7 +5,9 @@
 
 mod frame;
 mod host;
+mod log;
 mod maps;
+mod sample;
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
@@ -14,6 +16,7 @@ use aya_ebpf::{
 };
 use limiter_common::{
     decide::{Action, conclude},
+    host::Host,
     packet::{Unjudged, parse},
 };
 
@@ -28,7 +31,11 @@ pub fn limiter(context: XdpContext) -> u32 {
     {
         parsed = parse(&gathered, &mut cpu.desk.packet);
     }
-    match conclude(&host::Kernel, cpu, &frame, parsed).action {
+    let verdict = conclude(&host::Kernel, cpu, &frame, parsed);
+    if cpu.samples.is_due(verdict.action != Action::Pass, host::Kernel.tick()) {
+        sample::take(&context, verdict);
+    }
+    match verdict.action {
         Action::Drop => XDP_DROP,
         Action::Pass | Action::WouldDrop => XDP_PASS,
     }

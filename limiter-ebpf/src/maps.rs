@@ -28,6 +28,11 @@ static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
 static SERVICES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
+static OFFENDERS: LruHashMap<u64, Entry, 1> = LruHashMap::new();
+#[btf_map]
+static BANS: ArrayOfMaps<Array<Node, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, 1> =
+    ArrayOfMaps::new();
+#[btf_map]
 static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> =
     ArrayOfMaps::new();
 /// A plain array, since a per-CPU map's values stop at 32 KiB.
@@ -59,6 +64,9 @@ pub static SCRIPTED: Global<u32> = Global::new(0);
 #[btf_map]
 static HEADS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
 
+#[btf_map]
+static QUIET: PerCpuArray<u64, 1> = PerCpuArray::new();
+
 /// A value in an ELF section of its own. It becomes a map that user space writes and that the
 /// program reads with no lookup.
 #[repr(transparent)]
@@ -87,7 +95,7 @@ pub fn constant(global: &'static Global<u32>) -> u32 {
     unsafe { *(opaque(core::ptr::from_ref(global) as usize) as *const u32) }
 }
 
-/// Call once per packet.
+/// The caller drops any earlier reference first.
 #[inline(always)]
 pub fn this_cpu() -> Option<&'static mut Cpu> {
     // SAFETY: XDP programs neither migrate nor nest, so this run alone uses this CPU's element.
@@ -102,6 +110,18 @@ pub fn head_buffer() -> Option<&'static mut [u8; MAX_READ]> {
 }
 
 #[inline(always)]
+pub fn quiet_until() -> Option<&'static mut u64> {
+    // SAFETY: as in `this_cpu`.
+    unsafe { QUIET.get_ptr_mut(0)?.as_mut() }
+}
+
+/// The manual bans as they stand. A walk keeps to the one trie, even if user space swaps it.
+#[inline(always)]
+pub fn bans() -> Option<impl Fn(u32) -> Option<&'static Node>> {
+    BANS.get(0).map(|nodes| move |index| nodes.get(index))
+}
+
+#[inline(always)]
 pub fn node(index: u32) -> Option<&'static Node> {
     NODES.get(index)
 }
@@ -112,6 +132,7 @@ pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket> {
     let entry = match table {
         Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key)),
         Table::Services => apart::<1, _>(SERVICES.get_ptr_mut(key)),
+        Table::Offenders => OFFENDERS.get_ptr_mut(key),
     };
     // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory
     // is allocated up front, so it stays valid even if the entry is evicted meanwhile.
@@ -131,6 +152,7 @@ pub fn insert(table: Table, key: u64, entry: &Entry) {
     let map = match table {
         Table::Sources => &SOURCES,
         Table::Services => &SERVICES,
+        Table::Offenders => &OFFENDERS,
     };
     // After a failure the key goes on using its cell.
     let _ = map.insert(key, entry, BPF_NOEXIST.into());

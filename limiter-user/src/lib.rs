@@ -2,7 +2,7 @@
 //! interface for other programs: they have the command line and its JSON.
 //!
 //! Imports run one way. The pure modules are `policy`, `compile`, `model`, `report` and `replay`;
-//! then come `kernel`, `api`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
+//! then come `kernel`, `store`, `api`, `live`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
 //! of the tests.
 
 pub mod api;
@@ -13,8 +13,10 @@ pub mod daemon;
 pub mod demo;
 pub mod kernel;
 pub mod lab;
+pub mod live;
 pub mod model;
 pub mod policy;
 pub mod replay;
 pub mod report;
+pub mod store;
 pub mod suggest;

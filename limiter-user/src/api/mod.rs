@@ -1,18 +1,68 @@
 //! The control socket: one request and one answer per connection, each a line of JSON.
 
+mod caller;
 mod client;
 mod server;
 
-pub use client::Client;
+use std::{path::PathBuf, time::Duration};
+
+pub use caller::Caller;
+pub use client::{Client, Unanswered};
 use serde::{Deserialize, Serialize};
-pub use server::{Call, Server};
+pub use server::Server;
+
+use crate::policy::{Prefix, RuleName};
 
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
 pub enum Request {
+    /// Open to whoever can reach the socket.
+    Query(Query),
+    /// For root alone.
+    Change { change: Change, caller: Caller },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Query {
+    Status,
+    Bans,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Change {
+    Reload(Reload),
+    Confirm,
+    Ban {
+        prefixes: Vec<Prefix>,
+        /// `None` for good.
+        time: Option<Duration>,
+        reason: Option<String>,
+        force: bool,
+    },
+    Unban {
+        prefixes: Vec<Prefix>,
+    },
+    Disable {
+        rule: Option<RuleName>,
+    },
+    Enable {
+        rule: Option<RuleName>,
+    },
     Detach,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reload {
+    /// Another file than the daemon's own.
+    pub policy: Option<PathBuf>,
+    pub previous: bool,
+    pub dry_run: bool,
+    pub force: bool,
+    pub confirm_within: Option<Duration>,
 }
 
 /// A report, or what went wrong.

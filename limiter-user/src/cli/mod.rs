@@ -1,21 +1,27 @@
 //! The command line. Results go to stdout and everything else to stderr.
 
+mod change;
 mod check;
-mod detach;
+mod drops;
+mod home;
 mod output;
 mod replay;
 mod run;
 mod suggest;
-mod watch;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::process::ExitCode;
 
-use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+use home::Home;
 use output::Output;
 use tracing::level_filters::LevelFilter;
 
-use crate::{api, compile::TableSize, kernel};
+use crate::{
+    api::{Change, Query},
+    compile::TableSize,
+    policy::RuleName,
+    report,
+};
 
 /// Drops excess packets in XDP, before the kernel spends anything on them
 #[derive(Parser)]
@@ -28,33 +34,6 @@ struct Cli {
     json: bool,
     #[command(flatten)]
     home: Home,
-}
-
-/// Where an instance keeps its things. Several can share a machine.
-#[derive(Args)]
-#[command(next_help_heading = "Common options")]
-struct Home {
-    /// The daemon's control socket
-    #[arg(long, global = true, env = "LIMITER_SOCKET", value_name = "PATH", default_value = api::DEFAULT_SOCKET)]
-    socket: PathBuf,
-    /// Where maps and programs are pinned, in a BPF file system
-    #[arg(long, global = true, env = "LIMITER_PIN_DIR", value_name = "DIR", default_value = kernel::DEFAULT_PIN_DIR)]
-    pin_dir: PathBuf,
-    /// Where state that outlasts a reboot is kept
-    #[arg(
-        long,
-        global = true,
-        env = "LIMITER_STATE_DIR",
-        value_name = "DIR",
-        default_value = "/var/lib/limiter"
-    )]
-    state_dir: PathBuf,
-}
-
-impl Home {
-    fn pins(&self) -> kernel::Pins {
-        kernel::Pins::at(&self.pin_dir)
-    }
 }
 
 #[derive(Subcommand)]
@@ -70,7 +49,21 @@ enum Command {
     /// Show the totals, rule by rule
     Status,
     /// Stream the drop counters
-    Drops(watch::Drops),
+    Drops(drops::Drops),
+    /// List the bans that are running
+    Bans,
+    /// Load the policy again, keeping buckets and counters
+    Reload(change::Reload),
+    /// Keep a policy that was loaded with --confirm-within
+    Confirm,
+    /// Drop everything from some addresses, for a time
+    Ban(change::Ban),
+    /// Lift the bans on some addresses
+    Unban(change::Targets),
+    /// Stop one rule, or all, from dropping; packets are still counted
+    Disable { rule: Option<RuleName> },
+    /// Undo `disable`, for one rule or for all
+    Enable { rule: Option<RuleName> },
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
     /// Flood a server in private namespaces, without the limiter and with it
@@ -96,14 +89,28 @@ pub fn main() -> ExitCode {
     let Cli { command, json, home } = Cli::parse();
     start_logging();
     let output = Output { json };
+    let make = |change| change::make(change, &home, output);
     let result = match command {
         Command::Run(run) => run.run(&home),
         Command::Check(check) => check.run(output),
         Command::Replay(replay) => replay.run(output),
         Command::Suggest(suggest) => suggest.run(output),
-        Command::Status => watch::status(&home).and_then(|status| output.print(&status)),
+        Command::Status => {
+            home.query::<report::Status>(Query::Status).and_then(|status| output.print(&status))
+        }
         Command::Drops(drops) => drops.run(&home, output),
-        Command::Detach => detach::run(&home, output),
+        Command::Bans => {
+            home.query::<report::BanList>(Query::Bans).and_then(|bans| output.print(&bans))
+        }
+        Command::Reload(reload) => reload.change().and_then(make),
+        Command::Confirm => make(Change::Confirm),
+        Command::Ban(ban) => ban.change().and_then(make),
+        Command::Unban(targets) => {
+            targets.read().and_then(|prefixes| make(Change::Unban { prefixes }))
+        }
+        Command::Disable { rule } => make(Change::Disable { rule }),
+        Command::Enable { rule } => make(Change::Enable { rule }),
+        Command::Detach => make(Change::Detach),
         Command::Demo => crate::demo::run(json),
     };
     output::exit(result)

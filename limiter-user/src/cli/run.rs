@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Home, Sizing};
+use super::{Home, Sizing, change::Safety};
 use crate::{daemon, kernel::XdpMode};
 
 #[derive(clap::Args)]
@@ -21,6 +21,11 @@ pub struct Run {
     /// Where the program runs
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     xdp_mode: XdpMode,
+    /// Let this group's members read, through the control socket
+    #[arg(long, value_name = "GROUP")]
+    group: Option<String>,
+    #[command(flatten)]
+    safety: Safety,
     #[command(flatten)]
     sizing: Sizing,
 }
@@ -32,7 +37,11 @@ impl Run {
             interfaces: self.interface,
             mode: self.xdp_mode,
             shadow: self.shadow,
-            table_size: self.sizing.table_size.unwrap_or_default(),
+            table_size: self.sizing.table_size,
+            confirm_within: self.safety.confirm_within,
+            force: self.safety.force,
+            group: self.group,
+            store: home.store(),
             pins: home.pins(),
             socket: home.socket.clone(),
         })

@@ -1,12 +1,10 @@
 //! Warnings about a policy that loads, and probably does not do what its author meant.
 
-use std::net::IpAddr;
-
 use limiter_common::kind::{self, Kind, Transport};
 use serde::Serialize;
 
 use super::{Compiled, fields::needs_ports, rows::Set, trie::Family};
-use crate::policy::{Addresses, Effect, Limit, Mode, Prefix, Rule, RuleName};
+use crate::policy::{Effect, Limit, Mode, Prefix, Rule, RuleName};
 
 const PRIVATE: [&str; 8] = [
     "10.0.0.0/8",
@@ -41,6 +39,7 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
         if found[0].1.is_none() {
             found.push(("path-mtu", adviser.path_mtu(rule, bit)));
             found.push(("spoofing", adviser.spoofing(rule, bit)));
+            found.push(("forged-ban", forged_ban(rule)));
             found.push(("broad-list", broad_list(rule)));
             if !fragments_told && let Some(advice) = adviser.fragments(rule) {
                 fragments_told = true;
@@ -209,6 +208,17 @@ impl Adviser<'_> {
     }
 }
 
+fn forged_ban(rule: &Rule) -> Advice {
+    limit(rule)?.ban?;
+    Some((
+        format!(
+            "\"{}\" bans by source address, and addresses can be forged: anyone can get another banned",
+            rule.name
+        ),
+        "put those who must never be banned in an [[allow]], and keep the ban short",
+    ))
+}
+
 fn broad_list(rule: &Rule) -> Advice {
     let from = rule.matches.from.as_ref().filter(|_| matches!(rule.effect, Effect::Deny(_)))?;
     let everything =
@@ -224,7 +234,7 @@ fn broad_list(rule: &Rule) -> Advice {
     let covered: Vec<_> = (PRIVATE.into_iter())
         .filter(|range| {
             let prefix: Prefix = range.parse().expect("the private ranges are prefixes");
-            covers(from, prefix) && !spared.is_some_and(|spared| touches(spared, prefix))
+            from.covers_prefix(prefix) && !spared.is_some_and(|spared| spared.touches(prefix))
         })
         .collect();
     (!covered.is_empty()).then(|| {
@@ -233,20 +243,4 @@ fn broad_list(rule: &Rule) -> Advice {
             "name the ranges that this host uses in `except-from`",
         )
     })
-}
-
-fn covers(addresses: &Addresses, prefix: Prefix) -> bool {
-    let (first, last) = span(prefix);
-    Family::of(prefix.network()).spans(addresses).any(|(low, high)| low <= first && last <= high)
-}
-
-fn touches(addresses: &Addresses, prefix: Prefix) -> bool {
-    let (first, last) = span(prefix);
-    Family::of(prefix.network()).spans(addresses).any(|(low, high)| low <= last && first <= high)
-}
-
-fn span(prefix: Prefix) -> (u128, u128) {
-    let network: IpAddr = prefix.network();
-    let first = super::trie::key(network);
-    (first, first | u128::MAX.unbounded_shr(prefix.length().into()))
 }

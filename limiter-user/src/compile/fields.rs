@@ -78,14 +78,18 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         fields.used |= field as u32;
     }
 
-    if rules.iter().any(|rule| rule.matches.only == Some(Only::QuicInitial)) {
-        fields.used |= Field::Payload as u32;
-    }
-    if rules
-        .iter()
-        .any(|rule| matches!(&rule.effect, Effect::Limit(limit) if limit.rate.unit == Unit::Bytes))
-    {
-        fields.used |= Field::Size as u32;
+    for rule in rules {
+        let limit = if let Effect::Limit(limit) = &rule.effect { Some(limit) } else { None };
+        let needs = [
+            (Field::Payload, rule.matches.only == Some(Only::QuicInitial)),
+            (Field::Size, limit.is_some_and(|limit| limit.rate.unit == Unit::Bytes)),
+            (Field::Ban, limit.is_some_and(|limit| limit.ban.is_some())),
+        ];
+        fields.used |= needs
+            .into_iter()
+            .filter(|&(_, needed)| needed)
+            .map(|(field, _)| field as u32)
+            .sum::<u32>();
     }
     rows.write(&mut tables.rows);
     Ok(fields)

@@ -1,6 +1,6 @@
 //! Ties a policy's rules to counters and buckets, and carries those ties across a reload.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use limiter_common::{
     bucket::Meter,
@@ -9,8 +9,13 @@ use limiter_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Cap, Compiled, meter, rows::Set, seat_of, trie::halves};
-use crate::policy::{Effect, Limit, Mode, Per, Rate, RuleName, Unit};
+use super::{
+    Cap, Compiled, digest, meter,
+    rows::Set,
+    seat_of,
+    trie::{Family, halves},
+};
+use crate::policy::{Effect, Limit, Mode, Per, Prefix, Rate, RuleName, Unit};
 
 /// The rules that get cells at full size. More than this many share the same memory.
 const FULL_SHELVES: u32 = 16;
@@ -37,6 +42,7 @@ impl TableSize {
         match table {
             layout::Table::Sources => self.0,
             layout::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
+            layout::Table::Offenders => (self.0 / 8).max(*Self::RANGE.start()),
         }
     }
 }
@@ -45,6 +51,10 @@ impl TableSize {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub generation: u32,
+    /// Of the policy's text and lists.
+    pub digest: u64,
+    /// As [`Compiled::fields`].
+    pub fields: u32,
     pub table_size: TableSize,
     /// The highest id given out so far.
     pub last_id: u32,
@@ -65,6 +75,9 @@ pub struct Placed {
     pub name: RuleName,
     pub role: Role,
     pub mode: Mode,
+    pub description: String,
+    /// Of the addresses that it names, which the description may give only as files.
+    pub digest: u64,
     pub bit: usize,
     pub slot: u32,
     pub buckets: Option<Buckets>,
@@ -81,6 +94,7 @@ pub struct Buckets {
     pub per: Per,
     pub rate: Rate,
     pub burst: u64,
+    pub ban: Option<Duration>,
 }
 
 impl Manifest {
@@ -113,9 +127,9 @@ impl Manifest {
             let buckets = match (limit, before.and_then(|before| before.buckets)) {
                 (None, _) => None,
                 (Some(limit), Some(kept)) if kept.can_serve(limit) => {
-                    Some(Buckets { rate: limit.rate, burst: limit.burst, ..kept })
+                    Some(Buckets { rate: limit.rate, burst: limit.burst, ban: limit.ban, ..kept })
                 }
-                (Some(&Limit { per, rate, burst, .. }), _) => {
+                (Some(&Limit { per, rate, burst, ban, .. }), _) => {
                     last_id += 1;
                     let (shelf, cells) = (shelves.next()?, own_cells(per).unwrap_or(hashed_cells));
                     Some(Buckets {
@@ -127,14 +141,31 @@ impl Manifest {
                         per,
                         rate,
                         burst,
+                        ban,
                     })
                 }
             };
             let slot = before.map(|before| before.slot).or_else(|| slots.next())?;
-            rules.push(Placed { name: rule.name.clone(), role, mode, bit, slot, buckets });
+            rules.push(Placed {
+                name: rule.name.clone(),
+                role,
+                mode,
+                description: rule.describe(),
+                digest: digest::of_addresses(&rule.matches),
+                bit,
+                slot,
+                buckets,
+            });
         }
         let generation = loaded.iter().map(|manifest| manifest.generation).max().unwrap_or(0) + 1;
-        Some(Self { generation, table_size, last_id, rules })
+        Some(Self {
+            generation,
+            digest: compiled.digest,
+            fields: compiled.fields,
+            table_size,
+            last_id,
+            rules,
+        })
     }
 
     /// A first load, with salts that are the same every time.
@@ -240,6 +271,15 @@ impl Buckets {
             && meter::fits(limit.rate, self.token)
     }
 
+    /// The sources that a key stands for, if it has any.
+    pub fn source_of(&self, who: &Who) -> Option<Prefix> {
+        let lengths = self.per.source?;
+        Some(match who.ends & Packet::IPV6 {
+            0 => Prefix::new(Family::V4.address(who.source), lengths.v4),
+            _ => Prefix::new(Family::V6.address(who.source), lengths.v6),
+        })
+    }
+
     pub fn shares_cells(&self) -> bool {
         own_cells(self.per).is_none()
     }
@@ -295,6 +335,7 @@ impl Placed {
             id: buckets.id,
             slot: self.slot,
             shelf: buckets.shelf,
+            ban: buckets.ban.map_or(0, |time| time.as_nanos() as u64),
             cell_mask: buckets.cells - 1,
             flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum(),
             ..Default::default()

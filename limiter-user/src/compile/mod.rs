@@ -1,6 +1,9 @@
 //! Turns a policy into the tables that the decision reads.
 
 mod advice;
+mod bans;
+mod classifier;
+pub mod digest;
 mod fields;
 mod manifest;
 mod meter;
@@ -11,6 +14,8 @@ pub mod trie;
 use std::{cmp::Reverse, path::Path};
 
 pub use advice::{Warning, advise};
+pub use bans::{Ban, Bans};
+pub use classifier::Classifier;
 use limiter_common::{
     layout::{MAX_LIMITS, MAX_RULES, Tables, seat},
     trie::Node,
@@ -43,6 +48,8 @@ pub struct Compiled {
     pub policy: Policy,
     /// The optional fields that some rule asks about, as bits.
     pub fields: u32,
+    /// Of the files that it was read from, if it was.
+    pub digest: u64,
     pub nodes: Vec<Node>,
     tables: Box<Tables>,
     /// Each rule's bit, in the policy's order.
@@ -62,9 +69,17 @@ impl Compiled {
     }
 
     fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, policy::Error> {
-        Self::new(policy).map_err(|over| {
-            policy::Error::at(&bundle.file_name, &bundle.text, over.line, over.message, over.remedy)
-        })
+        Self::new(policy)
+            .map(|compiled| Self { digest: digest::of_bundle(bundle), ..compiled })
+            .map_err(|over| {
+                policy::Error::at(
+                    &bundle.file_name,
+                    &bundle.text,
+                    over.line,
+                    over.message,
+                    over.remedy,
+                )
+            })
     }
 
     pub fn new(policy: Policy) -> Result<Self, Overreach> {
@@ -116,12 +131,17 @@ impl Compiled {
         }
         Ok(Self {
             policy,
+            digest: 0,
             fields: fields.used,
             nodes: fields.nodes,
             tables,
             bits,
             space: fields.space,
         })
+    }
+
+    pub fn classifier(&self, manifest: &Manifest) -> Classifier {
+        Classifier { fields: self.fields, tables: self.tables(manifest), nodes: self.nodes.clone() }
     }
 
     /// The tables to load, with each rule bound to its counters and buckets.

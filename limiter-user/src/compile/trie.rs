@@ -7,7 +7,7 @@ use limiter_common::{
     trie::{Node, SIEVE_BITS},
 };
 
-use crate::policy::Addresses;
+use crate::policy::{Addresses, Prefix};
 
 pub const MAX_BYTES: usize = 512 << 20;
 /// Branches with this many children get a sieve.
@@ -52,6 +52,12 @@ pub fn key(address: IpAddr) -> u128 {
         IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
         IpAddr::V6(v6) => v6.to_bits(),
     }
+}
+
+/// A prefix's first and last keys.
+pub fn span(prefix: Prefix) -> (u128, u128) {
+    let first = key(prefix.network());
+    (first, first | u128::MAX.unbounded_shr(prefix.length().into()))
 }
 
 pub fn halves(key: u128) -> Address {

@@ -1,16 +1,32 @@
 //! The daemon: it loads policies and answers the control socket. No packet ever waits for it.
+//!
+//! One thread, the keeper, makes every change, one at a time. Sockets and signals only post to it.
 
-use std::path::PathBuf;
+mod activity;
+mod keeper;
+mod policies;
 
-use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::{error, info, warn};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicU64, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use keeper::{Job, Keeper};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+    task::spawn_blocking,
+};
 
 use crate::{
-    api::{Request, Server},
-    compile::{Compiled, TableSize, advise},
-    kernel::{self, Interface, Pins, Settings, XdpMode},
-    report::figures::counted,
+    api::{Answer, Caller, Change, Reload, Request, Server},
+    compile::{Compiled, TableSize},
+    kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
+    live,
+    store::Store,
 };
 
 pub struct Options {
@@ -18,9 +34,19 @@ pub struct Options {
     pub interfaces: Vec<String>,
     pub mode: XdpMode,
     pub shadow: bool,
-    pub table_size: TableSize,
+    pub table_size: Option<TableSize>,
+    pub confirm_within: Option<Duration>,
+    pub force: bool,
+    pub group: Option<String>,
     pub pins: Pins,
+    pub store: Store,
     pub socket: PathBuf,
+}
+
+/// What the daemon knows and the kernel does not.
+#[derive(Default)]
+pub struct Vitals {
+    pub reload_failures: AtomicU64,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -29,57 +55,60 @@ pub async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let (compiled, _) = Compiled::read(&options.policy)?;
+    // All that can be wrong with the request comes before anything is touched.
+    let (compiled, bundle) = Compiled::read(&options.policy)?;
     kernel::require_privilege()?;
-    let mut interfaces =
-        options.interfaces.iter().map(|name| Interface::find(name)).collect::<Result<Vec<_>>>()?;
-    interfaces.sort_by_key(|interface| interface.index);
-    interfaces.dedup_by_key(|interface| interface.index);
-    let server = Server::bind(&options.socket)?;
-    let pins = &options.pins;
-    let _claim = pins
-        .claim()?
+    options.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
+    let pins = options.pins.clone();
+    let server = Server::bind(&options.socket, options.group.as_deref())?;
+    let _store = options.store.claim()?;
+    let _pins = pins
+        .claim_soon()?
         .with_context(|| format!("another daemon is using {}", pins.root().display()))?;
-    let settings = Settings {
-        interfaces,
-        mode: options.mode,
-        shadow: options.shadow,
-        table_size: options.table_size,
-        scripted_now: None,
-    };
-    let enforce = |compiled: Compiled| {
-        advise(&compiled)
-            .iter()
-            .for_each(|warning| warn!("{}; {}", warning.message, warning.remedy));
-        kernel::install(pins, &compiled, &settings)?;
-        let rules = counted(compiled.policy.rules.len() as u64, "rule");
-        info!(
-            "enforcing {rules} on {} in {} XDP",
-            options.interfaces.join(", "),
-            options.mode.name()
-        );
-        anyhow::Ok(())
-    };
-    enforce(compiled)?;
 
+    let events = InterfaceEvents::subscribe()?;
+    let vitals = Arc::new(Vitals::default());
+    let keeper = Keeper::start(options, vitals.clone(), compiled, bundle)?;
+    let (jobs, inbox) = mpsc::channel();
+    let mut keeping = spawn_blocking(move || keeper.work(inbox));
+    let wake = jobs.clone();
+    thread::spawn(move || while events.wait().is_ok() && wake.send(Job::Interfaces).is_ok() {});
+
+    let post = |change, signal| {
+        jobs.send(Job::Change { change, caller: Caller::named(signal), reply: None }).is_ok()
+    };
+    let callers = jobs.clone();
+    let mut serving =
+        std::pin::pin!(server.serve(move |request| handle(request, pins.clone(), callers.clone())));
     loop {
         tokio::select! {
-            _ = interrupt.recv() => return pins.remove().map(|_| info!("detached")),
-            _ = terminate.recv() => {
-                info!("stopping; the policy stays in force until `limiter detach`");
-                return Ok(());
+            _ = interrupt.recv() => post(Change::Detach, "SIGINT"),
+            _ = hangup.recv() => post(Change::Reload(Reload::default()), "SIGHUP"),
+            _ = terminate.recv() => jobs.send(Job::Stop).is_ok(),
+            () = &mut serving => unreachable!("the server takes calls for ever"),
+            result = &mut keeping => {
+                // Lets the answer to a `detach` go out.
+                tokio::time::sleep(Duration::from_millis(20)).await;
+                return result?;
             }
-            _ = hangup.recv() => {
-                if let Err(error) = Compiled::read(&options.policy).map_err(Into::into).and_then(|(compiled, _)| enforce(compiled)) {
-                    error!("the policy is unchanged: {error:#}");
-                }
-            }
-            Some(call) = server.next() => match call.request {
-                Request::Detach => {
-                    call.answer(Ok(pins.remove()?.into())).await;
-                    return Ok(());
-                }
-            },
-        }
+        };
     }
+}
+
+async fn handle(request: Request, pins: Pins, jobs: mpsc::Sender<Job>) -> Answer {
+    let answer = async {
+        match request {
+            Request::Query(query) => {
+                spawn_blocking(move || live::answer(&pins, query, true)).await?
+            }
+            Request::Change { change, caller } => {
+                let (reply, outcome) = oneshot::channel();
+                let _ = jobs.send(Job::Change { change, caller, reply: Some(reply) });
+                Ok(serde_json::to_value(
+                    outcome.await.map_err(|_| anyhow!("the daemon is stopping"))??,
+                )?)
+            }
+        }
+    };
+    answer.await.map_err(|error| format!("{error:#}"))
 }

@@ -6,15 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::programs::ProgramInfo;
-use limiter_common::layout::{Meters, Switches};
+use limiter_common::{
+    layout::{Meters, Switches},
+    trie::Node,
+};
 
-use super::{map::Map, pins::make_dir, program::Program, sys};
-use crate::compile::Manifest;
-
-/// bpffs holds no plain files, so the manifest is JSON in an array of these, padded with spaces.
-type Page = [u8; 4096];
+use super::{document, map::Map, pins::make_dir, program::Program, sys};
+use crate::compile::{Classifier, Manifest};
 
 pub struct Generation {
     pub manifest: Manifest,
@@ -33,12 +33,7 @@ impl Generation {
             fs::remove_dir_all(&staging)?;
         }
         make_dir(&staging)?;
-        let mut json = serde_json::to_vec(manifest)?;
-        json.resize(json.len().next_multiple_of(size_of::<Page>()), b' ');
-        let pages: &[Page] = json.as_chunks().0;
-        let map = Map::<u32, Page>::array("limiter_names", pages.len() as u32, 0)?;
-        pages.iter().zip(0..).try_for_each(|(page, index)| map.set(index, page))?;
-        map.pin(&staging.join("manifest"))?;
+        document::write(&staging.join("manifest"), manifest)?;
         program.tables.pin(&staging.join("tables"))?;
         program.nodes.pin(&staging.join("nodes"))?;
         program.meters.pin(&staging.join("meters"))?;
@@ -51,15 +46,9 @@ impl Generation {
     }
 
     pub(super) fn open(directory: &Path) -> Result<Self> {
-        let map = Map::<u32, Page>::open(&directory.join("manifest"))?;
-        let mut json = Vec::new();
-        for index in 0..map.capacity() {
-            json.extend_from_slice(&*map.get(index)?.context("a page of the manifest is missing")?);
-        }
         let program = directory.join("program");
         Ok(Self {
-            manifest: serde_json::from_slice(&json)
-                .with_context(|| format!("cannot read the manifest in {}", directory.display()))?,
+            manifest: document::read(&directory.join("manifest"))?,
             program_id: ProgramInfo::from_pin(&program)?.id(),
             directory: directory.into(),
             program: sys::open(&program)?,
@@ -84,6 +73,19 @@ impl Generation {
 
     pub fn program(&self) -> BorrowedFd<'_> {
         self.program.as_fd()
+    }
+
+    /// A copy of the tables that the program reads.
+    pub fn classifier(&self) -> Result<Classifier> {
+        let map = Map::<u32, Node>::open(&self.directory.join("nodes"))?;
+        let words = map.words()?;
+        Ok(Classifier {
+            fields: self.manifest.fields,
+            tables: Map::open(&self.directory.join("tables"))?.only()?,
+            nodes: (0..map.capacity() as usize)
+                .map(|index| words.read(index * size_of::<Node>()))
+                .collect(),
+        })
     }
 
     pub fn meters(&self) -> Result<Box<Meters>> {

@@ -7,20 +7,25 @@ use anyhow::{Context, Result};
 use limiter_common::layout::Switches;
 
 use super::{
-    Generation, Interface, Link, Pins, State, XdpMode,
+    Generation, Interface, KernelLog, Link, Pins, State, XdpMode,
     pins::{live_among, make_dir},
     program::Program,
 };
-use crate::compile::{Compiled, Manifest, TableSize};
+use crate::compile::{Bans, Compiled, Manifest, TableSize};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub interfaces: Vec<Interface>,
+    /// Interfaces that are gone for now. Their links stay pinned, so that `status` can say so.
+    pub awaited: Vec<String>,
     pub mode: XdpMode,
     /// Drop nothing at all.
     pub shadow: bool,
-    /// Heeded only where nothing is pinned yet.
+    /// The policy stops dropping at this time, unless it has been confirmed.
+    pub deadline: Option<u64>,
+    /// This and `bans` are heeded only where nothing is pinned yet.
     pub table_size: TableSize,
+    pub bans: Bans,
     /// Starts the program's clock at this time and leaves it to the caller to move, by writing
     /// [`Switches::scripted_now`]. Salts are then seeded, as the model's are.
     pub scripted_now: Option<u64>,
@@ -31,6 +36,7 @@ pub struct Installed {
     pub state: State,
     /// What was in force before.
     pub replaced: Option<Manifest>,
+    pub log: KernelLog,
 }
 
 /// Attaches to all of the interfaces or changes nothing. The caller has claimed `pins`.
@@ -91,6 +97,7 @@ impl Change<'_> {
         Ok(Installed {
             generation,
             state,
+            log: program.log,
             replaced: self.earlier.last().map(|live| live.manifest.clone()),
         })
     }
@@ -126,9 +133,17 @@ impl Change<'_> {
         )?;
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
-        let shadow = if self.settings.shadow { Switches::SHADOW } else { 0 };
+        let mut bans = state.bans()?.unwrap_or_else(|| self.settings.bans.clone());
+        bans.expire(self.now());
+        state.set_bans(&bans)?;
+        let when = |wanted: bool, bit| if wanted { bit } else { 0 };
+        let Settings { shadow, deadline, .. } = *self.settings;
         let switches = Switches {
-            off: old.off & Switches::DISABLED | shadow,
+            off: old.off & Switches::DISABLED
+                | when(shadow, Switches::SHADOW)
+                | when(deadline.is_some(), Switches::UNCONFIRMED),
+            banning: bans.0.len() as u64,
+            deadline: deadline.unwrap_or(0),
             scripted_now: self.now(),
             ..Switches::default()
         };
@@ -150,11 +165,12 @@ impl Change<'_> {
     /// What can fail goes first, and is undone by dropping it: new links are not pinned until the
     /// old ones have been moved over.
     fn swap(&self, generation: &Generation, links: Vec<Link>) -> Result<()> {
-        let Settings { interfaces, mode, .. } = self.settings;
+        let Settings { interfaces, awaited, mode, .. } = self.settings;
         let wanted =
             |link: &Link| interfaces.iter().find(|interface| link.index == Some(interface.index));
-        let (mut kept, unwanted): (Vec<_>, Vec<_>) =
-            links.into_iter().partition(|link| wanted(link).is_some());
+        let (mut kept, unwanted): (Vec<_>, Vec<_>) = links
+            .into_iter()
+            .partition(|link| wanted(link).is_some() || awaited.contains(&link.interface));
         if let Some(link) = kept.iter().find(|link| link.mode != *mode) {
             let (interface, mode) = (&link.interface, link.mode.name());
             anyhow::bail!(
@@ -180,8 +196,9 @@ impl Change<'_> {
         unwanted.into_iter().try_for_each(Link::remove)?;
         make_dir(&self.pins.links_dir())?;
         for link in &mut kept {
-            link.interface =
-                wanted(link).map_or_else(String::new, |interface| interface.name.clone());
+            if let Some(interface) = wanted(link) {
+                link.interface = interface.name.clone();
+            }
         }
         kept.into_iter().chain(fresh).try_for_each(|mut link| link.pin(&self.pins.links_dir()))
     }

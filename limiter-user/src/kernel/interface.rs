@@ -1,7 +1,15 @@
 //! Network interfaces, as this process's network namespace sees them.
 
+use std::os::fd::{AsRawFd, OwnedFd};
+
 use anyhow::{Context, Result, bail, ensure};
-use nix::{ifaddrs::getifaddrs, sys::socket::LinkAddr};
+use nix::{
+    errno::Errno,
+    ifaddrs::getifaddrs,
+    sys::socket::{
+        self, AddressFamily, LinkAddr, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
+    },
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -29,5 +37,29 @@ impl Interface {
             "{name} has no Ethernet headers, which limiter needs; guard the interface that carries it instead"
         );
         Ok(Self { name: name.into(), index })
+    }
+}
+
+/// Tells when any interface appears or changes.
+pub struct InterfaceEvents(OwnedFd);
+
+impl InterfaceEvents {
+    pub fn subscribe() -> Result<Self> {
+        let fd = socket::socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            SockProtocol::NetlinkRoute,
+        )?;
+        socket::bind(fd.as_raw_fd(), &NetlinkAddr::new(0, libc::RTMGRP_LINK as u32))?;
+        Ok(Self(fd))
+    }
+
+    /// Blocks until the next event. Which one it was does not matter, nor that some were lost.
+    pub fn wait(&self) -> Result<()> {
+        match socket::recv(self.0.as_raw_fd(), &mut [0; 64], MsgFlags::empty()) {
+            Ok(_) | Err(Errno::ENOBUFS | Errno::EINTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 }

@@ -8,6 +8,7 @@
 //! PIN_DIR/layout-1/policy-7/…      a program, its tables and its manifest
 //! ```
 
+mod document;
 mod generation;
 mod install;
 mod interface;
@@ -21,10 +22,11 @@ mod sys;
 
 pub use generation::Generation;
 pub use install::{Installed, Settings, install};
-pub use interface::Interface;
+pub use interface::{Interface, InterfaceEvents};
 pub use link::{Link, XdpMode};
 pub use pins::{DEFAULT_PIN_DIR, Pins};
 pub use privilege::require_privilege;
+pub use program::KernelLog;
 pub use state::State;
 
 /// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.

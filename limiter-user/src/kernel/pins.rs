@@ -8,13 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use limiter_common::layout;
+use limiter_common::layout::{self, Switches};
 use nix::{
     mount::{MsFlags, mount},
     sys::statfs::{BPF_FS_MAGIC, statfs},
 };
 
-use super::{Generation, Link, State};
+use super::{Generation, Interface, Link, State, XdpMode};
+use crate::compile::Manifest;
 
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
 const BPFFS: &str = "/sys/fs/bpf";
@@ -69,6 +70,17 @@ impl Pins {
         }
     }
 
+    /// [`claim`](Self::claim), giving another command a few seconds to finish.
+    pub fn claim_soon(&self) -> Result<Option<File>> {
+        for _ in 0..250 {
+            if let Some(claim) = self.claim()? {
+                return Ok(Some(claim));
+            }
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        Ok(None)
+    }
+
     fn layouts(&self) -> Result<Vec<PathBuf>> {
         children(&self.root, "layout-")
     }
@@ -117,6 +129,27 @@ impl Pins {
         };
         // A reload may unpin a policy between our listing it and our opening it.
         attempt().or_else(|_: anyhow::Error| attempt())
+    }
+
+    /// Changes the switches of every policy that may be running.
+    pub fn flip(&self, change: impl Fn(&Manifest, Switches) -> Switches) -> Result<()> {
+        self.generations()?.iter().try_for_each(|generation| {
+            generation.set_switches(&change(&generation.manifest, generation.switches()?))
+        })
+    }
+
+    /// Guards an interface that has come back. False if it is guarded already.
+    pub fn reattach(&self, interface: &Interface, mode: XdpMode) -> Result<bool> {
+        let links = self.links()?;
+        if links.iter().any(|link| link.index == Some(interface.index)) {
+            return Ok(false);
+        }
+        let mut link = Link::attach(self.live()?.0.program(), interface, mode)?;
+        links
+            .into_iter()
+            .filter(|stale| stale.interface == interface.name)
+            .try_for_each(Link::remove)?;
+        link.pin(&self.links_dir()).map(|()| true)
     }
 
     /// Detaches, and unpins all that any version of limiter pinned here. Returns the interfaces.

@@ -12,6 +12,7 @@ use aya::{
     programs::{ProgramError, Xdp},
     util::KernelVersion,
 };
+use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use limiter_common::{
     layout::{Meters, Switches, Table, Tables},
@@ -30,7 +31,11 @@ pub struct Program {
     pub nodes: Map<u32, Node>,
     pub meters: Map<u32, Meters>,
     pub switches: Map<u32, Switches>,
+    pub log: KernelLog,
 }
+
+/// The program's log lines. `flush` passes them on to `tracing`.
+pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
 
 impl Program {
     /// Creates and pins whichever of the state maps are missing.
@@ -51,6 +56,7 @@ impl Program {
             .override_global("SCRIPTED", &scripted, true)
             .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
             .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
+            .map_max_entries("OFFENDERS", manifest.table_size.entries(Table::Offenders))
             .map_max_entries("CPUS", cpus as u32)
             .map_max_entries("NODES", compiled.nodes.len() as u32);
         for name in State::MAPS {
@@ -72,6 +78,7 @@ impl Program {
             tables: take(&mut object, ".bss.tables")?,
             nodes: take(&mut object, "NODES")?,
             meters: take(&mut object, ".bss.meters")?,
+            log: EbpfLogger::init(&mut object)?,
             switches: take(&mut object, ".bss.switches")?,
         };
         program.tables.set(0, &compiled.tables(manifest))?;

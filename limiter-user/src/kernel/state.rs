@@ -1,36 +1,49 @@
-//! The maps that outlive policies: buckets, cells and counters.
+//! The maps that outlive policies: buckets, cells, bans, counters and samples.
 
 use std::{
     mem::offset_of,
     os::fd::{AsFd, AsRawFd},
-    path::Path,
+    path::{Path, PathBuf},
     thread,
 };
 
 use anyhow::{Context, Result};
-use limiter_common::layout::{Count, Counters, Cpu, Entry, RuleCounts, SLOTS, Table, Totals};
+use limiter_common::{
+    layout::{Count, Counters, Cpu, Entry, RuleCounts, SLOTS, Table, Totals},
+    sample::{RING, Sample, Samples},
+    trie::Node,
+};
 
-use super::map::{INNER, MMAPABLE, Map, Words};
-use crate::compile::{Buckets, Cap};
+use super::{
+    document,
+    map::{INNER, MMAPABLE, Map, Words},
+};
+use crate::compile::{Bans, Buckets, Cap};
 
 pub struct State {
-    tables: [Map<u64, Entry>; 2],
+    tables: [Map<u64, Entry>; 3],
     /// Takes an array's descriptor, and gives back its id.
     shelves: Map<u32, u32>,
+    ban_trie: Map<u32, u32>,
     cpus: Words,
+    directory: PathBuf,
 }
 
 impl State {
     /// The program's names for these maps. Their pins are the same in lower case.
-    pub(super) const MAPS: [&str; 4] = ["SOURCES", "SERVICES", "CELLS", "CPUS"];
+    pub(super) const MAPS: [&str; 6] =
+        ["SOURCES", "SERVICES", "OFFENDERS", "BANS", "CELLS", "CPUS"];
 
     pub(super) fn open(directory: &Path) -> Result<Self> {
         Ok(Self {
             tables: [
                 Map::open(&directory.join("sources"))?,
                 Map::open(&directory.join("services"))?,
+                Map::open(&directory.join("offenders"))?,
             ],
             shelves: Map::open(&directory.join("cells"))?,
+            ban_trie: Map::open(&directory.join("bans"))?,
+            directory: directory.into(),
             cpus: Map::<u32, Cpu>::open(&directory.join("cpus"))?.words()?,
         })
     }
@@ -83,6 +96,53 @@ impl State {
         Ok(self.tables[table as usize].get(key)?.map(|entry| *entry))
     }
 
+    pub fn remove_entry(&self, table: Table, key: u64) -> Result<bool> {
+        Ok(self.tables[table as usize].remove(key)?)
+    }
+
+    /// The manual bans, or `None` before any have been set.
+    pub fn bans(&self) -> Result<Option<Bans>> {
+        let path = self.directory.join("ban-list");
+        path.exists().then(|| document::read(&path)).transpose()
+    }
+
+    /// A program looks at them only while its switches say that there are any.
+    pub fn set_bans(&self, bans: &Bans) -> Result<()> {
+        // The list goes first. Should we die between the two, the next start builds the trie.
+        document::write(&self.directory.join("ban-list"), bans)?;
+        let nodes = bans.nodes();
+        let trie = Map::<u32, Node>::array("limiter_bans", nodes.len() as u32, INNER | MMAPABLE)?;
+        trie.words()?.write(0, &nodes);
+        Ok(self.ban_trie.set(0, &(trie.as_fd().as_raw_fd() as u32))?)
+    }
+
+    /// The samples written since `cursor`, as far as the rings still hold them. An empty cursor
+    /// starts at the present.
+    pub fn samples(&self, cursor: &mut Vec<u64>) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for (cpu, base) in (offset_of!(Cpu, samples)..size_of_val(&*self.cpus))
+            .step_by(size_of::<Cpu>())
+            .enumerate()
+        {
+            let written = || self.cpus.read::<u64>(base + offset_of!(Samples, written));
+            let end = written();
+            if cursor.len() <= cpu {
+                cursor.push(end);
+            }
+            for index in cursor[cpu].max(end.saturating_sub(RING as u64))..end {
+                let sample = self.cpus.read(
+                    base + offset_of!(Samples, ring) + index as usize % RING * size_of::<Sample>(),
+                );
+                // Unless the CPU has come round to its place again meanwhile.
+                if written() < index + RING as u64 {
+                    samples.push(sample);
+                }
+            }
+            cursor[cpu] = end;
+        }
+        samples
+    }
+
     /// Gives each of these limits empty cells.
     pub(super) fn shelve(&self, limits: &[&Buckets]) -> Result<()> {
         together(limits, |buckets| {
@@ -114,7 +174,7 @@ impl State {
         for (buckets, cap) in caps {
             cap.apply(&self.cells(buckets)?, &now);
         }
-        for table in &self.tables {
+        for table in &self.tables[..Table::Offenders as usize] {
             let mut over = Vec::new();
             table.scan(|&key, entry| {
                 if caps.iter().any(|(buckets, cap)| {

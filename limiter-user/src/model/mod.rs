@@ -14,7 +14,7 @@ use limiter_common::{
 };
 use table::Cache;
 
-use crate::compile::{Buckets, Compiled, Manifest, TableSize};
+use crate::compile::{Bans, Buckets, Compiled, Manifest, TableSize};
 
 /// What the kernel would hold. Threads may share it, each with a [`Cpu`] of its own.
 pub struct Model {
@@ -23,8 +23,9 @@ pub struct Model {
     fields: u32,
     tables: Box<Tables>,
     nodes: Vec<Node>,
+    bans: Vec<Node>,
     meters: Box<Meters>,
-    caches: [Cache; 2],
+    caches: [Cache; 3],
     shelves: Vec<Box<[Word]>>,
     now: Word,
     /// The resolution of the coarse clock, in nanoseconds.
@@ -39,9 +40,9 @@ impl Model {
             fields: 0,
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
+            bans: Vec::new(),
             meters: bytemuck::zeroed_box(),
-            caches: [Table::Sources, Table::Services]
-                .map(|table| Cache::new(table_size.entries(table))),
+            caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
             shelves: (0..SLOTS).map(|_| Box::default()).collect(),
             now: Word::new(now),
             tick: 1,
@@ -67,7 +68,7 @@ impl Model {
         }
         for (buckets, cap) in new.caps(&self.meters, &[old], now) {
             cap.apply(&self.shelves[buckets.shelf as usize], || now);
-            for cache in &mut self.caches {
+            for cache in &mut self.caches[..Table::Offenders as usize] {
                 cache.remove(buckets.id, |word| cap.exceeded_by(word, || now));
             }
         }
@@ -75,6 +76,10 @@ impl Model {
         (self.fields, self.tables, self.nodes) =
             (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
         self.manifest = new;
+    }
+
+    pub fn set_bans(&mut self, bans: &Bans) {
+        (self.bans, self.switches.banning) = (bans.nodes(), bans.0.len() as u64);
     }
 
     pub fn set_time(&self, now: u64) {
@@ -131,6 +136,10 @@ impl Host for Model {
     #[inline]
     fn bucket(&self, table: Table, key: u64) -> Option<&Bucket> {
         self.caches[table as usize].get(key)
+    }
+
+    fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
+        Some(|index| self.bans.get(index as usize))
     }
 
     fn insert(&self, table: Table, key: u64, entry: &Entry) {

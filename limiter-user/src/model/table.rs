@@ -66,6 +66,7 @@ impl Cache {
         group.keys[way].store(VACANT);
         group.buckets[way].word.store(entry.word);
         group.buckets[way].inherited.store(entry.inherited);
+        group.buckets[way].own.store(entry.own);
         group.keys[way].store(key);
         rules[index][way] = entry.rule;
     }

@@ -133,6 +133,19 @@ impl<'de> Deserialize<'de> for Prefix {
 }
 
 impl Addresses {
+    pub fn covers_prefix(&self, prefix: Prefix) -> bool {
+        self.covers(&[prefix].into_iter().collect())
+    }
+
+    /// Whether any address is in both.
+    pub fn touches(&self, prefix: Prefix) -> bool {
+        match (prefix.first(), prefix.last()) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => self.v4.overlaps(first.into(), last.into()),
+            (IpAddr::V6(first), IpAddr::V6(last)) => self.v6.overlaps(first.into(), last.into()),
+            _ => false,
+        }
+    }
+
     /// An IPv4-mapped `address` counts as IPv6, as it does in a packet.
     pub fn contains(&self, address: IpAddr) -> bool {
         match address {

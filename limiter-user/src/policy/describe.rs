@@ -19,7 +19,12 @@ impl Rule {
         let (effect, mode) = match &self.effect {
             Effect::Allow => ("always allowed".to_owned(), Mode::Enforce),
             Effect::Deny(mode) => ("denied".to_owned(), *mode),
-            Effect::Limit(limit) => (allowance(limit), limit.mode),
+            Effect::Limit(limit) => {
+                let ban = limit
+                    .ban
+                    .map(|time| format!(", or be banned for {}", super::format_duration(time)));
+                (allowance(limit) + &ban.unwrap_or_default(), limit.mode)
+            }
         };
         let shadow = if mode == Mode::Shadow { " (shadow: counted, not dropped)" } else { "" };
         format!("{}: {effect}{shadow}", self.matches)

@@ -17,8 +17,7 @@ pub const MAX_RULES: usize = 1024;
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";
-const UNSUPPORTED_KEYS: [&str; 6] =
-    ["ban", "reserve", "known", "scope", "fallback", "payload-prefix"];
+const UNSUPPORTED_KEYS: [&str; 5] = ["reserve", "known", "scope", "fallback", "payload-prefix"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {

@@ -1,11 +1,15 @@
 //! Reads the keys that only a limit has: its buckets, rate and burst.
 
+use std::time::Duration;
+
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
-use super::{Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate};
+use super::{Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, parse_duration};
 
-pub const KEYS: [&str; 8] =
-    ["per", "ipv4-prefix", "ipv6-prefix", "rate", "burst", "mode", "action", "algorithm"];
+const LONGEST_BAN: Duration = Duration::from_secs(366 * 86_400);
+
+pub const KEYS: [&str; 9] =
+    ["per", "ipv4-prefix", "ipv6-prefix", "rate", "burst", "mode", "ban", "action", "algorithm"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -32,7 +36,23 @@ pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
     rule.read("ipv6-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v6), 128))?;
     let (rate, default_burst) = rule.require("rate", "100/s")?.parse(Rate::with_default_burst)?;
     let burst = rule.read("burst", |it| it.parse(|text| rate.parse_burst(text)))?;
-    Ok(Limit { per, rate, burst: burst.unwrap_or(default_burst), mode })
+    let ban = rule.read("ban", |it| ban(it, per))?;
+    Ok(Limit { per, rate, burst: burst.unwrap_or(default_burst), mode, ban })
+}
+
+fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
+    if per.source.is_none() {
+        return Err(field.blame_key(Mistake::new(
+            "this limit is shared by all sources, so it has nobody to ban",
+            "remove \"ban\", or put \"source\" or \"prefix\" in \"per\"",
+        )));
+    }
+    field.parse(|text| match parse_duration(text)? {
+        time if time > LONGEST_BAN => {
+            Err(Mistake::new("a ban lasts at most a year", "use a [[deny]] rule for longer"))
+        }
+        time => Ok(time),
+    })
 }
 
 fn per(field: Field<'_>) -> Result<Per, Error> {

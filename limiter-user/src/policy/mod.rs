@@ -16,7 +16,7 @@ mod rate;
 mod table;
 #[cfg(test)]
 mod tests;
-mod text;
+pub mod text;
 mod vocabulary;
 
 use std::collections::BTreeSet;
@@ -150,6 +150,8 @@ pub struct Limit {
     /// In the unit of `rate`.
     pub burst: u64,
     pub mode: Mode,
+    /// How long a key that runs dry is dropped for.
+    pub ban: Option<std::time::Duration>,
 }
 
 /// The parts of a packet that pick its bucket. With none, all packets share one.

@@ -40,12 +40,15 @@ impl fmt::Display for Drops {
         };
         let tally = &self.tally;
         line([tally.packets, tally.dropped, tally.would_drop], "(all packets)")?;
-        if tally.malformed > 0 {
-            line([tally.malformed, tally.malformed, 0], "(malformed)")?;
+        let by_hand = tally.banned.saturating_sub(tally.rules.iter().map(|rule| rule.banned).sum());
+        for (count, name) in [(tally.malformed, "(malformed)"), (by_hand, "(banned by hand)")] {
+            if count > 0 {
+                line([count, count, 0], name)?;
+            }
         }
-        let mut refusing = tally.rules.iter().filter(|rule| rule.dropped + rule.would_drop > 0);
+        let mut refusing = tally.rules.iter().filter(|rule| rule.refused() > 0);
         refusing.try_for_each(|rule| {
-            line([rule.matched, rule.dropped, rule.would_drop], rule.name.as_str())
+            line([rule.matched, rule.dropped + rule.banned, rule.would_drop], rule.name.as_str())
         })
     }
 }

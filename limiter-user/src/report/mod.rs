@@ -1,5 +1,7 @@
 //! What commands report. Each is one value: its JSON through serde, its table through `Display`.
 
+mod bans;
+mod changes;
 mod check;
 mod drops;
 pub mod figures;
@@ -7,6 +9,8 @@ mod status;
 pub mod table;
 mod tally;
 
+pub use bans::{BanList, ListedBan};
+pub use changes::{Changed, Outcome, Reloaded};
 pub use check::Check;
 pub use drops::Drops;
 pub use status::{Guarded, Status};

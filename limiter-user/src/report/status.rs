@@ -15,6 +15,10 @@ pub struct Status {
     /// Rises with every policy that is loaded.
     pub policy_version: u32,
     pub shadow: bool,
+    /// Whether `disable` has turned all dropping off.
+    pub disabled: bool,
+    /// For a policy that awaits `confirm`, the seconds left. At zero it drops nothing.
+    pub confirm_within: Option<f64>,
     /// Whether a daemon is running. Limits hold either way.
     pub daemon: bool,
 }
@@ -42,8 +46,18 @@ impl fmt::Display for Guarded {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let interfaces: Vec<_> = self.interfaces.iter().map(Guarded::to_string).collect();
-        let doing = if self.shadow { "in shadow, dropping nothing," } else { "enforced" };
+        let doing = match self {
+            Self { disabled: true, .. } => "is DISABLED, dropping nothing until `limiter enable`,",
+            Self { confirm_within: Some(0.0), .. } => {
+                "was not confirmed in time, and drops nothing,"
+            }
+            Self { shadow: true, .. } => "is in shadow, dropping nothing,",
+            _ => "is enforced",
+        };
         writeln!(f, "Policy version {} {doing} on {}", self.policy_version, interfaces.join(", "))?;
+        if let Some(seconds) = self.confirm_within.filter(|&seconds| seconds > 0.0) {
+            writeln!(f, "It goes back in {}s unless `limiter confirm` follows", seconds.ceil())?;
+        }
         if !self.daemon {
             writeln!(f, "No daemon is running; the policy holds without one")?;
         }

@@ -21,12 +21,17 @@ pub struct Tally {
     pub dropped: u64,
     /// Of the dropped.
     pub malformed: u64,
+    /// Of the dropped: under a ban, manual or a rule's.
+    pub banned: u64,
     /// Of the passed.
     pub would_drop: u64,
     /// Refused by one limit after paying another, through a race between CPUs.
     pub raced: u64,
     pub passed_bytes: u64,
     pub dropped_bytes: u64,
+    pub malformed_bytes: u64,
+    pub banned_bytes: u64,
+    pub would_drop_bytes: u64,
     pub rules: Vec<RuleTally>,
 }
 
@@ -39,6 +44,9 @@ pub struct RuleTally {
     pub matched: u64,
     pub dropped: u64,
     pub would_drop: u64,
+    /// Dropped under its bans, and not counted in `dropped`.
+    pub banned: u64,
+    pub banned_bytes: u64,
     pub matched_bytes: u64,
     pub dropped_bytes: u64,
     pub would_drop_bytes: u64,
@@ -52,7 +60,7 @@ impl Tally {
         counts: impl Fn(u32) -> RuleCounts,
     ) -> Self {
         let rules = manifest.rules.iter().map(|rule| {
-            let RuleCounts { matched, dropped, would_drop, .. } = counts(rule.slot);
+            let RuleCounts { matched, dropped, would_drop, banned } = counts(rule.slot);
             RuleTally {
                 name: rule.name.clone(),
                 kind: rule.role,
@@ -61,6 +69,8 @@ impl Tally {
                 matched: matched.packets,
                 dropped: dropped.packets,
                 would_drop: would_drop.packets,
+                banned: banned.packets,
+                banned_bytes: banned.bytes,
                 matched_bytes: matched.bytes,
                 dropped_bytes: dropped.bytes,
                 would_drop_bytes: would_drop.bytes,
@@ -72,6 +82,10 @@ impl Tally {
             dropped: totals.dropped.packets,
             malformed: totals.malformed.packets,
             would_drop: totals.would_drop.packets,
+            banned: totals.banned.packets,
+            malformed_bytes: totals.malformed.bytes,
+            banned_bytes: totals.banned.bytes,
+            would_drop_bytes: totals.would_drop.bytes,
             raced: totals.raced.packets,
             passed_bytes: totals.passed.bytes,
             dropped_bytes: totals.dropped.bytes,
@@ -97,6 +111,8 @@ impl Tally {
                 matched: grown(now.matched, then.matched),
                 dropped: grown(now.dropped, then.dropped),
                 would_drop: grown(now.would_drop, then.would_drop),
+                banned: grown(now.banned, then.banned),
+                banned_bytes: grown(now.banned_bytes, then.banned_bytes),
                 matched_bytes: grown(now.matched_bytes, then.matched_bytes),
                 dropped_bytes: grown(now.dropped_bytes, then.dropped_bytes),
                 would_drop_bytes: grown(now.would_drop_bytes, then.would_drop_bytes),
@@ -111,6 +127,10 @@ impl Tally {
             dropped,
             malformed: grown(self.malformed, earlier.malformed),
             would_drop: grown(self.would_drop, earlier.would_drop),
+            banned: grown(self.banned, earlier.banned),
+            malformed_bytes: grown(self.malformed_bytes, earlier.malformed_bytes),
+            banned_bytes: grown(self.banned_bytes, earlier.banned_bytes),
+            would_drop_bytes: grown(self.would_drop_bytes, earlier.would_drop_bytes),
             raced: grown(self.raced, earlier.raced),
             passed_bytes: grown(self.passed_bytes, earlier.passed_bytes),
             dropped_bytes: grown(self.dropped_bytes, earlier.dropped_bytes),
@@ -120,6 +140,11 @@ impl Tally {
 }
 
 impl RuleTally {
+    /// The packets that it dropped, or would have.
+    pub fn refused(&self) -> u64 {
+        self.dropped + self.banned + self.would_drop
+    }
+
     /// `limit`, `deny (shadow)`
     pub fn standing(&self) -> String {
         let kind = self.kind.name();
@@ -138,17 +163,21 @@ impl fmt::Display for Tally {
         };
         writeln!(
             f,
-            "{}: {} passed{}, {} dropped{}",
+            "{}: {} passed{}, {} dropped{}{}",
             counted(self.packets, "packet"),
             grouped(self.passed),
             aside(self.would_drop, "would be dropped"),
             grouped(self.dropped),
             aside(self.malformed, "malformed"),
+            aside(self.banned, "banned"),
         )?;
         if self.rules.is_empty() {
             return Ok(());
         }
-        let mut table = Table::new(&["RULE", "KIND", ">MATCHED", ">DROPPED", ">WOULD DROP"]);
+        let columns = if self.rules.iter().any(|rule| rule.banned > 0) { 6 } else { 5 };
+        let mut table = Table::new(
+            &["RULE", "KIND", ">MATCHED", ">DROPPED", ">WOULD DROP", ">BANNED"][..columns],
+        );
         for rule in &self.rules {
             table.row([
                 rule.name.to_string(),
@@ -156,6 +185,7 @@ impl fmt::Display for Tally {
                 grouped(rule.matched),
                 grouped(rule.dropped),
                 grouped(rule.would_drop),
+                grouped(rule.banned),
             ]);
         }
         write!(f, "\n{table}")

@@ -54,7 +54,6 @@ fn an_unknown_key_is_shown_the_nearest_valid_one() {
 #[test]
 fn what_this_version_cannot_do_is_refused() {
     for key in [
-        "ban = '10m'",
         "action = 'challenge'",
         "reserve = '30%'",
         "known = '10.0.0.0/8'",

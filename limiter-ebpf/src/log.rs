@@ -1,0 +1,26 @@
+//! The program's own log lines, which reach the daemon through aya-log.
+
+use aya_log_ebpf::info;
+use limiter_common::host::Host;
+
+use crate::{host::Kernel, maps};
+
+/// No flood of bans gets more lines than one in this time from each CPU.
+const QUIET_NS: u64 = 10_000_000_000;
+
+/// Exported, so that the verifier walks the formatting once.
+#[inline(never)]
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub extern "C" fn limiter_log_ban(high: u64, low: u64, family: u64) -> u32 {
+    let now = Kernel.now();
+    let Some(quiet_until) = maps::quiet_until().filter(|until| **until <= now) else { return 0 };
+    *quiet_until = now + QUIET_NS;
+    if family == 0 {
+        info!((), "a rule has banned {:i}; `limiter bans` lists all bans", (high >> 32) as u32);
+    } else {
+        let address: [u8; 16] = bytemuck::must_cast([high.to_be(), low.to_be()]);
+        info!((), "a rule has banned {:i}; `limiter bans` lists all bans", address);
+    }
+    0
+}

@@ -1,0 +1,157 @@
+//! The commands that change a running limiter.
+
+use std::{
+    io::{self, IsTerminal, Read},
+    path::{self, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Home, Output, output::warn};
+use crate::{
+    api::{self, Change},
+    compile::Bans,
+    policy::{Prefix, parse_duration, text},
+};
+
+const MAX_INPUT_BYTES: u64 = 16 << 20;
+const MAX_REASON_CHARS: usize = 200;
+
+pub fn make(change: Change, home: &Home, output: Output) -> Result<()> {
+    let outcome = home.change(change)?;
+    output.print(&outcome)?;
+    outcome.warnings.iter().for_each(warn);
+    Ok(())
+}
+
+/// What keeps an operator from being locked out.
+#[derive(clap::Args)]
+pub struct Safety {
+    /// Go back unless `limiter confirm` follows within this time
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub confirm_within: Option<Duration>,
+    /// Load a policy that cuts off the gateway, the resolvers, DHCP or this SSH connection
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Reload {
+    /// Load this file, just this once, in place of the daemon's own
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Go back to the policy before this one, with its lists as they were
+    #[arg(long, conflicts_with = "policy")]
+    previous: bool,
+    /// Show the difference, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    safety: Safety,
+}
+
+impl Reload {
+    pub fn change(self) -> Result<Change> {
+        let Self { policy, previous, dry_run, safety: Safety { confirm_within, force } } = self;
+        Ok(Change::Reload(api::Reload {
+            policy: policy.map(path::absolute).transpose()?,
+            previous,
+            dry_run,
+            force,
+            confirm_within,
+        }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Targets {
+    /// Addresses and prefixes; with none or with "-", one a line from standard input
+    #[arg(value_name = "PREFIX")]
+    words: Vec<String>,
+}
+
+impl Targets {
+    /// All of them or none, so that a mistake halfway changes nothing.
+    pub fn read(self) -> Result<Vec<Prefix>> {
+        let mut prefixes = Vec::new();
+        for word in self.words.iter().filter(|word| *word != "-") {
+            prefixes.push(word.parse()?);
+        }
+        if self.words.is_empty() || self.words.iter().any(|word| word == "-") {
+            ensure!(
+                !self.words.is_empty() || !io::stdin().is_terminal(),
+                "name an address or a prefix, or pipe in a list"
+            );
+            let mut bytes = Vec::new();
+            io::stdin()
+                .take(MAX_INPUT_BYTES + 1)
+                .read_to_end(&mut bytes)
+                .context("cannot read standard input")?;
+            ensure!(
+                bytes.len() as u64 <= MAX_INPUT_BYTES,
+                "standard input is longer than {} MiB",
+                MAX_INPUT_BYTES >> 20
+            );
+            for (line, number) in text::decode(&bytes).lines().zip(1..) {
+                let entry = line
+                    .split(['#', ';'])
+                    .next()
+                    .and_then(|line| line.split([' ', '\t', ',']).find(|word| !word.is_empty()));
+                prefixes.extend(
+                    entry
+                        .map(str::parse::<Prefix>)
+                        .transpose()
+                        .with_context(|| format!("standard input, line {number}"))?,
+                );
+            }
+        }
+        prefixes.sort();
+        prefixes.dedup();
+        ensure!(!prefixes.is_empty(), "standard input holds no address");
+        ensure!(
+            prefixes.len() <= Bans::MOST,
+            "that is more than {} addresses; put long lists in a [[deny]] rule's `from`",
+            Bans::MOST
+        );
+        Ok(prefixes)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Ban {
+    #[command(flatten)]
+    targets: Targets,
+    /// For how long, or "ever"
+    #[arg(long = "for", value_name = "TIME", default_value = "1h", value_parser = term)]
+    term: Term,
+    /// Why, for `limiter bans` and the audit log
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    reason: Option<String>,
+    /// Ban even the gateway, a resolver or this SSH connection
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Clone)]
+struct Term(Option<Duration>);
+
+fn term(text: &str) -> Result<Term> {
+    Ok(Term(if ["ever", "forever"].contains(&text) { None } else { Some(parse_duration(text)?) }))
+}
+
+fn reason(text: &str) -> Result<String> {
+    ensure!(text.chars().count() <= MAX_REASON_CHARS, "keep it to {MAX_REASON_CHARS} characters");
+    Ok(text.into())
+}
+
+impl Ban {
+    pub fn change(self) -> Result<Change> {
+        Ok(Change::Ban {
+            prefixes: self.targets.read()?,
+            time: self.term.0,
+            reason: self.reason,
+            force: self.force,
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! The thread that owns every write to the kernel.
+
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::Ordering::Relaxed,
+        mpsc::{Receiver, RecvTimeoutError},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+use tracing::{error, info, warn};
+
+use super::{Options, Vitals, activity::Activity, policies::Policies};
+use crate::{
+    api::{Caller, Change},
+    compile::Compiled,
+    kernel::Interface,
+    live::{self, Operator},
+    policy::{Bundle, printable},
+    report::{Changed, Outcome, figures::counted},
+};
+
+/// How often the keeper looks around unasked.
+const ROUND: Duration = Duration::from_secs(1);
+
+pub enum Job {
+    Change {
+        change: Change,
+        caller: Caller,
+        reply: Option<oneshot::Sender<Result<Outcome>>>,
+    },
+    /// Some interface has changed.
+    Interfaces,
+    /// Leave the policy in force, and go.
+    Stop,
+}
+
+pub struct Keeper {
+    operator: Operator,
+    policies: Policies,
+    activity: Activity,
+    vitals: Arc<Vitals>,
+    /// The interfaces that are known to be unguarded, and have been logged as such.
+    unguarded: BTreeSet<String>,
+}
+
+impl Keeper {
+    pub fn start(
+        options: Options,
+        vitals: Arc<Vitals>,
+        compiled: Compiled,
+        bundle: Bundle,
+    ) -> Result<Self> {
+        let operator = Operator { pins: options.pins.clone(), store: options.store.clone() };
+        let rules = counted(compiled.policy.rules.len() as u64, "rule");
+        let place = format!("on {} in {} XDP", options.interfaces.join(", "), options.mode.name());
+        let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
+        let caller = Caller::this_process();
+        let (policies, outcome) = Policies::start(options, compiled, bundle, &caller)?;
+        log(&operator.audited(outcome, &caller, None), &caller);
+        let status = live::status(&operator.pins, true)?;
+        if status.disabled {
+            warn!("all dropping is disabled; `limiter enable` turns it on");
+        }
+        info!("enforcing {rules} {place}{manner}");
+        Ok(Self {
+            operator,
+            policies,
+            activity: Activity::new(status.tally),
+            vitals,
+            unguarded: BTreeSet::new(),
+        })
+    }
+
+    pub fn work(mut self, inbox: Receiver<Job>) -> Result<()> {
+        let mut next_round = Instant::now() + ROUND;
+        loop {
+            let wait = next_round
+                .saturating_duration_since(Instant::now())
+                .min(self.policies.time_to_confirm().unwrap_or(ROUND));
+            match inbox.recv_timeout(wait) {
+                Ok(Job::Change { change, caller, reply }) => {
+                    let detach = matches!(change, Change::Detach);
+                    let result = self.apply(change, &caller);
+                    let done = detach && result.is_ok();
+                    reply.map(|reply| reply.send(result));
+                    if done {
+                        return Ok(());
+                    }
+                }
+                Ok(Job::Interfaces) => self.guard_interfaces(),
+                Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                    info!("stopping; the policy stays in force until `limiter detach`");
+                    return Ok(());
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            if self.policies.time_to_confirm() == Some(Duration::ZERO) {
+                self.go_back()?;
+            }
+            if Instant::now() >= next_round {
+                next_round = Instant::now() + ROUND;
+                self.look_around();
+            }
+        }
+    }
+
+    fn apply(&mut self, change: Change, caller: &Caller) -> Result<Outcome> {
+        let mut outcome = match change {
+            Change::Reload(reload) if reload.dry_run => {
+                return self.policies.reload(&reload, caller);
+            }
+            Change::Reload(reload) => match self.policies.reload(&reload, caller) {
+                Ok(outcome) => self.operator.audited(outcome, caller, None),
+                Err(failure) => {
+                    self.vitals.reload_failures.fetch_add(1, Relaxed);
+                    error!("the reload failed: {failure:#}");
+                    return Err(failure);
+                }
+            },
+            change => self.operator.apply(change, caller)?,
+        };
+        if matches!(outcome.changed, Changed::Confirmed { .. }) {
+            outcome.warnings.extend(self.policies.confirm());
+        }
+        log(&outcome, caller);
+        Ok(outcome)
+    }
+
+    /// An error ends the daemon. The kernel has stopped dropping by then, of its own accord.
+    fn go_back(&mut self) -> Result<()> {
+        let (caller, reason) =
+            (Caller::named("the daemon"), "the policy was not confirmed in time");
+        warn!("{reason}; going back. Mend its file before the next start");
+        match self.policies.go_back()? {
+            Some(outcome) => log(&self.operator.audited(outcome, &caller, Some(reason)), &caller),
+            None => {
+                log(&self.operator.apply(Change::Detach, &caller)?, &caller);
+                anyhow::bail!("{reason} and there was none before it, so limiter has detached");
+            }
+        }
+        Ok(())
+    }
+
+    fn look_around(&mut self) {
+        self.policies.flush_kernel_log();
+        self.guard_interfaces();
+        if let Ok(status) = live::status(&self.operator.pins, true) {
+            self.activity
+                .observe(status.tally, Instant::now())
+                .iter()
+                .for_each(|line| info!("{line}"));
+        }
+    }
+
+    fn guard_interfaces(&mut self) {
+        let Options { interfaces, mode, pins, .. } = self.policies.options();
+        for name in interfaces {
+            match Interface::find(name).and_then(|interface| pins.reattach(&interface, *mode)) {
+                Ok(reattached) if self.unguarded.remove(name) || reattached => {
+                    info!("{name} is back, and guarded again")
+                }
+                Err(why) if self.unguarded.insert(name.clone()) => {
+                    warn!("{name} is not guarded for now: {why:#}")
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn log(outcome: &Outcome, caller: &Caller) {
+    info!("{}, by {}", outcome.changed.summary(), printable(&caller.name));
+    outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
+}

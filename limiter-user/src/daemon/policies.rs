@@ -1,0 +1,182 @@
+//! Which policy is in force, which awaits confirmation, and which to go back to.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use limiter_common::layout::Switches;
+
+use super::Options;
+use crate::{
+    api::{Caller, Reload},
+    compile::{Bans, Compiled, Manifest, advise, digest},
+    kernel::{self, Interface, KernelLog, Settings},
+    policy::Bundle,
+    report::{Changed, Outcome, Reloaded},
+    store::History,
+};
+
+pub struct Policies {
+    options: Options,
+    /// Confirmed ones only. Held in memory too, so that going back needs no disk.
+    history: History,
+    /// Whether a confirmed policy has been in force since the interfaces were last bare.
+    has_fallback: bool,
+    /// The policy in force, and its deadline, while it awaits confirmation.
+    on_trial: Option<(Bundle, u64)>,
+    log: Option<KernelLog>,
+}
+
+impl Policies {
+    pub fn start(
+        options: Options,
+        compiled: Compiled,
+        bundle: Bundle,
+        caller: &Caller,
+    ) -> Result<(Self, Outcome)> {
+        let adopted = options.pins.generations()?.pop().map(|generation| generation.manifest);
+        let reload = Reload {
+            force: options.force,
+            confirm_within: options.confirm_within,
+            ..Reload::default()
+        };
+        let (history, bans) = (options.store.history()?, options.store.bans()?);
+        let mut policies =
+            Self { options, history, has_fallback: adopted.is_some(), on_trial: None, log: None };
+        let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
+        if adopted
+            .zip(policies.options.table_size)
+            .is_some_and(|(adopted, asked)| adopted.table_size != asked)
+        {
+            outcome.warnings.push("the adopted tables keep their size; --table-size takes effect after `limiter detach`".into());
+        }
+        Ok((policies, outcome))
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub fn reload(&mut self, reload: &Reload, caller: &Caller) -> Result<Outcome> {
+        let (compiled, bundle) = match reload.previous {
+            true => {
+                let live = self.options.pins.live()?.0.manifest.digest;
+                let other = self.history.iter().find(|bundle| digest::of_bundle(bundle) != live);
+                let bundle = other.context("there is no previous policy to go back to")?.clone();
+                (Compiled::from_bundle(&bundle)?, bundle)
+            }
+            false => Compiled::read(reload.policy.as_ref().unwrap_or(&self.options.policy))?,
+        };
+        self.load(&compiled, bundle, reload, Bans::default(), caller)
+    }
+
+    fn load(
+        &mut self,
+        compiled: &Compiled,
+        bundle: Bundle,
+        reload: &Reload,
+        bans: Bans,
+        _caller: &Caller,
+    ) -> Result<Outcome> {
+        let Options { pins, mode, shadow, table_size, .. } = &self.options;
+        let mut warnings: Vec<_> = advise(compiled)
+            .into_iter()
+            .map(|warning| format!("{}; {}", warning.message, warning.remedy))
+            .collect();
+        let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
+        for name in &self.options.interfaces {
+            match Interface::find(name) {
+                Ok(interface) if interfaces.iter().any(|known| known.index == interface.index) => {}
+                Ok(interface) => interfaces.push(interface),
+                Err(_) => awaited.push(name.clone()),
+            }
+        }
+
+        let live = pins.live().ok().map(|(generation, _)| generation);
+        if reload.dry_run {
+            let live = &live.context("no policy is in force")?.manifest;
+            let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, || 0)
+                .context("too many rules")?;
+            return Ok(Outcome {
+                changed: Changed::Reloaded(Reloaded::new(Some(live), &planned, false)),
+                warnings,
+            });
+        }
+
+        // A restart or a SIGHUP that reads the same file again does not confirm it.
+        let same = live
+            .filter(|live| live.manifest.digest == compiled.digest)
+            .map(|live| live.switches())
+            .transpose()?;
+        let inherited = same
+            .filter(|switches| switches.off & Switches::UNCONFIRMED != 0)
+            .map(|switches| switches.deadline);
+        let deadline = reload
+            .confirm_within
+            .map(|time| kernel::now().saturating_add(time.as_nanos() as u64))
+            .or(inherited);
+
+        let table_size = table_size.unwrap_or_default();
+        let settings = Settings {
+            interfaces,
+            awaited,
+            mode: *mode,
+            shadow: *shadow,
+            deadline,
+            table_size,
+            bans,
+            scripted_now: None,
+        };
+        let installed = kernel::install(pins, compiled, &settings)?;
+        self.flush_kernel_log();
+        self.log = Some(installed.log);
+        self.on_trial = Some((bundle, deadline.unwrap_or(0)));
+        if deadline.is_none() {
+            warnings.extend(self.confirm());
+        }
+        let reloaded =
+            Reloaded::new(installed.replaced.as_ref(), &installed.generation.manifest, true);
+        let confirm_within = self.time_to_confirm().map(|time| time.as_secs_f64());
+        Ok(Outcome {
+            changed: Changed::Reloaded(Reloaded { confirm_within, ..reloaded }),
+            warnings,
+        })
+    }
+
+    /// Makes the policy on trial one to go back to. Returns a warning if that cannot be stored.
+    pub fn confirm(&mut self) -> Option<String> {
+        let (bundle, _) = self.on_trial.take()?;
+        self.has_fallback = true;
+        let error = self
+            .history
+            .record(bundle)
+            .then(|| self.options.store.save_history(&self.history))?
+            .err()?;
+        Some(format!("`reload --previous` will not outlast this daemon: {error:#}"))
+    }
+
+    pub fn time_to_confirm(&self) -> Option<Duration> {
+        self.on_trial
+            .as_ref()
+            .map(|(_, deadline)| Duration::from_nanos(deadline.saturating_sub(kernel::now())))
+    }
+
+    /// Loads the last confirmed policy. `None` if the interfaces were bare before this one.
+    pub fn go_back(&mut self) -> Result<Option<Outcome>> {
+        let Some(bundle) = self.history.latest().filter(|_| self.has_fallback).cloned() else {
+            return Ok(None);
+        };
+        let compiled = Compiled::from_bundle(&bundle)?;
+        // It may be the very policy that was on trial, which must not inherit that deadline.
+        self.options.pins.flip(|manifest, switches| match manifest.digest == compiled.digest {
+            true => Switches { off: switches.off & !Switches::UNCONFIRMED, ..switches },
+            false => switches,
+        })?;
+        let reload = Reload { force: true, ..Reload::default() };
+        self.load(&compiled, bundle, &reload, Bans::default(), &Caller::named("the daemon"))
+            .map(Some)
+    }
+
+    pub fn flush_kernel_log(&mut self) {
+        self.log.iter_mut().for_each(KernelLog::flush);
+    }
+}

@@ -1,0 +1,25 @@
+//! Reads and changes what is pinned. The daemon runs this for its callers, and the command line
+//! runs it itself, so none of it needs a daemon.
+
+mod bans;
+mod change;
+mod status;
+
+use anyhow::Result;
+pub use change::Operator;
+use serde_json::{Value, to_value};
+pub use status::status;
+
+use crate::{api::Query, kernel::Pins};
+
+/// `daemon` is whether one is running.
+pub fn answer(pins: &Pins, query: Query, daemon: bool) -> Result<Value> {
+    Ok(match query {
+        Query::Status => to_value(status(pins, daemon)?)?,
+        Query::Bans => to_value(bans::list(pins)?)?,
+    })
+}
+
+fn seconds_until(deadline: u64) -> f64 {
+    deadline.saturating_sub(crate::kernel::now()) as f64 / 1e9
+}

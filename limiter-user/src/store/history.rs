@@ -1,0 +1,88 @@
+//! `policies`: the last two confirmed policies with their lists, to go back to.
+//!
+//! A line of JSON comes first. The lists' bytes follow it, in the order in which it names them.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Store, VERSION, versioned};
+use crate::policy::Bundle;
+
+const FILE: &str = "policies";
+
+/// Newest first.
+#[derive(Default)]
+pub struct History(Vec<Bundle>);
+
+impl History {
+    pub fn latest(&self) -> Option<&Bundle> {
+        self.0.first()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Bundle> {
+        self.0.iter()
+    }
+
+    /// False if it is the latest already.
+    pub fn record(&mut self, bundle: Bundle) -> bool {
+        let new = self
+            .latest()
+            .is_none_or(|latest| (&latest.text, &latest.lists) != (&bundle.text, &bundle.lists));
+        if new {
+            self.0.insert(0, bundle);
+            self.0.truncate(2);
+        }
+        new
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    version: u32,
+    policies: Vec<Stored>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    file_name: String,
+    text: String,
+    /// Names and lengths.
+    lists: Vec<(String, usize)>,
+}
+
+impl Store {
+    pub fn history(&self) -> Result<History> {
+        let parse = |bytes: &[u8]| {
+            let (head, mut rest) = bytes.split_at(
+                bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1),
+            );
+            let bundles = versioned::<Head>(head)?.policies.into_iter().map(
+                |Stored { file_name, text, lists }| {
+                    let lists = lists
+                        .into_iter()
+                        .map(|(name, length)| Some((name, rest.split_off(..length)?.to_vec())));
+                    Some(Bundle { file_name, text, lists: lists.collect::<Option<_>>()? })
+                },
+            );
+            bundles.collect::<Option<_>>().map(History).context("it is cut short")
+        };
+        Ok(self.read(FILE, parse)?.unwrap_or_default())
+    }
+
+    pub fn save_history(&self, history: &History) -> Result<()> {
+        let stored = history.iter().map(|Bundle { file_name, text, lists }| Stored {
+            file_name: file_name.clone(),
+            text: text.clone(),
+            lists: lists.iter().map(|(name, bytes)| (name.clone(), bytes.len())).collect(),
+        });
+        let head = Head { version: VERSION, policies: stored.collect() };
+        self.replace(FILE, |out| {
+            serde_json::to_writer(&mut *out, &head)?;
+            out.write_all(b"\n")?;
+            history
+                .iter()
+                .flat_map(|bundle| bundle.lists.values())
+                .try_for_each(|bytes| out.write_all(bytes))
+        })
+    }
+}

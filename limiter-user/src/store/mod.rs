@@ -1,0 +1,103 @@
+//! The state directory: what must outlast a reboot.
+//!
+//! Files are replaced whole, by a rename, so a full disk or a crash leaves the old one. Each says
+//! its version.
+
+mod audit;
+mod bans;
+mod history;
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+pub use history::History;
+use serde::{Deserialize, de::DeserializeOwned};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    directory: PathBuf,
+}
+
+impl Store {
+    pub fn at(directory: impl Into<PathBuf>) -> Self {
+        Self { directory: directory.into() }
+    }
+
+    fn create(&self) -> io::Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.directory)
+    }
+
+    /// Keeps other daemons out until the file is dropped. `None` where the directory cannot be
+    /// made, as on a full disk: limiting must start all the same.
+    pub fn claim(&self) -> Result<Option<File>> {
+        let Ok(lock) = self.create().and_then(|()| File::open(&self.directory)) else {
+            return Ok(None);
+        };
+        ensure!(
+            lock.try_lock().is_ok(),
+            "another daemon is using {}; give this one a --state-dir of its own",
+            self.directory.display()
+        );
+        Ok(Some(lock))
+    }
+
+    /// `None` if the file is not there.
+    fn read<T>(&self, name: &str, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<Option<T>> {
+        let path = self.directory.join(name);
+        match fs::read(&path) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
+                Ok(None)
+            }
+            bytes => (bytes.map_err(Into::into).and_then(|bytes| parse(&bytes)).map(Some))
+                .with_context(|| {
+                    format!("cannot read {}; move it aside to go on without it", path.display())
+                }),
+        }
+    }
+
+    fn replace(
+        &self,
+        name: &str,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        let (path, draft) =
+            (self.directory.join(name), self.directory.join(format!("{name}.draft")));
+        let replace = || {
+            self.create()?;
+            let mut file = BufWriter::new(File::create(&draft)?);
+            write(&mut file)?;
+            file.into_inner()?.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+        };
+        replace()
+            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+/// Reads JSON, once sure that it is of the version that we know.
+fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let Versioned { version } = serde_json::from_slice(json)?;
+    ensure!(
+        version == VERSION,
+        "it is of version {version}, and this limiter reads version {VERSION}"
+    );
+    Ok(serde_json::from_slice(json)?)
+}
