@@ -19,7 +19,7 @@ use super::{
 /// The largest block or packet, as in libpcap. A length past it is damage.
 const MAX_BLOCK: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
-const SECOND: u64 = 1_000_000_000;
+pub const SECOND: u64 = 1_000_000_000;
 
 const OBSOLETE_PACKET_BLOCK: u32 = 2;
 const FCS_LENGTH_OPTION: u16 = 13;

@@ -30,14 +30,27 @@ impl Record<'_> {
     /// The source and the destination. Unlike the parser, this finds them in a malformed packet.
     #[inline]
     pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        match self.network()? {
+            (IPV4, ip) => pair::<4>(ip.get(12..)?),
+            (IPV6, ip) => pair::<16>(ip.get(8..)?),
+            _ => None,
+        }
+    }
+
+    /// Whether this is IP, or may be, and stops before its addresses.
+    pub fn lacks_addresses(&self) -> bool {
+        matches!(self.network(), None | Some((IPV4 | IPV6, _))) && self.addresses().is_none()
+    }
+
+    /// The EtherType under the VLAN tags, and what follows it.
+    #[inline]
+    fn network(&self) -> Option<(u16, &[u8])> {
         let mut rest = self.bytes.get(ETHERNET_HEADER - 2..)?;
         loop {
-            let (ether_type, ip) = rest.split_first_chunk()?;
+            let (ether_type, payload) = rest.split_first_chunk()?;
             match u16::from_be_bytes(*ether_type) {
-                IPV4 => return pair::<4>(ip.get(12..)?),
-                IPV6 => return pair::<16>(ip.get(8..)?),
-                tag if VLAN_TAGS.contains(&tag) => rest = ip.get(2..)?,
-                _ => return None,
+                tag if VLAN_TAGS.contains(&tag) => rest = payload.get(2..)?,
+                ether_type => return Some((ether_type, payload)),
             }
         }
     }

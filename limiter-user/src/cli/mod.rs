@@ -5,6 +5,7 @@ mod check;
 mod drops;
 mod home;
 mod output;
+mod progress;
 mod replay;
 mod run;
 mod suggest;

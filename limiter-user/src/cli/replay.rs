@@ -1,26 +1,100 @@
 //! `limiter replay`
 
-use std::path::PathBuf;
+use std::{
+    fs::{self, Metadata},
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use signal_hook::{consts::SIGINT, flag};
 
-use super::{Output, Sizing};
-use crate::{compile::Compiled, replay::replay};
+use super::{Output, Sizing, output::warn, progress::Progress};
+use crate::{
+    capture::{Hosts, Reader},
+    compile::Compiled,
+    replay::{Options, Saving, replay},
+};
 
 #[derive(clap::Args)]
 pub struct Replay {
-    /// A pcap file
+    /// A pcap or pcapng file, which may be gzipped; `-` for standard input
     capture: PathBuf,
     /// The policy to try
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
+    #[command(flatten)]
+    hosts: Hosts,
+    /// Show who fares differently under this other policy
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
+    /// Save the dropped packets: as pcapng with each one's rule, or as pcap if named *.pcap
+    #[arg(long, value_name = "FILE")]
+    write_dropped: Option<PathBuf>,
+    /// Save the passed packets
+    #[arg(long, value_name = "FILE")]
+    write_passed: Option<PathBuf>,
+    /// How many sources each list names
+    #[arg(long, value_name = "N", default_value_t = Options::default().top)]
+    top: usize,
     #[command(flatten)]
     sizing: Sizing,
 }
 
 impl Replay {
     pub fn run(self, output: Output) -> Result<()> {
-        let (compiled, _) = Compiled::read(&self.policy)?;
-        output.print(&replay(&self.capture, &compiled, self.sizing.table_size.unwrap_or_default())?)
+        let mut in_use = Vec::from_iter(fs::metadata("/dev/stdout"));
+        let compiled = read(&self.policy, &mut in_use)?;
+        let other = self.compare.as_ref().map(|path| read(path, &mut in_use)).transpose()?;
+        let mut reader = Reader::open(&self.capture)?;
+        in_use.push(reader.metadata().clone());
+
+        let save = |path: Option<PathBuf>| path.map(|path| Saving::create(&path, &in_use));
+        let dropped = save(self.write_dropped).transpose()?;
+        let passed = save(self.write_passed).transpose()?;
+        ensure!(
+            !dropped.as_ref().zip(passed.as_ref()).is_some_and(|(a, b)| a.collides_with(b)),
+            "--write-dropped and --write-passed name the same file; give each its own"
+        );
+        let options = Options {
+            hosts: self.hosts,
+            table_size: self.sizing.table_size.unwrap_or_default(),
+            top: self.top,
+            compare: other.as_ref().zip(self.compare.map(|path| path.display().to_string())),
+            dropped,
+            passed,
+        };
+
+        // Ctrl-C is how `tcpdump -w - | limiter replay -` ends, so the first one gets a report.
+        let interrupted = Arc::new(AtomicBool::new(false));
+        flag::register_conditional_default(SIGINT, interrupted.clone())?;
+        flag::register(SIGINT, interrupted.clone())?;
+        let mut progress = Progress::start();
+        let report = replay(&mut reader, &compiled, options, &mut |reader, packets| {
+            progress.show(reader, packets);
+            if interrupted.load(Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
+        drop(progress);
+
+        report.warnings.iter().for_each(warn);
+        output.print(&report)?;
+        ensure!(!interrupted.load(Relaxed), "interrupted: the report covers what had been read");
+        Ok(())
     }
+}
+
+/// Reads a policy, and adds its file and its lists to those `in_use`.
+fn read(path: &Path, in_use: &mut Vec<Metadata>) -> Result<Compiled> {
+    let (compiled, bundle) = Compiled::read(path)?;
+    let lists = bundle.lists.keys().map(|name| path.parent().unwrap_or(path).join(name));
+    in_use.extend(lists.chain([path.into()]).flat_map(fs::metadata));
+    Ok(compiled)
 }

@@ -1,75 +1,103 @@
 //! Runs a capture through the decision, on the capture's own clock.
 
-use std::{fs::File, path::Path};
+mod caveats;
+mod difference;
+mod ranking;
+mod saving;
+mod timeline;
+mod trial;
 
-use anyhow::{Context, Result, bail, ensure};
-use limiter_common::frame::Frame;
-use pcap_parser::{
-    LegacyPcapReader, Linktype, PcapBlockOwned, PcapError, traits::PcapReaderIterator,
-};
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use caveats::Caveats;
+use difference::Difference;
+use jiff::Timestamp;
+use limiter_common::decide::Action;
+pub use saving::Saving;
+use timeline::Timeline;
+use trial::Trial;
 
 use crate::{
+    capture::{Hosts, Reader},
     compile::{Compiled, TableSize},
-    model::Model,
-    report::Tally,
+    report::replay::Replay,
 };
 
-/// A frame of which a capture may hold only the start.
-struct Recorded<'a> {
-    bytes: &'a [u8],
-    length: usize,
+/// Packets between two calls to the observer.
+const STRIDE: u64 = 1024;
+
+pub struct Options<'a> {
+    pub hosts: Hosts,
+    pub table_size: TableSize,
+    /// How many sources each list names.
+    pub top: usize,
+    /// A second policy, and what to call it.
+    pub compare: Option<(&'a Compiled, String)>,
+    pub dropped: Option<Saving>,
+    pub passed: Option<Saving>,
 }
 
-impl Frame for Recorded<'_> {
-    const RECORDED: bool = true;
-
-    fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]> {
-        self.bytes.get(offset..offset + length)
-    }
-
-    fn length(&self, _expected: usize) -> usize {
-        self.length
-    }
-}
-
-pub fn replay(capture: &Path, compiled: &Compiled, table_size: TableSize) -> Result<Tally> {
-    let name = capture.display();
-    let file = File::open(capture).with_context(|| format!("cannot open {name}"))?;
-    let Ok(mut reader) = LegacyPcapReader::new(1 << 20, file) else {
-        bail!("{name} is not a pcap file")
-    };
-    let (model, mut cpu) = (Model::new(compiled, table_size, 0), Model::cpu());
-    let (mut fraction_ns, mut start) = (1000, None);
-    loop {
-        match reader.next() {
-            Ok((size, block)) => {
-                match block {
-                    PcapBlockOwned::LegacyHeader(header) => {
-                        ensure!(
-                            header.network == Linktype::ETHERNET,
-                            "{name} holds {} frames, not Ethernet",
-                            header.network
-                        );
-                        fraction_ns = if header.is_nanosecond_precision() { 1 } else { 1000 };
-                    }
-                    PcapBlockOwned::Legacy(packet) => {
-                        let time = u64::from(packet.ts_sec) * 1_000_000_000
-                            + u64::from(packet.ts_usec) * fraction_ns;
-                        model.set_time(time.saturating_sub(*start.get_or_insert(time)));
-                        model.decide(
-                            &mut cpu,
-                            &Recorded { bytes: packet.data, length: packet.origlen as usize },
-                        );
-                    }
-                    PcapBlockOwned::NG(_) => {}
-                }
-                reader.consume(size);
-            }
-            Err(PcapError::Eof) => {
-                return Ok(Tally::of(&model.manifest, &model.switches, &cpu.counters));
-            }
-            Err(PcapError::Incomplete(_)) => ensure!(reader.refill().is_ok(), "cannot read {name}"),
-            Err(_) => bail!("{name} is damaged or cut short"),
+impl Default for Options<'_> {
+    fn default() -> Self {
+        Self {
+            hosts: Hosts::default(),
+            table_size: TableSize::default(),
+            top: 5,
+            compare: None,
+            dropped: None,
+            passed: None,
         }
     }
+}
+
+/// `observer` is told now and then how many packets are done, and may call the rest off.
+pub fn replay(
+    reader: &mut Reader,
+    compiled: &Compiled,
+    options: Options,
+    observer: &mut dyn FnMut(&Reader, u64) -> ControlFlow<()>,
+) -> Result<Replay> {
+    let Options { hosts, table_size, top, compare, mut dropped, mut passed } = options;
+    let mut trial = Trial::new(compiled, table_size);
+    let mut other =
+        compare.map(|(other, name)| (Trial::new(other, table_size), Difference::new(name)));
+    let (mut timeline, mut caveats) = (Timeline::default(), Caveats::default());
+    let (mut packets, mut first, mut last) = (0, None, 0);
+
+    while let Some(record) = reader.received(&hosts)? {
+        let (origin, _) = *first.get_or_insert((record.time, record.stamp));
+        last = record.time - origin;
+        let verdict = trial.judge(&record);
+        timeline.count(last, verdict.action);
+        caveats.note(&record, verdict.reason, trial.packet());
+        if let Some((other, difference)) = &mut other {
+            difference.count(&record, verdict.action, other.judge(&record).action);
+        }
+        let saving = if verdict.action == Action::Drop { &mut dropped } else { &mut passed };
+        if let Some(saving) = saving {
+            saving.write(&record, trial.comment(verdict))?;
+        }
+        packets += 1;
+        if packets % STRIDE == 0 && observer(reader, packets).is_break() {
+            break;
+        }
+    }
+    [dropped, passed].into_iter().flatten().try_for_each(Saving::finish)?;
+
+    let mut warnings = reader.warnings();
+    warnings.extend(caveats.warnings(trial.manifest()));
+    if packets == 0 && reader.left_out().elsewhere > 0 {
+        warnings.push("no packet is addressed to a --host; check the address".into());
+    }
+    Ok(Replay {
+        tally: trial.tally(),
+        start: first.and_then(|(_, stamp)| Timestamp::from_nanosecond(stamp.into()).ok()),
+        seconds: last as f64 / 1e9,
+        left_out: reader.left_out(),
+        hardest_hit: trial.hardest_hit(top),
+        timeline: timeline.finish(),
+        compare: other.map(|(other, difference)| difference.finish(other.tally(), top)),
+        warnings,
+    })
 }

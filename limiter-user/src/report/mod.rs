@@ -5,6 +5,7 @@ mod changes;
 mod check;
 mod drops;
 pub mod figures;
+pub mod replay;
 mod status;
 pub mod table;
 mod tally;

@@ -1,0 +1,76 @@
+//! Where a capture shows something other than what XDP would have seen.
+
+use limiter_common::{
+    decide::Reason,
+    kind::{self, Kind, Transport},
+    packet::Packet,
+};
+
+use crate::{
+    capture::Record,
+    compile::Manifest,
+    policy::Unit,
+    report::figures::{counted, grouped},
+};
+
+/// An MTU of 1,500 under two VLAN tags.
+const FULL_FRAME: u32 = 1522;
+
+#[derive(Default)]
+pub struct Caveats {
+    oversized: u64,
+    longest: u32,
+    /// The snap length cut off their addresses or ports.
+    unreadable: u64,
+}
+
+impl Caveats {
+    #[inline]
+    pub fn note(&mut self, record: &Record, reason: Reason, packet: &Packet) {
+        if record.length > FULL_FRAME {
+            self.oversized += 1;
+            self.longest = self.longest.max(record.length);
+        }
+        if record.bytes.len() < record.length as usize {
+            self.unreadable += u64::from(match reason {
+                Reason::Malformed => false,
+                Reason::Exempt => record.lacks_addresses(),
+                _ => lacks_ports(packet.kind),
+            });
+        }
+    }
+
+    pub fn warnings(&self, manifest: &Manifest) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.unreadable > 0 {
+            warnings.push(format!(
+                "the snap length cut the addresses or ports off {}, which rules may then miss; \
+                 capture with `-s 128` or more",
+                counted(self.unreadable, "packet")
+            ));
+        }
+        if self.oversized > 0 && manifest.limits().next().is_some() {
+            warnings.push(format!(
+                "{} of up to {} bytes counted as one packet each; unless the link has jumbo \
+                 frames, offload joined them from several: capture after \
+                 `ethtool -K IF gro off lro off`",
+                counted(self.oversized, "frame"),
+                grouped(self.longest.into()),
+            ));
+        }
+        for (rule, buckets) in manifest.limits() {
+            if buckets.rate.unit == Unit::Bytes && buckets.burst < self.longest.into() {
+                warnings.push(format!(
+                    "the longest frames exceed the burst of \"{}\", so it drops any that it matches",
+                    rule.name
+                ));
+            }
+        }
+        warnings
+    }
+}
+
+fn lacks_ports(kind: Kind) -> bool {
+    !kind.has(Kind::FRAGMENT)
+        && matches!(kind.transport(), Some(Transport::Opaque(number)) if kind::has_ports(number))
+}

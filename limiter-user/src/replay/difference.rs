@@ -1,0 +1,57 @@
+//! Who fares differently under a second policy.
+
+use limiter_common::decide::Action;
+
+use super::ranking::{Ranking, Source};
+use crate::{
+    capture::Record,
+    report::{
+        Tally,
+        replay::{Change, Comparison},
+    },
+};
+
+pub struct Difference {
+    policy: String,
+    /// Packets that only the first policy refuses, and those that only the second does.
+    totals: [u64; 2],
+    sources: Ranking<2>,
+}
+
+impl Difference {
+    pub fn new(policy: String) -> Self {
+        Self { policy, totals: [0; 2], sources: Ranking::new(usize::MAX) }
+    }
+
+    /// What a shadow rule would drop counts as refused: policies are drafted in shadow.
+    pub fn count(&mut self, record: &Record, first: Action, second: Action) {
+        if (first == Action::Pass) != (second == Action::Pass) {
+            let column = usize::from(first == Action::Pass);
+            self.totals[column] += 1;
+            if let Some(source) = Source::of_record(record) {
+                self.sources.count(source, column);
+            }
+        }
+    }
+
+    pub fn finish(self, tally: Tally, top: usize) -> Comparison {
+        let change = |(source, [newly_passed, newly_refused]): (Source, [u64; 2])| Change {
+            source: source.into(),
+            newly_passed,
+            newly_refused,
+        };
+        let worse = self.sources.ranked(|[passed, refused]| refused.saturating_sub(passed));
+        let better = self.sources.ranked(|[passed, refused]| passed.saturating_sub(refused));
+        Comparison {
+            policy: self.policy,
+            tally,
+            newly_passed: self.totals[0],
+            newly_refused: self.totals[1],
+            undercount: self.sources.undercount(),
+            sources_worse_off: worse.len() as u64,
+            sources_better_off: better.len() as u64,
+            worse_off: worse.into_iter().take(top).map(change).collect(),
+            better_off: better.into_iter().take(top).map(change).collect(),
+        }
+    }
+}
