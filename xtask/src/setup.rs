@@ -19,12 +19,15 @@ pub struct Tool {
 const IP: Tool = Tool { program: "ip", package: "iproute2" };
 const NFT: Tool = Tool { program: "nft", package: "nftables" };
 const IPTABLES: Tool = Tool { program: "iptables", package: "iptables" };
+const TCPDUMP: Tool = Tool { program: "tcpdump", package: "tcpdump" };
+const TSHARK: Tool = Tool { program: "tshark", package: "tshark" };
+const EDITCAP: Tool = Tool { program: "editcap", package: "wireshark-common" };
 const SETPRIV: Tool = Tool { program: "setpriv", package: "util-linux" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP];
-pub const TEST: &[Tool] = &[IP, SETPRIV];
-pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES];
+pub const TEST: &[Tool] = &[IP, SETPRIV, TCPDUMP, TSHARK, EDITCAP];
+pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES, TCPDUMP];
 pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.

@@ -103,7 +103,8 @@ impl Trial {
         let rules = self.manifest().rules.iter().map(|rule| &self.refusals[rule.slot as usize]);
         let list = |Refusals { rule, sources, .. }: &Refusals| {
             let ranked = sources.ranked(|[refused]| refused);
-            let hit = |&(source, [refused]): &(Source, [u64; 1])| Hit { source: source.into(), refused };
+            let hit =
+                |&(source, [refused]): &(Source, [u64; 1])| Hit { source: source.into(), refused };
             (sources.undercount() > 0 || !ranked.is_empty()).then(|| HardestHit {
                 rule: rule.clone(),
                 sources: sources.seen() as u64,

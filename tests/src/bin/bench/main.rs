@@ -2,6 +2,7 @@
 
 mod lists;
 mod packets;
+mod replay;
 mod rig;
 mod score;
 mod wire;
@@ -30,6 +31,8 @@ enum Part {
     Lists,
     /// A veth pair, beside nftables and iptables; and memory
     Wire,
+    /// Reading a capture, beside tcpdump
+    Replay,
 }
 
 impl Part {
@@ -37,6 +40,7 @@ impl Part {
         match self {
             Self::Packets => packets::measure(),
             Self::Lists => lists::measure(),
+            Self::Replay => replay::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }
