@@ -12,7 +12,7 @@ pub enum Direction {
     Sent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Record<'a> {
     /// Nanoseconds since the first record, on a clock that never steps back.
     pub time: u64,

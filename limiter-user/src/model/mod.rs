@@ -1,5 +1,6 @@
 //! The decision in user space, over plain memory and a clock that the caller moves.
 
+mod memory;
 mod table;
 
 use std::ops::Deref;
@@ -8,7 +9,8 @@ use limiter_common::{
     decide::{Verdict, decide},
     frame::Frame,
     host::{Host, Rules},
-    layout::{Bucket, Cpu, Entry, Field, Meters, SLOTS, Switches, Table, Tables},
+    layout::{Bucket, Cpu, Entry, Field, MAX_LIMITS, Meters, Rule, SLOTS, Switches, Table, Tables},
+    packet::Packet,
     trie::Node,
     word::Word,
 };
@@ -27,6 +29,8 @@ pub struct Model {
     meters: Box<Meters>,
     caches: [Cache; 3],
     shelves: Vec<Box<[Word]>>,
+    /// The first few limits that have a bucket for each source.
+    scattered: Vec<Rule>,
     now: Word,
     /// The resolution of the coarse clock, in nanoseconds.
     pub tick: u64,
@@ -44,6 +48,7 @@ impl Model {
             meters: bytemuck::zeroed_box(),
             caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
             shelves: (0..SLOTS).map(|_| Box::default()).collect(),
+            scattered: Vec::new(),
             now: Word::new(now),
             tick: 1,
         };
@@ -65,6 +70,7 @@ impl Model {
         for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
             self.shelves[buckets.shelf as usize] =
                 bytemuck::zeroed_slice_box(buckets.cells as usize);
+            memory::prefer_huge_pages(&self.shelves[buckets.shelf as usize]);
         }
         for (buckets, cap) in new.caps(&self.meters, &[old], now) {
             cap.apply(&self.shelves[buckets.shelf as usize], || now);
@@ -75,7 +81,21 @@ impl Model {
         self.switches = new.mute(self.switches, |_| false);
         (self.fields, self.tables, self.nodes) =
             (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
+        let by_source = self.tables.rules.iter().filter(|rule| rule.is(Rule::BY_SOURCE));
+        self.scattered = by_source.take(MAX_LIMITS).copied().collect();
         self.manifest = new;
+    }
+
+    /// Starts loading the buckets that `packet` may need. A guess is cheaper than classifying it.
+    #[inline]
+    pub fn prefetch(&self, packet: &Packet) {
+        for rule in &self.scattered {
+            let key = rule.key(packet);
+            self.caches[Table::Sources as usize].prefetch(key);
+            if let Some(cell) = self.cell(rule.shelf, rule.cell(key, packet)) {
+                memory::prefetch(cell);
+            }
+        }
     }
 
     pub fn set_bans(&mut self, bans: &Bans) {

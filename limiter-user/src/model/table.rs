@@ -10,15 +10,36 @@ use limiter_common::{
     word::Word,
 };
 
+use super::memory::{prefer_huge_pages, prefetch};
+
 /// A key may sit in any of this many neighbouring places.
 const WAYS: usize = 8;
 const VACANT: u64 = 0;
 
 #[derive(Default)]
+#[repr(C, align(64))]
 struct Group {
     keys: [Word; WAYS],
-    used: [AtomicBool; WAYS],
-    buckets: [Bucket; WAYS],
+    places: [Place; WAYS],
+}
+
+/// Aligned so that it lies in one cache line.
+#[derive(Default)]
+#[repr(align(32))]
+struct Place {
+    bucket: Bucket,
+    used: AtomicBool,
+}
+
+/// Where in its group a key sits if it can, so that a lookup's loads are known in advance.
+#[inline]
+fn home(key: u64) -> usize {
+    (key >> 24) as usize % WAYS
+}
+
+#[inline]
+fn ways(key: u64) -> impl Iterator<Item = usize> {
+    (0..WAYS).map(move |step| (home(key) + step) % WAYS)
 }
 
 pub struct Cache {
@@ -29,11 +50,11 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(entries: u32) -> Self {
-        let groups = entries as usize / WAYS;
-        Self {
-            groups: (0..groups).map(|_| Group::default()).collect(),
-            rules: Mutex::new(vec![[0; WAYS]; groups].into()),
-        }
+        let count = entries as usize / WAYS;
+        let mut groups = Vec::with_capacity(count);
+        prefer_huge_pages(groups.spare_capacity_mut());
+        groups.resize_with(count, Group::default);
+        Self { groups: groups.into(), rules: Mutex::new(vec![[0; WAYS]; count].into()) }
     }
 
     #[inline]
@@ -43,11 +64,18 @@ impl Cache {
     }
 
     #[inline]
+    pub fn prefetch(&self, key: u64) {
+        let group = &self.groups[self.group(key)];
+        prefetch(&group.keys);
+        prefetch(&group.places[home(key)]);
+    }
+
+    #[inline]
     pub fn get(&self, key: u64) -> Option<&Bucket> {
         let group = &self.groups[self.group(key)];
-        let way = group.keys.iter().position(|held| held.load() == key && key != VACANT)?;
-        group.used[way].store(true, Relaxed);
-        Some(&group.buckets[way])
+        let way = ways(key).find(|&way| group.keys[way].load() == key && key != VACANT)?;
+        group.places[way].used.store(true, Relaxed);
+        Some(&group.places[way].bucket)
     }
 
     pub fn insert(&self, key: u64, entry: &Entry) {
@@ -57,16 +85,15 @@ impl Cache {
         }
         let index = self.group(key);
         let group = &self.groups[index];
-        let vacant = group.keys.iter().position(|held| held.load() == VACANT);
+        let vacant = ways(key).find(|&way| group.keys[way].load() == VACANT);
         // A place that was used since the last pass gets a second chance.
-        let mut round = (0..WAYS).map(|step| ((key >> 24) as usize + step) % WAYS);
         let way = vacant
-            .or_else(|| round.find(|&way| !group.used[way].swap(false, Relaxed)))
-            .unwrap_or((key >> 24) as usize % WAYS);
+            .or_else(|| ways(key).find(|&way| !group.places[way].used.swap(false, Relaxed)))
+            .unwrap_or(home(key));
         group.keys[way].store(VACANT);
-        group.buckets[way].word.store(entry.word);
-        group.buckets[way].inherited.store(entry.inherited);
-        group.buckets[way].own.store(entry.own);
+        group.places[way].bucket.word.store(entry.word);
+        group.places[way].bucket.inherited.store(entry.inherited);
+        group.places[way].bucket.own.store(entry.own);
         group.keys[way].store(key);
         rules[index][way] = entry.rule;
     }
@@ -76,7 +103,7 @@ impl Cache {
         let rules = self.rules.get_mut().expect("no insert panics");
         for (group, rules) in self.groups.iter().zip(rules) {
             for way in (0..WAYS)
-                .filter(|&way| rules[way] == rule && unwanted(group.buckets[way].word.load()))
+                .filter(|&way| rules[way] == rule && unwanted(group.places[way].bucket.word.load()))
             {
                 group.keys[way].store(VACANT);
             }

@@ -2,6 +2,7 @@
 
 mod caveats;
 mod difference;
+mod queue;
 mod ranking;
 mod saving;
 mod timeline;
@@ -14,6 +15,7 @@ use caveats::Caveats;
 use difference::Difference;
 use jiff::Timestamp;
 use limiter_common::decide::Action;
+use queue::Queue;
 pub use saving::Saving;
 use timeline::Timeline;
 use trial::Trial;
@@ -65,7 +67,8 @@ pub fn replay(
     let (mut timeline, mut caveats) = (Timeline::default(), Caveats::default());
     let (mut packets, mut first, mut last) = (0, None, 0);
 
-    while let Some(record) = reader.received(&hosts)? {
+    let mut queue = Queue::default();
+    while let Some(record) = queue.next(reader, &hosts, |coming| trial.expect(coming))? {
         let (origin, _) = *first.get_or_insert((record.time, record.stamp));
         last = record.time - origin;
         let verdict = trial.judge(&record);

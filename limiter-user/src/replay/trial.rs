@@ -3,7 +3,7 @@
 use limiter_common::{
     decide::{Action, Reason, Verdict},
     layout::Cpu,
-    packet::Packet,
+    packet::{Packet, parse},
 };
 
 use super::ranking::{Ranking, Source};
@@ -57,6 +57,15 @@ impl Trial {
         let name = |slot| rules.iter().find(|rule| rule.slot == slot).map(|rule| &rule.name);
         let refusals = (0..slots).map(|slot| Refusals::new(name(slot), room)).collect();
         Self { model, cpu: Model::cpu(), refusals, malformed: Refusals::new(None, room) }
+    }
+
+    /// Prepares for a record that is soon to be judged.
+    #[inline]
+    pub fn expect(&self, record: &Record) {
+        let mut packet = Packet::default();
+        if parse(record, &mut packet).is_ok() {
+            self.model.prefetch(&packet);
+        }
     }
 
     pub fn judge(&mut self, record: &Record) -> Verdict {
