@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -163,6 +164,40 @@ impl Instance {
         self.delivered() - before
     }
 
+    /// Runs `work` while `flood` goes on. Returns how many it sent, and how many were let by.
+    pub fn under_flood(&self, flood: Flood, work: impl FnOnce()) -> (u64, u64) {
+        /// Ends the flood after a failed assertion too.
+        struct Stop<'a>(&'a AtomicBool);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Relaxed);
+            }
+        }
+        let (stop, peer, before) = (AtomicBool::new(false), &self.wire.peer, self.delivered());
+        let sent = thread::scope(|scope| {
+            let sender = scope.spawn(|| {
+                let (mut sender, mut sent, start) = (flood.open(peer).unwrap(), 0, Instant::now());
+                // In bursts, to leave the other tests some CPU.
+                while sent == 0 || !stop.load(Relaxed) && start.elapsed() < 5 * PATIENCE {
+                    sent += sender.send(64).unwrap().packets;
+                    thread::sleep(Duration::from_micros(200));
+                }
+                sent
+            });
+            let stop = Stop(&stop);
+            work();
+            drop(stop);
+            sender.join().unwrap()
+        });
+        (sent, self.delivered() - before)
+    }
+
+    /// Saves `policy` over the daemon's file, and runs `reload` with these arguments.
+    pub fn reload(&self, policy: &str, arguments: &str) -> Outcome {
+        self.write("policy.toml", policy);
+        self.limiter(&format!("reload {arguments}"))
+    }
+
     /// The IPv4 packets that the host's stack has taken in.
     pub fn delivered(&self) -> u64 {
         self.wire.host.namespace.counter("Ip", "InDelivers").unwrap()
@@ -201,8 +236,18 @@ impl Running {
     }
 
     #[track_caller]
-    pub fn stop(mut self, signal: Signal) -> Outcome {
+    pub fn signal(&mut self, signal: Signal) {
         self.process.signal(signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, words: &str) {
+        wait_until(&format!("the log says {words:?}"), || self.stderr().contains(words));
+    }
+
+    #[track_caller]
+    pub fn stop(mut self, signal: Signal) -> Outcome {
+        self.signal(signal);
         self.wait()
     }
 

@@ -1,4 +1,5 @@
 //! What the tests and benchmarks share.
 
 pub mod daemon;
+pub mod killer;
 pub mod scene;

@@ -62,6 +62,10 @@ impl Keeper {
         let caller = Caller::this_process();
         let (policies, outcome) = Policies::start(options, compiled, bundle, &caller)?;
         log(&operator.audited(outcome, &caller, None), &caller);
+        // An earlier daemon may have made bans that it could not store.
+        if let Err(error) = operator.save_bans() {
+            warn!("{error:#}");
+        }
         let status = live::status(&operator.pins, true)?;
         if status.disabled {
             warn!("all dropping is disabled; `limiter enable` turns it on");
@@ -148,6 +152,10 @@ impl Keeper {
 
     fn look_around(&mut self) {
         self.policies.flush_kernel_log();
+        if self.operator.store.take_failure() {
+            // A failure here is noted in turn, and tried again next round.
+            let _ = (self.operator.save_bans(), self.policies.save());
+        }
         self.guard_interfaces();
         if let Ok(status) = live::status(&self.operator.pins, true) {
             self.activity

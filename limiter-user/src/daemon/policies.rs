@@ -146,12 +146,12 @@ impl Policies {
     pub fn confirm(&mut self) -> Option<String> {
         let (bundle, _) = self.on_trial.take()?;
         self.has_fallback = true;
-        let error = self
-            .history
-            .record(bundle)
-            .then(|| self.options.store.save_history(&self.history))?
-            .err()?;
+        let error = self.history.record(bundle).then(|| self.save())?.err()?;
         Some(format!("`reload --previous` will not outlast this daemon: {error:#}"))
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.options.store.save_history(&self.history)
     }
 
     pub fn time_to_confirm(&self) -> Option<Duration> {

@@ -117,6 +117,11 @@ impl Operator {
         Ok(Outcome { changed: Changed::Unbanned { prefixes: lifted, rule_bans }, warnings })
     }
 
+    /// Stores the manual bans that are in force.
+    pub fn save_bans(&self) -> Result<()> {
+        self.store.save_bans(&manual(&self.pins.live()?.1)?)
+    }
+
     /// The kernel comes first, so that a full disk cannot stop a ban.
     fn publish(&self, state: &State, bans: &Bans) -> Result<Vec<String>> {
         state.set_bans(bans)?;

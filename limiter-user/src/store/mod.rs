@@ -12,6 +12,10 @@ use std::{
     io::{self, BufWriter, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Context, Result, ensure};
@@ -23,11 +27,17 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug)]
 pub struct Store {
     directory: PathBuf,
+    failed: Arc<AtomicBool>,
 }
 
 impl Store {
     pub fn at(directory: impl Into<PathBuf>) -> Self {
-        Self { directory: directory.into() }
+        Self { directory: directory.into(), failed: Arc::default() }
+    }
+
+    /// Whether a file could not be replaced since this was last asked.
+    pub fn take_failure(&self) -> bool {
+        self.failed.swap(false, Relaxed)
     }
 
     fn create(&self) -> io::Result<()> {
@@ -83,7 +93,10 @@ impl Store {
             File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
         };
         replace()
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .inspect_err(|_| {
+                self.failed.store(true, Relaxed);
+                let _ = fs::remove_file(&draft);
+            })
             .with_context(|| format!("cannot write {}", path.display()))
     }
 }

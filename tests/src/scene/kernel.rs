@@ -11,7 +11,7 @@ use limiter_common::{
     word::Word,
 };
 use limiter_user::{
-    compile::{Compiled, TableSize},
+    compile::{Bans, Compiled, TableSize},
     kernel::{Installed, Pins, Settings, install},
     lab::Bpffs,
     report::Tally,
@@ -67,6 +67,13 @@ impl Engine for Loaded {
     fn reload(&mut self, compiled: &Compiled, now: u64) {
         self.settings.scripted_now = self.settings.scripted_now.map(|_| now);
         self.installed = install(&self.pins, compiled, &self.settings).unwrap();
+    }
+
+    fn ban(&mut self, bans: &Bans) {
+        self.installed.state.set_bans(bans).unwrap();
+        self.pins
+            .flip(|_, switches| Switches { banning: bans.0.len() as u64, ..switches })
+            .unwrap();
     }
 
     fn tally(&self) -> Tally {

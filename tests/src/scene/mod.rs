@@ -18,7 +18,7 @@ use std::{
 
 use limiter_common::layout::Table;
 use limiter_user::{
-    compile::{Compiled, TableSize},
+    compile::{Ban, Bans, Compiled, TableSize},
     lab::{self, packet::Packet},
     report::Tally,
 };
@@ -80,6 +80,7 @@ trait Engine: Sync {
     fn passes(&self, frame: &[u8], linear: Option<usize>) -> bool;
     fn set_time(&self, now: u64);
     fn reload(&mut self, compiled: &Compiled, now: u64);
+    fn ban(&mut self, bans: &Bans);
     fn tally(&self) -> Tally;
     fn entries(&self, table: Table) -> usize;
     fn cells(&self) -> Vec<u64>;
@@ -181,6 +182,19 @@ impl Scene {
     pub fn reload(&mut self, policy: &str) {
         let now = nanoseconds(self.now());
         self.engine.reload(&rules::compile(policy), now);
+    }
+
+    /// Makes these the manual bans, each for its time from now.
+    pub fn ban(&mut self, bans: &[(&str, Duration)]) {
+        let ban = |time| Ban {
+            deadline: nanoseconds(self.now() + time),
+            since: Default::default(),
+            by: String::new(),
+            reason: None,
+        };
+        let bans =
+            Bans(bans.iter().map(|&(prefix, time)| (prefix.parse().unwrap(), ban(time))).collect());
+        self.engine.ban(&bans);
     }
 
     pub fn tally(&self) -> Tally {

@@ -8,7 +8,7 @@ use limiter_common::{
     word::Word,
 };
 use limiter_user::{
-    compile::{Compiled, TableSize},
+    compile::{Bans, Compiled, TableSize},
     model::Model,
     report::Tally,
 };
@@ -56,6 +56,10 @@ impl Engine for Core {
                 cpu.get_mut().unwrap().counters.rules[rule.slot as usize] = Default::default();
             }
         }
+    }
+
+    fn ban(&mut self, bans: &Bans) {
+        self.model.set_bans(bans);
     }
 
     fn tally(&self) -> Tally {

@@ -13,7 +13,7 @@ fn every_policy_in_the_docs_passes_check() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let mut checked = 0;
     for page in [root.join("README.md"), root.join("docs")].iter().flat_map(|path| pages(path)) {
-        for (line, policy) in toml_blocks(&fs::read_to_string(&page).unwrap()) {
+        for (line, policy) in blocks(&fs::read_to_string(&page).unwrap(), "toml") {
             if let Err(complaint) = check(&policy) {
                 panic!("the policy at {}:{line} is wrong: {complaint}", page.display());
             }
@@ -31,11 +31,12 @@ fn pages(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// Each fenced TOML block, with the line it opens on.
-fn toml_blocks(page: &str) -> Vec<(usize, String)> {
+/// Each fenced block in a language, with the line it opens on.
+pub fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
     let mut lines = (1..).zip(page.lines().map(str::trim_start));
     let mut blocks = Vec::new();
-    while let Some((start, _)) = lines.find(|(_, line)| line.starts_with("```toml")) {
+    while let Some((start, _)) = lines.find(|(_, line)| line.strip_prefix("```") == Some(language))
+    {
         let body = lines.by_ref().map(|(_, line)| line).take_while(|line| !line.starts_with("```"));
         blocks.push((start, body.flat_map(|line| [line, "\n"]).collect()));
     }

@@ -2,10 +2,17 @@
 
 mod attach;
 mod bad_input;
+mod bans;
+mod confirm;
+mod control;
 mod demo;
+mod disable;
 mod docs;
+mod guide;
 mod lifecycle;
+mod reload;
 mod reports;
+mod survival;
 mod traffic;
 
 /// No token comes back while a test runs, so every count is exact.

@@ -1,6 +1,7 @@
 //! The decision, in the pure core and in the loaded program. The kernel's half takes root.
 
 mod advice;
+mod bans;
 mod bound;
 mod capacity;
 mod charging;

@@ -2,6 +2,7 @@
 
 mod lists;
 mod packets;
+mod reload;
 mod replay;
 mod rig;
 mod score;
@@ -29,6 +30,8 @@ enum Part {
     Packets,
     /// A million prefixes: loading them, and looking them up
     Lists,
+    /// Reloading 256 rules
+    Reload,
     /// A veth pair, beside nftables and iptables; and memory
     Wire,
     /// Reading a capture, beside tcpdump
@@ -41,6 +44,7 @@ impl Part {
             Self::Packets => packets::measure(),
             Self::Lists => lists::measure(),
             Self::Replay => replay::measure(),
+            Self::Reload => reload::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }

@@ -34,7 +34,7 @@ pub fn query() -> Packet {
 }
 
 /// Rules for other services and other addresses, of every role.
-fn other_rules(count: usize) -> Result<String> {
+pub fn other_rules(count: usize) -> Result<String> {
     let mut policy = String::new();
     for index in 0..count {
         let (protocol, port) = (["tcp", "udp"][index % 2], 1000 + index * 7);

@@ -1,0 +1,68 @@
+//! Policies on trial.
+
+use limiter_tests::daemon::{Hook, Instance, wait_until};
+use limiter_user::lab::packet::udp;
+use nix::sys::signal::Signal::{SIGHUP, SIGKILL};
+
+use crate::{DENY_ALL, TEN_PER_SOURCE};
+
+#[test]
+fn an_unconfirmed_reload_goes_back() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    assert!(host.reload(DENY_ALL, "--confirm-within 200ms").success().contains("limiter confirm"));
+    daemon.await_log("by the daemon");
+    assert_eq!(host.send(&udp(), 100), 10);
+    assert!(host.limiter("confirm").failure().contains("nothing awaits confirmation"));
+}
+
+#[test]
+fn a_confirmed_reload_stays_and_is_the_one_to_go_back_to() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 1h").success();
+    assert_eq!(host.send(&udp(), 1), 0);
+    assert!(host.status().0["confirm_within"].as_f64().unwrap() > 3000.0);
+    host.limiter("confirm").success();
+    assert!(host.status().0["confirm_within"].is_null());
+
+    host.reload("version = 1", "--confirm-within 200ms").success();
+    daemon.await_log("by the daemon");
+    assert_eq!(host.send(&udp(), 1), 0);
+}
+
+#[test]
+fn an_unconfirmed_first_run_detaches() {
+    let host = Instance::new();
+    let complaint = host.spawn_daemon(DENY_ALL, "--confirm-within 200ms").wait().failure();
+    assert!(complaint.contains("not confirmed in time"), "{complaint}");
+    assert_eq!(Hook::of(&host.wire.host), Hook::Empty);
+}
+
+#[test]
+fn promise_8_an_unconfirmed_policy_stops_dropping_with_the_daemon_dead() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 5s").success();
+    daemon.stop(SIGKILL);
+    wait_until("packets pass again", || host.send(&udp(), 1) == 1);
+    assert_eq!(host.send(&udp(), 100), 100);
+    assert!(host.limiter("status").success().contains("not confirmed in time"));
+
+    // A supervisor starts it again on the same bad file.
+    host.enforce(DENY_ALL).await_log("by the daemon");
+    assert_eq!(host.send(&udp(), 100), 10);
+}
+
+#[test]
+fn reading_the_same_file_again_confirms_nothing() {
+    let host = Instance::new();
+    let mut daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 1h").success();
+    daemon.signal(SIGHUP);
+    daemon.await_log("by SIGHUP");
+    assert!(host.status().0["confirm_within"].is_number());
+    host.limiter("reload --previous").success();
+    assert!(host.status().0["confirm_within"].is_null());
+    assert_eq!(host.send(&udp(), 100), 10);
+}

@@ -1,0 +1,77 @@
+//! Who may use the control socket, and how much of it.
+
+use std::{
+    fs::{self, Permissions},
+    io::{Read, Write},
+    os::unix::{fs::PermissionsExt, net::UnixStream},
+};
+
+use limiter_tests::daemon::{Instance, Outcome, binary};
+use limiter_user::lab::packet::udp;
+
+use crate::TEN_PER_SOURCE;
+
+fn unprivileged(host: &Instance, group: u32, arguments: &str) -> Outcome {
+    // The build directory may be out of an ordinary user's reach.
+    let copy = host.directory().join("limiter");
+    if !copy.exists() {
+        fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
+        limiter_user::lab::output_of(std::process::Command::new("cp").arg(binary()).arg(&copy))
+            .unwrap();
+    }
+    let mut command = host.command("setpriv");
+    command
+        .args(["--reuid=65534", &format!("--regid={group}"), "--clear-groups"])
+        .arg(copy)
+        .args(arguments.split_whitespace());
+    host.spawn_command(&mut command).wait()
+}
+
+#[test]
+fn the_group_reads_and_only_root_changes() {
+    let host = Instance::new();
+    let _daemon = host.enforce_with(TEN_PER_SOURCE, "--group 4242");
+    host.send(&udp(), 100);
+    assert_eq!(unprivileged(&host, 4242, "status --json").json()["dropped"], 90);
+    for reading in ["bans", "drops --count 1 --interval 10ms"] {
+        unprivileged(&host, 4242, reading).success();
+    }
+    for change in [
+        "disable",
+        "enable",
+        "ban 192.0.2.1",
+        "unban 192.0.2.1",
+        "reload",
+        "reload --dry-run",
+        "confirm",
+        "detach",
+    ] {
+        assert!(
+            unprivileged(&host, 4242, change).failure().contains("only root may change"),
+            "{change}"
+        );
+    }
+    assert!(unprivileged(&host, 4243, "status").failure().contains("--group"));
+    assert_eq!(host.send(&udp(), 100), 0);
+}
+
+#[test]
+fn a_request_is_bounded_in_size_and_time_and_stalls_nobody() {
+    let host = Instance::new();
+    let _daemon = host.enforce(TEN_PER_SOURCE);
+    let answer_on = |mut stream: UnixStream| {
+        let mut answer = Vec::new();
+        let _ = stream.read_to_end(&mut answer);
+        String::from_utf8(answer).unwrap()
+    };
+    let sending = |bytes: &[u8]| {
+        let mut stream = UnixStream::connect(host.socket()).unwrap();
+        let _ = stream.write_all(bytes);
+        stream
+    };
+    let silent: Vec<_> = (0..100).map(|_| sending(b"{")).collect();
+    host.limiter("disable ten").success();
+    assert!(answer_on(sending(&vec![b' '; 9 << 20])).contains("longer than"));
+    assert!(answer_on(sending(b"nonsense\n")).contains("does not know this request"));
+    assert!(silent.into_iter().all(|stream| answer_on(stream).contains("did not arrive within")));
+}
