@@ -29,8 +29,9 @@ static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 static SERVICES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
 static OFFENDERS: LruHashMap<u64, Entry, 1> = LruHashMap::new();
+/// Holds [`Node`]s. Linux 6.1 would match an inner map of structs only with one that has BTF.
 #[btf_map]
-static BANS: ArrayOfMaps<Array<Node, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, 1> =
+static BANS: ArrayOfMaps<Array<[u64; 2], 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, 1> =
     ArrayOfMaps::new();
 #[btf_map]
 static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> =
@@ -118,7 +119,7 @@ pub fn quiet_until() -> Option<&'static mut u64> {
 /// The manual bans as they stand. A walk keeps to the one trie, even if user space swaps it.
 #[inline(always)]
 pub fn bans() -> Option<impl Fn(u32) -> Option<&'static Node>> {
-    BANS.get(0).map(|nodes| move |index| nodes.get(index))
+    BANS.get(0).map(|nodes| move |index| nodes.get(index).map(bytemuck::must_cast_ref))
 }
 
 #[inline(always)]
