@@ -1,8 +1,8 @@
 //! The inside of the `limiter` binary, a library so that its tests can reach it. It is not an
 //! interface for other programs: they have the command line and its JSON.
 //!
-//! Imports run one way. The pure modules are `policy`, `compile`, `model`, `report` and `replay`;
-//! then come `kernel`, `store`, `api`, `live`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
+//! Imports run one way. The pure modules are `policy`, `compile`, `model`, `explain`, `report` and `replay`;
+//! then come `kernel`, `guard`, `store`, `api`, `live`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
 //! of the tests.
 
 pub mod api;
@@ -11,6 +11,8 @@ pub mod cli;
 pub mod compile;
 pub mod daemon;
 pub mod demo;
+pub mod explain;
+pub mod guard;
 pub mod kernel;
 pub mod lab;
 pub mod live;

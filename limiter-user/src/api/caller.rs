@@ -1,15 +1,19 @@
 //! Who asks for a change.
 
-use std::fs;
+use std::{fs, iter};
 
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
+
+use crate::guard::Ssh;
 
 /// As the caller tells it. Only root's word is taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Caller {
     /// `root`, or `alice (as root)`.
     pub name: String,
+    /// The connection that they are logged in over.
+    pub ssh: Option<Ssh>,
 }
 
 impl Caller {
@@ -32,11 +36,27 @@ impl Caller {
             name: person
                 .filter(|person| *person != acting)
                 .map_or(acting.clone(), |person| format!("{person} (as {acting})")),
+            ssh: ssh_connection(),
         }
     }
 
     /// For what the daemon does unasked, or on a signal.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into() }
+        Self { name: name.into(), ssh: None }
     }
+}
+
+/// From the nearest process that has the variable, since sudo and `su -` strip it.
+fn ssh_connection() -> Option<Ssh> {
+    let parent = |pid: &u32| {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    iter::successors(Some(std::process::id()), parent).find_map(|pid| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let mut variables = environment.split(|&byte| byte == 0);
+        let value = variables.find_map(|variable| variable.strip_prefix(b"SSH_CONNECTION="))?;
+        str::from_utf8(value).ok()?.parse().ok()
+    })
 }

@@ -11,7 +11,10 @@ pub use client::{Client, Unanswered};
 use serde::{Deserialize, Serialize};
 pub use server::Server;
 
-use crate::policy::{Prefix, RuleName};
+use crate::{
+    explain::Probe,
+    policy::{Prefix, RuleName},
+};
 
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";
 
@@ -29,6 +32,8 @@ pub enum Request {
 pub enum Query {
     Status,
     Bans,
+    Buckets(Selection),
+    Explain(Probe),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,6 +68,14 @@ pub struct Reload {
     pub dry_run: bool,
     pub force: bool,
     pub confirm_within: Option<Duration>,
+}
+
+/// Which buckets to list.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Selection {
+    pub rule: Option<RuleName>,
+    pub address: Option<Prefix>,
+    pub limit: u32,
 }
 
 /// A report, or what went wrong.

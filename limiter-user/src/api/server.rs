@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Answer, Client, Request};
+use super::{Answer, Client, Query, Request};
 
 /// Room for the most bans at once, and for any query.
 const MAX_CHANGE_BYTES: u64 = 8 << 20;
@@ -26,6 +26,8 @@ const MAX_QUERY_BYTES: u64 = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Calls in hand from others than root, who is never turned away.
 const MAX_READERS: usize = 64;
+/// The longest list that the daemon builds for one of them.
+const MAX_READERS_BUCKETS: u32 = 1000;
 
 /// Removes its socket when dropped.
 pub struct Server {
@@ -111,6 +113,13 @@ async fn receive(stream: &mut UnixStream, trusted: bool) -> Result<Request, Stri
     match serde_json::from_slice(&line) {
         Ok(Request::Change { .. }) if !trusted => {
             Err("only root may change anything: run this with sudo".into())
+        }
+        Ok(Request::Query(Query::Buckets(asked)))
+            if !trusted && asked.limit > MAX_READERS_BUCKETS =>
+        {
+            Err(format!(
+                "only root may list more than {MAX_READERS_BUCKETS} buckets: lower --limit"
+            ))
         }
         Ok(request) => Ok(request),
         Err(_) => {

@@ -4,6 +4,7 @@ mod change;
 mod check;
 mod drops;
 mod home;
+mod inspect;
 mod output;
 mod progress;
 mod replay;
@@ -51,6 +52,10 @@ enum Command {
     Status,
     /// Stream the drop counters
     Drops(drops::Drops),
+    /// List the buckets and their balances, emptiest first
+    Buckets(inspect::Buckets),
+    /// Show what would happen to a packet and why, charging nothing
+    Explain(inspect::Explain),
     /// List the bans that are running
     Bans,
     /// Load the policy again, keeping buckets and counters
@@ -100,6 +105,8 @@ pub fn main() -> ExitCode {
             home.query::<report::Status>(Query::Status).and_then(|status| output.print(&status))
         }
         Command::Drops(drops) => drops.run(&home, output),
+        Command::Buckets(buckets) => buckets.run(&home, output),
+        Command::Explain(explain) => explain.run(&home, output),
         Command::Bans => {
             home.query::<report::BanList>(Query::Bans).and_then(|bans| output.print(&bans))
         }

@@ -9,6 +9,7 @@ use super::Options;
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, advise, digest},
+    guard,
     kernel::{self, Interface, KernelLog, Settings},
     policy::Bundle,
     report::{Changed, Outcome, Reloaded},
@@ -23,6 +24,8 @@ pub struct Policies {
     has_fallback: bool,
     /// The policy in force, and its deadline, while it awaits confirmation.
     on_trial: Option<(Bundle, u64)>,
+    /// Only `--shadow` makes the policy in force safe, so it must not pass for a proven one later.
+    harmful: bool,
     log: Option<KernelLog>,
 }
 
@@ -40,8 +43,14 @@ impl Policies {
             ..Reload::default()
         };
         let (history, bans) = (options.store.history()?, options.store.bans()?);
-        let mut policies =
-            Self { options, history, has_fallback: adopted.is_some(), on_trial: None, log: None };
+        let mut policies = Self {
+            options,
+            history,
+            has_fallback: adopted.is_some(),
+            on_trial: None,
+            harmful: false,
+            log: None,
+        };
         let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
         if adopted
             .zip(policies.options.table_size)
@@ -75,7 +84,7 @@ impl Policies {
         bundle: Bundle,
         reload: &Reload,
         bans: Bans,
-        _caller: &Caller,
+        caller: &Caller,
     ) -> Result<Outcome> {
         let Options { pins, mode, shadow, table_size, .. } = &self.options;
         let mut warnings: Vec<_> = advise(compiled)
@@ -89,6 +98,23 @@ impl Policies {
                 Ok(interface) => interfaces.push(interface),
                 Err(_) => awaited.push(name.clone()),
             }
+        }
+
+        // Refusing the policy that was in force before would leave a restarted host unprotected.
+        let proven = self
+            .history
+            .latest()
+            .is_some_and(|latest| digest::of_bundle(latest) == compiled.digest);
+        let lifelines =
+            guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
+        let lifelines =
+            lifelines.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
+        let lock_out = guard::check_policy(compiled, &bundle.file_name, &lifelines).err();
+        let harmful = lock_out.is_some() && !reload.force && !proven;
+        match lock_out {
+            Some(lock_out) if harmful && !shadow && !reload.dry_run => return Err(lock_out.into()),
+            Some(lock_out) => warnings.extend(lock_out.cuts),
+            None => {}
         }
 
         let live = pins.live().ok().map(|(generation, _)| generation);
@@ -129,6 +155,7 @@ impl Policies {
         let installed = kernel::install(pins, compiled, &settings)?;
         self.flush_kernel_log();
         self.log = Some(installed.log);
+        self.harmful = harmful;
         self.on_trial = Some((bundle, deadline.unwrap_or(0)));
         if deadline.is_none() {
             warnings.extend(self.confirm());
@@ -144,7 +171,7 @@ impl Policies {
 
     /// Makes the policy on trial one to go back to. Returns a warning if that cannot be stored.
     pub fn confirm(&mut self) -> Option<String> {
-        let (bundle, _) = self.on_trial.take()?;
+        let (bundle, _) = self.on_trial.take().filter(|_| !self.harmful)?;
         self.has_fallback = true;
         let error = self.history.record(bundle).then(|| self.save())?.err()?;
         Some(format!("`reload --previous` will not outlast this daemon: {error:#}"))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use limiter_common::layout::{Entry, Switches, Table};
 
@@ -10,6 +10,7 @@ use super::{Operator, seconds_until};
 use crate::{
     api::Caller,
     compile::{Ban, Bans, Manifest, Placed},
+    guard,
     kernel::{self, Pins, State},
     policy::{Addresses, Mode, Prefix},
     report::{BanList, Changed, ListedBan, Outcome},
@@ -67,6 +68,13 @@ pub fn list(pins: &Pins) -> Result<BanList> {
 }
 
 impl Operator {
+    /// Refuses a ban that would lock the host out.
+    pub(super) fn check_ban(&self, prefixes: &[Prefix], caller: &Caller) -> Result<()> {
+        let guarded = self.pins.links()?.into_iter().filter_map(|link| link.index);
+        let lifelines = guard::survey(guarded, caller.ssh).context("this ban needs --force")?;
+        guard::check_ban(prefixes, &lifelines, || self.pins.live()?.0.classifier())
+    }
+
     /// A prefix that is banned already gets the new time and reason.
     pub(super) fn ban(
         &self,

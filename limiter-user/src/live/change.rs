@@ -26,7 +26,10 @@ impl Operator {
                 bail!("no daemon is running; `limiter run` loads a policy, and keeps the buckets")
             }
             Change::Confirm => self.confirm()?,
-            Change::Ban { prefixes, time, reason, force: _ } => {
+            Change::Ban { prefixes, time, reason, force } => {
+                if !force {
+                    self.check_ban(&prefixes, caller)?;
+                }
                 self.ban(prefixes, time, reason, caller)?
             }
             Change::Unban { prefixes } => self.unban(prefixes)?,

@@ -2,7 +2,9 @@
 //! runs it itself, so none of it needs a daemon.
 
 mod bans;
+mod buckets;
 mod change;
+mod explain;
 mod status;
 
 use anyhow::Result;
@@ -16,6 +18,8 @@ use crate::{api::Query, kernel::Pins};
 pub fn answer(pins: &Pins, query: Query, daemon: bool) -> Result<Value> {
     Ok(match query {
         Query::Status => to_value(status(pins, daemon)?)?,
+        Query::Buckets(selection) => to_value(buckets::list(pins, &selection)?)?,
+        Query::Explain(probe) => to_value(explain::explain(pins, probe)?)?,
         Query::Bans => to_value(bans::list(pins)?)?,
     })
 }

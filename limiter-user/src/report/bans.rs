@@ -47,7 +47,7 @@ impl fmt::Display for BanList {
 }
 
 /// Rounded up to the largest unit that still leaves two of it.
-fn roughly(seconds: f64) -> String {
+pub(super) fn roughly(seconds: f64) -> String {
     let unit =
         [86_400.0, 3600.0, 60.0].into_iter().find(|unit| seconds >= 2.0 * unit).unwrap_or(1.0);
     format_duration(Duration::from_secs_f64((seconds / unit).ceil().max(1.0) * unit))

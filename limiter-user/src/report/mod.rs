@@ -1,9 +1,11 @@
 //! What commands report. Each is one value: its JSON through serde, its table through `Display`.
 
 mod bans;
+mod buckets;
 mod changes;
 mod check;
 mod drops;
+mod explanation;
 pub mod figures;
 pub mod replay;
 mod status;
@@ -11,8 +13,10 @@ pub mod table;
 mod tally;
 
 pub use bans::{BanList, ListedBan};
+pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded};
 pub use check::Check;
 pub use drops::Drops;
+pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
 pub use status::{Guarded, Status};
 pub use tally::{RuleTally, Tally};

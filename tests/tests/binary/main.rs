@@ -3,11 +3,14 @@
 mod attach;
 mod bad_input;
 mod bans;
+mod buckets;
 mod confirm;
 mod control;
 mod demo;
 mod disable;
 mod docs;
+mod explain;
+mod guard;
 mod guide;
 mod lifecycle;
 mod reload;

@@ -1,0 +1,88 @@
+//! `limiter buckets` and `limiter explain`
+
+use std::{net::IpAddr, path::PathBuf};
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+
+use super::{Home, Output};
+use crate::{
+    api::{Query, Selection},
+    compile::Compiled,
+    explain::{self, Sketch},
+    policy::{IcmpTypes, Only, Prefix, RuleName, TcpFlags},
+    report::{BucketList, Explanation},
+};
+
+#[derive(clap::Args)]
+pub struct Buckets {
+    /// Only this limit's buckets
+    #[arg(long, value_name = "NAME")]
+    rule: Option<RuleName>,
+    /// Only those whose source or destination overlaps this address or prefix
+    #[arg(long, value_name = "PREFIX")]
+    address: Option<Prefix>,
+    /// The most to list
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+}
+
+impl Buckets {
+    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+        let Self { rule, address, limit } = self;
+        output.print(&home.query::<BucketList>(Query::Buckets(Selection {
+            rule,
+            address,
+            limit,
+        }))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Explain {
+    /// The source address
+    #[arg(long, value_name = "IP")]
+    from: IpAddr,
+    /// The destination address [default: a guarded interface's]
+    #[arg(long, value_name = "IP")]
+    to: Option<IpAddr>,
+    /// A name or a number [default: what the other flags imply, or tcp]
+    #[arg(long)]
+    protocol: Option<String>,
+    /// The destination port [default: 443]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+    /// The source port [default: 49152]
+    #[arg(long, value_name = "N")]
+    source_port: Option<u16>,
+    /// The flags that are set, such as "syn,ack" [default: syn]
+    #[arg(long, value_name = "FLAGS")]
+    tcp_flags: Option<TcpFlags>,
+    /// A name, or a number such as "v4:13" [default: echo-request]
+    #[arg(long, value_name = "TYPE")]
+    icmp_type: Option<IcmpTypes>,
+    /// The frame's length [default: 100]
+    #[arg(long, value_name = "BYTES")]
+    length: Option<u16>,
+    /// new-connections, quic-initial or fragments (a later one, unless a port is given)
+    #[arg(long, value_name = "KIND")]
+    only: Option<Only>,
+    /// Ask this file, with every bucket full, and not the running limiter; needs no root
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+}
+
+impl Explain {
+    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+        let Self { to, protocol, port, source_port, tcp_flags, icmp_type, length, only, .. } = self;
+        let sketch = Sketch { to, protocol, port, source_port, tcp_flags, icmp_type, length, only };
+        let probe = sketch.complete(self.from).unwrap_or_else(|mistake| {
+            clap::Error::raw(ErrorKind::ArgumentConflict, format!("{mistake}\n")).exit()
+        });
+        let explanation: Explanation = match self.policy {
+            Some(file) => explain::afresh(&Compiled::read(&file)?.0, probe)?,
+            None => home.query(Query::Explain(probe))?,
+        };
+        output.print(&explanation)
+    }
+}

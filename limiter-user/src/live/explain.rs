@@ -1,0 +1,41 @@
+//! Explains a packet against the policy and the buckets that are in the kernel.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use limiter_common::layout::Table;
+
+use super::buckets::word;
+use crate::{
+    explain::{Account, Probe, Snapshot},
+    guard::Network,
+    kernel::{self, Pins},
+    report::Explanation,
+};
+
+pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
+    let (generation, state) = pins.live()?;
+    let to = probe.to.or_else(|| own_address(pins, probe.from));
+    let snapshot = Snapshot {
+        manifest: &generation.manifest,
+        classifier: &generation.classifier()?,
+        meters: &*generation.meters()?,
+        switches: generation.switches()?,
+        bans: &state.bans()?.unwrap_or_default(),
+        now: kernel::now(),
+    };
+    snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
+        let key = rule.entry().key(packet);
+        let entry = state.entry(rule.entry().table(), key)?;
+        Ok(Account {
+            word: word(&state, (rule, buckets), key, entry.as_ref(), packet)?,
+            banned_until: state.entry(Table::Offenders, key)?.map_or(0, |ban| ban.word),
+        })
+    })
+}
+
+/// Where a packet from `sender` would most likely be going.
+fn own_address(pins: &Pins, sender: IpAddr) -> Option<IpAddr> {
+    let guarded = pins.links().ok()?.into_iter().filter_map(|link| link.index);
+    Network::behind(guarded).ok()?.address_for(sender)
+}
