@@ -10,6 +10,7 @@ mod demo;
 mod disable;
 mod docs;
 mod explain;
+mod fail2ban;
 mod guard;
 mod guide;
 mod lifecycle;
