@@ -2,7 +2,7 @@
 //! interface for other programs: they have the command line and its JSON.
 //!
 //! Imports run one way. The pure modules are `policy`, `compile`, `model`, `explain`, `report` and `replay`;
-//! then come `kernel`, `guard`, `store`, `api`, `live`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
+//! then come `kernel`, `guard`, `store`, `api`, `live`, `http`, `top`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
 //! of the tests.
 
 pub mod api;
@@ -13,6 +13,7 @@ pub mod daemon;
 pub mod demo;
 pub mod explain;
 pub mod guard;
+pub mod http;
 pub mod kernel;
 pub mod lab;
 pub mod live;
@@ -22,3 +23,4 @@ pub mod replay;
 pub mod report;
 pub mod store;
 pub mod suggest;
+pub mod top;

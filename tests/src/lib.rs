@@ -3,3 +3,4 @@
 pub mod daemon;
 pub mod killer;
 pub mod scene;
+pub mod scraper;

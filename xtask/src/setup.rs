@@ -24,10 +24,12 @@ const TSHARK: Tool = Tool { program: "tshark", package: "tshark" };
 const EDITCAP: Tool = Tool { program: "editcap", package: "wireshark-common" };
 const SETPRIV: Tool = Tool { program: "setpriv", package: "util-linux" };
 const FAIL2BAN: Tool = Tool { program: "fail2ban-server", package: "fail2ban" };
+const PROMTOOL: Tool = Tool { program: "promtool", package: "prometheus" };
+const TMUX: Tool = Tool { program: "tmux", package: "tmux" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP];
-pub const TEST: &[Tool] = &[IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP];
+pub const TEST: &[Tool] = &[IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX];
 pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES, TCPDUMP];
 pub const FUZZ: &[Tool] = &[CXX];
 

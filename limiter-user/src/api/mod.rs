@@ -31,6 +31,10 @@ pub enum Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Query {
     Status,
+    /// Answered once the traffic has been watched for this long, a second at most.
+    Traffic {
+        span: Duration,
+    },
     Bans,
     Buckets(Selection),
     Explain(Probe),

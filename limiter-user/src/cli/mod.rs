@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout and everything else to stderr.
 
+mod capture;
 mod change;
 mod check;
 mod drops;
@@ -10,6 +11,7 @@ mod progress;
 mod replay;
 mod run;
 mod suggest;
+mod top;
 
 use std::process::ExitCode;
 
@@ -50,6 +52,10 @@ enum Command {
     Suggest(suggest::Suggest),
     /// Show the totals, rule by rule
     Status,
+    /// Watch rates, rules and the heaviest senders, live
+    Top(top::Top),
+    /// Save samples of the dropped packets as pcapng, each with its rule
+    Capture(capture::Capture),
     /// Stream the drop counters
     Drops(drops::Drops),
     /// List the buckets and their balances, emptiest first
@@ -104,6 +110,8 @@ pub fn main() -> ExitCode {
         Command::Status => {
             home.query::<report::Status>(Query::Status).and_then(|status| output.print(&status))
         }
+        Command::Top(top) => top.run(home, output),
+        Command::Capture(capture) => capture.run(&home, output),
         Command::Drops(drops) => drops.run(&home, output),
         Command::Buckets(buckets) => buckets.run(&home, output),
         Command::Explain(explain) => explain.run(&home, output),

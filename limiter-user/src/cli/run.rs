@@ -1,6 +1,6 @@
 //! `limiter run`
 
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
 
@@ -24,6 +24,9 @@ pub struct Run {
     /// Let this group's members read, through the control socket
     #[arg(long, value_name = "GROUP")]
     group: Option<String>,
+    /// Serve /metrics and /healthz here, such as 127.0.0.1:9469
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
     #[command(flatten)]
     safety: Safety,
     #[command(flatten)]
@@ -41,6 +44,7 @@ impl Run {
             confirm_within: self.safety.confirm_within,
             force: self.safety.force,
             group: self.group,
+            metrics: self.metrics,
             store: home.store(),
             pins: home.pins(),
             socket: home.socket.clone(),

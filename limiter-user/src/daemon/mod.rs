@@ -7,8 +7,13 @@ mod keeper;
 mod policies;
 
 use std::{
+    net::SocketAddr,
     path::PathBuf,
-    sync::{Arc, atomic::AtomicU64, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -24,6 +29,7 @@ use tokio::{
 use crate::{
     api::{Answer, Caller, Change, Reload, Request, Server},
     compile::{Compiled, TableSize},
+    http::Exporter,
     kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
     live,
     store::Store,
@@ -38,6 +44,7 @@ pub struct Options {
     pub confirm_within: Option<Duration>,
     pub force: bool,
     pub group: Option<String>,
+    pub metrics: Option<SocketAddr>,
     pub pins: Pins,
     pub store: Store,
     pub socket: PathBuf,
@@ -61,6 +68,7 @@ pub async fn run(options: Options) -> Result<()> {
     options.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
     let pins = options.pins.clone();
     let server = Server::bind(&options.socket, options.group.as_deref())?;
+    let exporter = options.metrics.map(Exporter::bind).transpose()?;
     let _store = options.store.claim()?;
     let _pins = pins
         .claim_soon()?
@@ -69,6 +77,9 @@ pub async fn run(options: Options) -> Result<()> {
     let events = InterfaceEvents::subscribe()?;
     let vitals = Arc::new(Vitals::default());
     let keeper = Keeper::start(options, vitals.clone(), compiled, bundle)?;
+    if let Some(exporter) = exporter {
+        exporter.start(pins.clone(), move || vitals.reload_failures.load(Relaxed));
+    }
     let (jobs, inbox) = mpsc::channel();
     let mut keeping = spawn_blocking(move || keeper.work(inbox));
     let wake = jobs.clone();

@@ -113,7 +113,9 @@ impl State {
         let nodes = bans.nodes();
         let trie = Map::<u32, Node>::array("limiter_bans", nodes.len() as u32, INNER | MMAPABLE)?;
         trie.words()?.write(0, &nodes);
-        self.ban_trie.set(0, &(trie.as_fd().as_raw_fd() as u32)).context("cannot give the bans to the kernel")
+        self.ban_trie
+            .set(0, &(trie.as_fd().as_raw_fd() as u32))
+            .context("cannot give the bans to the kernel")
     }
 
     /// The samples written since `cursor`, as far as the rings still hold them. An empty cursor

@@ -5,12 +5,18 @@ mod bans;
 mod buckets;
 mod change;
 mod explain;
+mod heaviest;
+mod refusals;
 mod status;
+mod traffic;
 
 use anyhow::Result;
+pub use bans::list as bans;
 pub use change::Operator;
+pub use refusals::{Refusal, Refusals};
 use serde_json::{Value, to_value};
 pub use status::status;
+pub use traffic::{LONGEST_WATCH, POLL};
 
 use crate::{api::Query, kernel::Pins};
 
@@ -20,6 +26,7 @@ pub fn answer(pins: &Pins, query: Query, daemon: bool) -> Result<Value> {
         Query::Status => to_value(status(pins, daemon)?)?,
         Query::Buckets(selection) => to_value(buckets::list(pins, &selection)?)?,
         Query::Explain(probe) => to_value(explain::explain(pins, probe)?)?,
+        Query::Traffic { span } => to_value(traffic::watch(pins, span, daemon)?)?,
         Query::Bans => to_value(bans::list(pins)?)?,
     })
 }

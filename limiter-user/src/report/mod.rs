@@ -11,6 +11,7 @@ pub mod replay;
 mod status;
 pub mod table;
 mod tally;
+mod traffic;
 
 pub use bans::{BanList, ListedBan};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
@@ -20,3 +21,4 @@ pub use drops::Drops;
 pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
 pub use status::{Guarded, Status};
 pub use tally::{RuleTally, Tally};
+pub use traffic::{Facets, Heavy, Ranking, Traffic, View, Views, Volume};

@@ -102,6 +102,33 @@ impl Tally {
         self.rules.iter().find(|rule| rule.name.as_str() == name)
     }
 
+    /// Takes in the counts of an `earlier` interval, for the rules that are still there.
+    pub fn add(&mut self, earlier: &Self) {
+        self.packets += earlier.packets;
+        self.passed += earlier.passed;
+        self.dropped += earlier.dropped;
+        self.malformed += earlier.malformed;
+        self.banned += earlier.banned;
+        self.would_drop += earlier.would_drop;
+        self.raced += earlier.raced;
+        self.passed_bytes += earlier.passed_bytes;
+        self.dropped_bytes += earlier.dropped_bytes;
+        self.malformed_bytes += earlier.malformed_bytes;
+        self.banned_bytes += earlier.banned_bytes;
+        self.would_drop_bytes += earlier.would_drop_bytes;
+        for rule in &mut self.rules {
+            let Some(then) = earlier.rule(rule.name.as_str()) else { continue };
+            rule.matched += then.matched;
+            rule.dropped += then.dropped;
+            rule.would_drop += then.would_drop;
+            rule.banned += then.banned;
+            rule.matched_bytes += then.matched_bytes;
+            rule.dropped_bytes += then.dropped_bytes;
+            rule.would_drop_bytes += then.would_drop_bytes;
+            rule.banned_bytes += then.banned_bytes;
+        }
+    }
+
     /// What has been added since `earlier`. Counters that have started again count from zero.
     pub fn since(&self, earlier: &Self) -> Self {
         let grown = |now: u64, then: u64| now.checked_sub(then).unwrap_or(now);

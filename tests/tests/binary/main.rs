@@ -4,6 +4,7 @@ mod attach;
 mod bad_input;
 mod bans;
 mod buckets;
+mod capture;
 mod confirm;
 mod control;
 mod demo;
@@ -14,9 +15,11 @@ mod fail2ban;
 mod guard;
 mod guide;
 mod lifecycle;
+mod metrics;
 mod reload;
 mod reports;
 mod survival;
+mod top;
 mod traffic;
 
 /// No token comes back while a test runs, so every count is exact.

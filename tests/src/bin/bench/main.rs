@@ -6,6 +6,7 @@ mod reload;
 mod replay;
 mod rig;
 mod score;
+mod watching;
 mod wire;
 
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Part {
     Lists,
     /// Reloading 256 rules
     Reload,
+    /// What top, drops and a scraper add to a packet's cost
+    Watching,
     /// A veth pair, beside nftables and iptables; and memory
     Wire,
     /// Reading a capture, beside tcpdump
@@ -45,6 +48,7 @@ impl Part {
             Self::Lists => lists::measure(),
             Self::Replay => replay::measure(),
             Self::Reload => reload::measure(),
+            Self::Watching => watching::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }

@@ -1,0 +1,105 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="limiter", instance="edge"}', values: 1 0x9}
+      - {series: 'up{job="node", instance="edge"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: LimiterDown, eval_time: 2m, exp_alerts: []}
+      - alertname: LimiterDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, job: limiter}
+            exp_annotations:
+              summary: "The daemon on edge does not answer. `limiter status` shows whether the policy still holds."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_interface_attached{instance="edge", interface="eth0"}', values: 1 0x9}
+      - {series: 'limiter_interface_attached{instance="edge", interface="eth1"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: LimiterInterfaceUnguarded, eval_time: 1m, exp_alerts: []}
+      - alertname: LimiterInterfaceUnguarded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: edge, interface: eth0}
+            exp_annotations:
+              summary: "eth0 on edge is not guarded."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_disabled{instance="edge"}', values: 1x20}
+      - {series: 'limiter_rule_disabled{instance="edge", rule="dns"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: LimiterDisabled, eval_time: 14m, exp_alerts: []}
+      - alertname: LimiterDisabled
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge}
+            exp_annotations:
+              summary: "Dropping is still disabled on edge. `limiter enable` turns it on."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_disabled{instance="edge"}', values: 0x20}
+      - {series: 'limiter_rule_disabled{instance="edge", rule="dns"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: LimiterDisabled, eval_time: 14m, exp_alerts: []}
+      - alertname: LimiterDisabled
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, rule: dns}
+            exp_annotations:
+              summary: "Dropping is still disabled on edge. `limiter enable` turns it on."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_unconfirmed{instance="edge"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: LimiterUnconfirmed, eval_time: 4m, exp_alerts: []}
+      - alertname: LimiterUnconfirmed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge}
+            exp_annotations:
+              summary: "The policy on edge goes back unless `limiter confirm` follows."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_reload_failures_total{instance="edge"}', values: 0 0 1x30}
+    alert_rule_test:
+      - {alertname: LimiterReloadFailed, eval_time: 20m, exp_alerts: []}
+      - alertname: LimiterReloadFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge}
+            exp_annotations:
+              summary: "A reload failed on edge. The earlier policy is in force."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_rule_packets_total{instance="edge", rule="dns", outcome="dropped"}', values: 0+40000x10}
+      - {series: 'limiter_rule_packets_total{instance="edge", rule="dns", outcome="banned"}', values: 0+40000x10}
+      - {series: 'limiter_rule_packets_total{instance="edge", rule="trial", outcome="would_drop"}', values: 0+900000x10}
+    alert_rule_test:
+      - {alertname: LimiterFlood, eval_time: 1m, exp_alerts: []}
+      - alertname: LimiterFlood
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, rule: dns}
+            exp_annotations:
+              summary: "dns on edge drops over 1,000 packets a second. `limiter top` shows whose."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_bans{instance="edge", origin="rule"}', values: 100x4 900x10}
+      - {series: 'limiter_table_capacity{instance="edge", table="offenders"}', values: 1024x15}
+    alert_rule_test:
+      - {alertname: LimiterBansNearCapacity, eval_time: 8m, exp_alerts: []}
+      - alertname: LimiterBansNearCapacity
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge}
+            exp_annotations:
+              summary: "Bans on edge may end early for lack of room. Raise --table-size."

@@ -1,0 +1,52 @@
+# Alerts for hosts that are scraped as the job "limiter".
+groups:
+  - name: limiter
+    rules:
+      - alert: LimiterDown
+        expr: up{job="limiter"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} does not answer. `limiter status` shows whether the policy still holds."
+
+      - alert: LimiterInterfaceUnguarded
+        expr: limiter_interface_attached == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.instance }} is not guarded."
+
+      - alert: LimiterDisabled
+        expr: limiter_disabled == 1 or limiter_rule_disabled == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dropping is still disabled on {{ $labels.instance }}. `limiter enable` turns it on."
+
+      - alert: LimiterUnconfirmed
+        expr: limiter_unconfirmed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The policy on {{ $labels.instance }} goes back unless `limiter confirm` follows."
+
+      - alert: LimiterReloadFailed
+        expr: increase(limiter_reload_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A reload failed on {{ $labels.instance }}. The earlier policy is in force."
+
+      - alert: LimiterFlood
+        expr: sum without (outcome) (rate(limiter_rule_packets_total{outcome=~"dropped|banned"}[2m])) > 1000
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rule }} on {{ $labels.instance }} drops over 1,000 packets a second. `limiter top` shows whose."
+
+      # The tables of buckets fill up in normal use. That of bans loses its oldest when it does.
+      - alert: LimiterBansNearCapacity
+        expr: limiter_bans{origin="rule"} / ignoring (origin, table) limiter_table_capacity{table="offenders"} > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Bans on {{ $labels.instance }} may end early for lack of room. Raise --table-size."

@@ -1,0 +1,126 @@
+//! `limiter capture`. Frames may hold secrets, so it reads the pins itself and asks no daemon.
+
+use std::{
+    fmt,
+    fs::{File, Permissions},
+    io::{self, BufWriter, IsTerminal},
+    os::{
+        fd::AsFd,
+        unix::fs::{OpenOptionsExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    flag,
+};
+
+use super::{Home, Output};
+use crate::{
+    capture::Writer,
+    kernel::require_privilege,
+    live::{POLL, Refusal, Refusals},
+    policy::{RuleName, parse_duration, printable},
+    report::figures::counted,
+};
+
+#[derive(clap::Args)]
+pub struct Capture {
+    /// The pcapng file to write, or - for standard output
+    #[arg(long, short, value_name = "FILE")]
+    write: PathBuf,
+    /// Stop after this many packets
+    #[arg(long, short, value_name = "N")]
+    count: Option<usize>,
+    /// Stop after this long
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// Keep only the packets that this rule refused
+    #[arg(long, value_name = "RULE")]
+    rule: Option<RuleName>,
+}
+
+#[derive(Serialize)]
+struct Saved {
+    packets: usize,
+    file: String,
+}
+
+impl fmt::Display for Saved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let packets = counted(self.packets as u64, "sampled packet");
+        writeln!(f, "Saved {packets} to {}", printable(&self.file))
+    }
+}
+
+impl Capture {
+    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+        let piped = self.write == Path::new("-");
+        ensure!(
+            !(piped && io::stdout().is_terminal()),
+            "a capture is not text: name a file, or pipe it into `tshark -r -`"
+        );
+        require_privilege()?;
+        let mut refusals = Refusals::follow(home.pins())?;
+        if let Some(rule) = &self.rule {
+            ensure!(
+                refusals.knows(rule),
+                "no rule is named \"{rule}\"; `limiter status` lists them"
+            );
+        }
+        let stop = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM] {
+            // A second signal ends a write to a pipe that nobody reads.
+            flag::register_conditional_default(signal, stop.clone())?;
+            flag::register(signal, stop.clone())?;
+        }
+
+        let file = if piped { "standard output".into() } else { self.write.display().to_string() };
+        let opened = match piped {
+            true => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            false => create_private(&self.write),
+        };
+        let failure = || format!("cannot write {}", printable(&file));
+        let mut writer = opened.map(BufWriter::new).and_then(Writer::new).with_context(failure)?;
+
+        let (start, most, mut packets) = (Instant::now(), self.count.unwrap_or(usize::MAX), 0);
+        loop {
+            let last = stop.load(Relaxed) || self.time.is_some_and(|time| start.elapsed() >= time);
+            let mut batch = refusals.take()?;
+            batch.retain(|refusal| self.rule.is_none() || refusal.rule == self.rule);
+            batch.truncate(most - packets);
+            match save(&mut writer, &batch) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+                saved => saved.with_context(failure)?,
+            }
+            packets += batch.len();
+            if last || packets == most {
+                return if piped { Ok(()) } else { output.print(&Saved { packets, file }) };
+            }
+            thread::sleep(POLL);
+        }
+    }
+}
+
+fn save(writer: &mut Writer<BufWriter<File>>, batch: &[Refusal]) -> io::Result<()> {
+    batch.iter().try_for_each(|refusal| writer.write(&refusal.record(), &refusal.comment))?;
+    writer.flush()
+}
+
+/// A file that exists becomes private too. A pipe or a device is left as it is.
+fn create_private(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    Ok(file)
+}

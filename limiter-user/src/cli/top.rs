@@ -1,0 +1,58 @@
+//! `limiter top`
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::Result;
+
+use super::{Home, Output};
+use crate::{
+    api::Query,
+    live::LONGEST_WATCH,
+    policy::parse_duration,
+    report::{Status, Traffic, View},
+    top,
+};
+
+#[derive(clap::Args)]
+pub struct Top {
+    /// The time that each report covers
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_duration)]
+    interval: Duration,
+    /// Print this many reports, in place of the live screen
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// The traffic to rank; JSON has all three
+    #[arg(long, value_enum, default_value_t, value_name = "WHICH")]
+    show: View,
+}
+
+impl Top {
+    pub fn run(self, home: Home, output: Output) -> Result<()> {
+        // With nothing to watch, say so before the screen is taken over.
+        home.query::<Status>(Query::Status)?;
+        let next = move || watch(&home, self.interval);
+        if !output.json && self.count.is_none() && io::stdout().is_terminal() {
+            return top::run(self.show, next);
+        }
+        (0..self.count.unwrap_or(u64::MAX)).try_for_each(|_| {
+            let traffic = next()?;
+            output.write(match output.json {
+                true => serde_json::to_string(&traffic)? + "\n",
+                false => traffic.text(self.show).to_string(),
+            })
+        })
+    }
+}
+
+fn watch(home: &Home, interval: Duration) -> Result<Traffic> {
+    let parts = (interval.div_duration_f64(LONGEST_WATCH).ceil() as u32).max(1);
+    let part = || home.query::<Traffic>(Query::Traffic { span: interval / parts });
+    let mut traffic = part()?;
+    for _ in 1..parts {
+        traffic.absorb(part()?);
+    }
+    Ok(traffic)
+}

@@ -1,0 +1,267 @@
+//! Watching live: the samples, `top` as reports and on a real terminal, and many readers of `drops`.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use limiter_common::{decide::Action, sample::Sample};
+use limiter_tests::daemon::{Instance, PATIENCE, Running, binary, wait_until};
+use limiter_user::{
+    kernel::Pins,
+    lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu},
+};
+use nix::{
+    sys::signal::{
+        Signal::{SIGCONT, SIGHUP, SIGKILL, SIGSTOP, SIGTERM},
+        kill,
+    },
+    unistd::Pid,
+};
+use serde_json::Value;
+
+use crate::TEN_PER_SOURCE;
+
+const DENY_DNS: &str = "[[deny]]\nname = 'dns'\nprotocol = 'udp'\nport = 53\n";
+
+/// Starts `limiter` as a member of the group 65534, with no privilege.
+pub fn as_reader(host: &Instance, arguments: &str) -> Running {
+    fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
+    let mut command = host.command("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=keep"]);
+    host.spawn_command(command.arg(binary()).args(arguments.split(' ')))
+}
+
+/// Sends each flood's number of packets in turn, over and over, while `scene` plays.
+fn during<T>(host: &Instance, mix: &[(Flood, u64)], scene: impl FnOnce() -> T) -> T {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let (stop, start) = (AtomicBool::new(false), std::time::Instant::now());
+    let open = mix.iter().map(|(flood, count)| (flood.open(&host.wire.peer).unwrap(), *count));
+    let mut senders: Vec<_> = open.collect();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(Relaxed) && start.elapsed() < PATIENCE {
+                for (sender, count) in &mut senders {
+                    sender.send(*count).unwrap();
+                }
+            }
+        });
+        let _stop = Stop(&stop);
+        scene()
+    })
+}
+
+/// Of a ranking's packets, the part that has this key, or with `None` that is scattered.
+fn share(ranking: &Value, key: Option<&str>) -> f64 {
+    let packets = |entry: &Value| entry["packets"].as_f64().unwrap();
+    let top = ranking["top"].as_array().unwrap();
+    let scattered = packets(&ranking["scattered"]);
+    let total = top.iter().map(packets).sum::<f64>() + packets(&ranking["others"]) + scattered;
+    let named = |key| top.iter().find(|entry| entry["key"] == key).map_or(0.0, packets);
+    key.map_or(scattered, named) / total
+}
+
+#[track_caller]
+fn assert_share(ranking: &Value, key: Option<&str>, expected: f64) {
+    let found = share(ranking, key);
+    assert!((found - expected).abs() < 0.1, "{key:?} has {found}, not {expected}, of {ranking}");
+}
+
+#[test]
+fn the_weights_of_the_samples_add_up_to_the_packets() {
+    let host = Instance::new();
+    let _daemon = host.enforce(DENY_DNS);
+    let (_, state) = Pins::at(host.pin_dir()).live().unwrap();
+    let (mut cursor, mut weight) = (Vec::new(), 0);
+    state.samples(&mut cursor);
+    let mut sender = Flood::of(&udp().port(53)).open(&host.wire.peer).unwrap();
+    let mut send = |packets| {
+        sender.send(packets).unwrap();
+        let dropped = |sample: &&Sample| sample.verdict().action == Action::Drop;
+        let samples = state.samples(&mut cursor);
+        weight += samples.iter().filter(dropped).map(|sample| sample.weight).sum::<u64>();
+        weight
+    };
+    host.wire.peer.namespace.run(|| {
+        pin_to_cpu(cpus().unwrap()[0]).unwrap();
+        (0..500).for_each(|_| _ = send(400));
+        // A CPU's last few packets are accounted for by its next sample.
+        wait_until("they add up", || send(1) == state.totals().dropped.packets);
+    });
+    assert!(weight > 200_000);
+}
+
+#[test]
+fn top_finds_known_shares_of_dropped_and_of_unmatched_traffic() {
+    let host = Instance::new();
+    let _daemon = host.enforce_with(DENY_DNS, "--group 65534");
+    let mix = [
+        (Flood::of(&udp().from("203.0.113.9").port(53).source_port(123).length(468)), 30),
+        (Flood::of(&udp().from("2001:db8:7:7::1").port(53).source_port(5).length(100)), 10),
+        (Flood::of(&udp().from("192.0.2.1").port(9).length(64)), 10),
+    ];
+    let arguments = "top --json --count 1 --interval 2s";
+    let reports = during(&host, &mix, || {
+        [host.spawn(arguments), as_reader(&host, arguments)].map(|top| top.wait().json())
+    });
+    for report in reports {
+        let heaviest = &report["heaviest"];
+        let dropped = &heaviest["dropped"];
+        assert_share(&dropped["sources"], Some("203.0.113.9"), 0.75);
+        assert_share(&dropped["sources"], Some("2001:db8:7:7::/64"), 0.25);
+        assert_share(&dropped["prefixes"], Some("203.0.113.0/24"), 0.75);
+        assert_share(&dropped["ports"], Some("udp/53"), 1.0);
+        assert_share(&dropped["source_ports"], Some("udp/123"), 0.75);
+        assert_share(&dropped["lengths"], Some("468"), 0.75);
+        assert_share(&heaviest["passed"]["sources"], Some("192.0.2.1"), 1.0);
+        assert_share(&heaviest["all"]["ports"], Some("udp/9"), 0.2);
+        assert!(report["seconds"].as_f64().unwrap() >= 2.0);
+    }
+}
+
+#[test]
+fn top_calls_forged_sources_scattered_and_finds_the_real_one_among_them() {
+    let host = Instance::new();
+    let _daemon = host.enforce(DENY_DNS);
+    let query = udp().from("203.0.113.9").port(53);
+    let mix = [(Flood::of(&query).random_sources(1), 40), (Flood::of(&query), 10)];
+    let [json, text] = during(&host, &mix, || {
+        ["top --json --count 1 --interval 2s", "top --count 1"]
+            .map(|top| host.spawn(top))
+            .map(Running::wait)
+    });
+    let sources = &json.json()["heaviest"]["dropped"]["sources"];
+    assert_eq!(sources["top"].as_array().unwrap().len(), 1, "{sources}");
+    assert_share(sources, Some("203.0.113.9"), 0.2);
+    assert_share(sources, None, 0.8);
+    let text = text.success();
+    assert!(
+        text.contains("(scattered)") && text.contains("udp/53") && !text.contains('\x1b'),
+        "{text}"
+    );
+}
+
+/// A tmux server of the test's own, with a shell that outlives `top`.
+struct Terminal<'a> {
+    host: &'a Instance,
+    _server: Running,
+}
+
+impl<'a> Terminal<'a> {
+    fn with_top(host: &'a Instance) -> Self {
+        let socket = host.directory().join("tmux");
+        let _ = fs::remove_file(&socket);
+        let mut server = host.command("tmux");
+        let server = host.spawn_command(server.args(["-S", "./tmux", "-f", "/dev/null", "-D"]));
+        wait_until("tmux listens", || std::os::unix::net::UnixStream::connect(&socket).is_ok());
+        let script = r#"
+            before=$(stty -g)
+            sh -c 'echo $$ > top.pid; exec "$0" top --interval 200ms' "$1"
+            echo "exit $? $([ "$(stty -g)" = "$before" ] && echo restored)"
+            read line"#;
+        host.write("top.sh", script);
+        let terminal = Self { host, _server: server };
+        terminal.tmux(&format!("new-session -d -x 110 -y 32 sh top.sh {}", binary().display()));
+        terminal.shows("Heaviest of all");
+        terminal
+    }
+
+    fn tmux(&self, arguments: &str) -> String {
+        let mut command = self.host.command("tmux");
+        output_of(command.args(["-N", "-S", "./tmux"]).args(arguments.split(' '))).unwrap()
+    }
+
+    #[track_caller]
+    fn shows(&self, words: &str) {
+        wait_until(&format!("the screen shows {words}"), || {
+            self.tmux("capture-pane -p").contains(words)
+        });
+    }
+
+    #[track_caller]
+    fn is_restored(&self) {
+        self.shows("exit 0 restored");
+        assert_eq!(self.tmux("display -p #{alternate_on}#{cursor_flag}").trim(), "01");
+    }
+}
+
+#[test]
+fn the_screen_follows_keys_resizes_changes_and_the_daemons_death() {
+    let host = Instance::new();
+    let daemon = host.enforce(DENY_DNS);
+    let terminal = Terminal::with_top(&host);
+    during(&host, &[(Flood::of(&udp().from("203.0.113.9").port(53)), 10)], || {
+        terminal.shows("203.0.113.0/24");
+        terminal.tmux("send-keys Tab Space");
+        terminal.shows("PAUSED");
+    });
+    terminal.shows("Heaviest of dropped");
+    terminal.tmux("resize-window -x 3 -y 2");
+    terminal.tmux("resize-window -x 80 -y 24");
+    terminal.shows("203.0.113.0/24");
+    terminal.tmux("send-keys Space");
+
+    host.write("policy.toml", DENY_DNS.replace("'dns'", "'renamed'"));
+    for (command, words) in [
+        ("reload --confirm-within 10m", "UNCONFIRMED"),
+        ("confirm", "renamed"),
+        ("disable", "DISABLED"),
+    ] {
+        host.limiter(command).success();
+        terminal.shows(words);
+    }
+    daemon.stop(SIGKILL);
+    terminal.shows("no daemon");
+    host.limiter("detach").success();
+    terminal.shows("NO DATA");
+    let _daemon = host.enforce_with(DENY_DNS, "--shadow");
+    terminal.shows("SHADOW");
+    terminal.tmux("send-keys q");
+    terminal.is_restored();
+}
+
+#[test]
+fn the_terminal_is_restored_after_a_signal() {
+    let host = Instance::new();
+    let _daemon = host.enforce(DENY_DNS);
+    for signal in [None, Some(SIGTERM), Some(SIGHUP)] {
+        let terminal = Terminal::with_top(&host);
+        let id = fs::read_to_string(host.directory().join("top.pid")).unwrap();
+        match signal {
+            Some(signal) => kill(Pid::from_raw(id.trim().parse().unwrap()), signal).unwrap(),
+            None => drop(terminal.tmux("send-keys C-c")),
+        }
+        terminal.is_restored();
+    }
+}
+
+#[test]
+fn every_reader_of_drops_sees_every_drop_though_one_is_stopped() {
+    let host = Instance::new();
+    let _daemon = host.enforce_with(TEN_PER_SOURCE, "--group 65534");
+    let arguments = "drops --json --interval 100ms";
+    let start =
+        |index| if index % 2 == 0 { as_reader(&host, arguments) } else { host.spawn(arguments) };
+    let readers: Vec<_> = (0..12).map(start).collect();
+    wait_until("all have begun", || readers.iter().all(|reader| !reader.stdout().is_empty()));
+    let seen = |reader: &Running| -> u64 {
+        let text = reader.stdout();
+        let reports = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        reports.map(|report| report["rules"][0]["dropped"].as_u64().unwrap()).sum()
+    };
+
+    let stopped = Pid::from_raw(readers[0].id() as i32);
+    kill(stopped, SIGSTOP).unwrap();
+    assert_eq!(host.send(&udp(), 1000), 10);
+    host.limiter("reload").success();
+    wait_until("the others see it", || readers[1..].iter().all(|reader| seen(reader) == 990));
+    kill(stopped, SIGCONT).unwrap();
+    wait_until("it catches up", || seen(&readers[0]) == 990);
+}
