@@ -2,11 +2,10 @@
 //!
 //! Everything here panics with the reason when it cannot do its job, as a test wants.
 
-use std::cell::Cell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -41,7 +40,7 @@ pub struct Instance {
     pub wire: Wire,
     pins: Bpffs,
     files: TempDir,
-    started: Cell<u32>,
+    started: AtomicU32,
 }
 
 impl Default for Instance {
@@ -62,7 +61,7 @@ impl Instance {
     /// An instance on an existing wire, which another may be using.
     pub fn on(wire: Wire) -> Self {
         let files = TempDir::with_prefix("limiter-test-").unwrap();
-        Self { wire, pins: Bpffs::mount().unwrap(), files, started: Cell::new(0) }
+        Self { wire, pins: Bpffs::mount().unwrap(), files, started: AtomicU32::new(0) }
     }
 
     /// One more wire between the same host and peer.
@@ -102,7 +101,7 @@ impl Instance {
     }
 
     pub fn spawn_command(&self, command: &mut Command) -> Running {
-        let number = self.started.replace(self.started.get() + 1);
+        let number = self.started.fetch_add(1, Relaxed);
         let path = |stream| self.directory().join(format!("{number}.{stream}"));
         let (stdout, stderr) = (path("stdout"), path("stderr"));
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());

@@ -26,11 +26,20 @@ const SETPRIV: Tool = Tool { program: "setpriv", package: "util-linux" };
 const FAIL2BAN: Tool = Tool { program: "fail2ban-server", package: "fail2ban" };
 const PROMTOOL: Tool = Tool { program: "promtool", package: "prometheus" };
 const TMUX: Tool = Tool { program: "tmux", package: "tmux" };
+const SCRIPT: Tool = Tool { program: "script", package: "bsdutils" };
+const NGINX: Tool = Tool { program: "nginx", package: "nginx" };
+const CURL: Tool = Tool { program: "curl", package: "curl" };
+const OPENSSL: Tool = Tool { program: "openssl", package: "openssl" };
+const NSD: Tool = Tool { program: "nsd", package: "nsd" };
+const DIG: Tool = Tool { program: "dig", package: "bind9-dnsutils" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
-pub const DEMO: &[Tool] = &[IP];
-pub const TEST: &[Tool] = &[IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX];
-pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES, TCPDUMP];
+pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL];
+pub const TEST: &[Tool] = &[
+    IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL, OPENSSL,
+    NSD, DIG,
+];
+pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG];
 pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.

@@ -1,19 +1,25 @@
-//! A private network to try the limiter in: namespaces, the wires between them, and traffic.
+//! A private network to try the limiter in: namespaces, the wires between them, traffic, and real
+//! servers with their clients.
 //!
 //! No namespace made here has a route out, so nothing sent here can leave the machine.
 
 mod bpffs;
 mod checksum;
 mod cpu;
+pub mod dns;
 mod flood;
+pub mod internet;
 mod namespace;
+mod offload;
 pub mod packet;
 mod process;
+mod server;
+pub mod web;
 mod wire;
 
 pub use bpffs::Bpffs;
 pub use cpu::{cpus, pin_to_cpu};
 pub use flood::{Flood, Sender, Sent};
 pub use namespace::Namespace;
-pub use process::{Process, output_of};
+pub use process::{Process, is_installed, output_of};
 pub use wire::{End, Wire, WireOptions};

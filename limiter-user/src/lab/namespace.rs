@@ -99,6 +99,19 @@ impl Namespace {
             .with_context(|| format!("the kernel has no counter {protocol} {name}"))
     }
 
+    /// The TCP sockets that have answered a SYN and wait for the handshake's last step.
+    pub fn half_open_sockets(&self) -> Result<u64> {
+        const SYN_RECEIVED: &str = "03";
+        let mut count = 0;
+        for table in ["tcp", "tcp6"] {
+            let table =
+                self.run(|| fs::read_to_string(format!("/proc/thread-self/net/{table}")))?;
+            let states = table.lines().filter_map(|socket| socket.split_whitespace().nth(3));
+            count += states.filter(|&state| state == SYN_RECEIVED).count() as u64;
+        }
+        Ok(count)
+    }
+
     /// A path by which another process can open the namespace.
     pub(super) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.handle.as_raw_fd())

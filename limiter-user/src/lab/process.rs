@@ -1,5 +1,6 @@
 //! Child processes that do not outlive their owner.
 
+use std::env;
 use std::io::{self, ErrorKind};
 use std::ops::{Deref, DerefMut};
 use std::process::{Child, Command};
@@ -52,6 +53,11 @@ pub fn output_of(command: &mut Command) -> Result<String> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub fn is_installed(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|directory| directory.join(program).is_file())
 }
 
 fn cannot_start(command: &Command, error: io::Error) -> Error {

@@ -1,6 +1,6 @@
 //! A veth pair between two namespaces, addressed from the ranges set aside for benchmarks.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -58,8 +58,7 @@ impl Wire {
         let number = host.number_wire_to(peer);
         let WireOptions { mtu, queues } = options;
         let device = |side: Side| {
-            let mac = side.mac().map(|byte| format!("{byte:02x}")).join(":");
-            let name = side.name(number);
+            let (name, mac) = (side.name(number), side.mac_text());
             format!("name {name} address {mac} mtu {mtu} numtxqueues {queues} numrxqueues {queues}")
         };
         let (near, far) = (device(Side::Host), device(Side::Peer));
@@ -74,6 +73,11 @@ impl Wire {
 }
 
 impl End {
+    /// The device's address in the family of `other`.
+    pub fn address_like(&self, other: IpAddr) -> IpAddr {
+        if other.is_ipv4() { self.ipv4.into() } else { self.ipv6.into() }
+    }
+
     fn raise(namespace: &Namespace, side: Side, wire: u8) -> Result<Self> {
         let (name, ipv4, ipv6) = (side.name(wire), side.ipv4(wire), side.ipv6(wire));
         // With no link-local address the device solicits no routers, which keeps the wire quiet.
@@ -115,6 +119,10 @@ impl Side {
 
     pub fn mac(self) -> [u8; 6] {
         [2, 0, 0, 0, 0, self as u8]
+    }
+
+    pub fn mac_text(self) -> String {
+        self.mac().map(|byte| format!("{byte:02x}")).join(":")
     }
 
     pub fn ipv4(self, wire: u8) -> Ipv4Addr {

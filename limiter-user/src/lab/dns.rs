@@ -1,0 +1,95 @@
+//! NSD, an authoritative DNS server, on one end of a wire, and dig on the other.
+
+use std::fs;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::End;
+use super::packet::{Packet, udp};
+use super::server::Server;
+
+pub const PORT: u16 = 53;
+
+const ZONE: &str = "\
+@ 60 SOA ns admin 1 60 60 60 60
+@ 60 NS ns
+ns 60 A 192.0.2.53
+www 60 A 192.0.2.80
+";
+const NAME: &str = "www.example.test";
+const ANSWER: &str = "192.0.2.80";
+
+/// The question that [`Dig`] asks, for a flood to repeat.
+pub fn query() -> Packet {
+    const ONE_QUESTION: [u8; 12] = [0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    const INTERNET_ADDRESS: [u8; 4] = [0, 1, 0, 1];
+    let mut message = ONE_QUESTION.to_vec();
+    for label in NAME.split('.').chain([""]) {
+        message.push(label.len() as u8);
+        message.extend(label.bytes());
+    }
+    message.extend(INTERNET_ADDRESS);
+    udp().port(PORT).payload(&message)
+}
+
+/// Serves one small zone.
+pub struct Nsd {
+    _server: Server,
+    end: End,
+}
+
+impl Nsd {
+    pub fn start(end: &End) -> Result<Self> {
+        let files = TempDir::with_prefix("limiter-nsd-")?;
+        let configuration = include_str!("nsd.conf")
+            .replace("IPV4", &end.ipv4.to_string())
+            .replace("IPV6", &end.ipv6.to_string());
+        fs::write(files.path().join("nsd.conf"), configuration)?;
+        fs::write(files.path().join("zone"), ZONE)?;
+
+        let mut nsd = end.namespace.command("nsd");
+        let server = Server::start(nsd.args(["-d", "-c", "nsd.conf"]), files, "nsd started")?;
+        Ok(Self { _server: server, end: end.clone() })
+    }
+
+    /// A client of this server on `end`, which has the address `from`.
+    pub fn client(&self, end: &End, from: IpAddr) -> Dig {
+        Dig { end: end.clone(), from, server: self.end.address_like(from), transport: "+notcp" }
+    }
+}
+
+/// Asks once, and never tries again.
+pub struct Dig {
+    end: End,
+    from: IpAddr,
+    server: IpAddr,
+    transport: &'static str,
+}
+
+impl Dig {
+    pub fn over_tcp(self) -> Self {
+        Self { transport: "+tcp", ..self }
+    }
+
+    /// Whether the answer came `within` that many whole seconds. A wrong one is an error.
+    pub fn ask(&self, within: Duration) -> Result<bool> {
+        const NO_REPLY: i32 = 9;
+        let Self { from, server, transport, .. } = self;
+        let arguments = format!(
+            "-r -b {from} @{server} {transport} +short +norecurse +tries=1 +timeout={} {NAME}",
+            within.as_secs()
+        );
+        let output = self.end.namespace.command("dig").args(arguments.split(' ')).output();
+        let output = output.context("cannot start `dig`")?;
+        if output.status.code() == Some(NO_REPLY) {
+            return Ok(false);
+        }
+        let [said, complaint] =
+            [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        ensure!(said.trim() == ANSWER, "dig got a wrong answer: {complaint}{said}");
+        Ok(true)
+    }
+}

@@ -1,0 +1,67 @@
+//! A wire whose peer stands in for the internet: it owns many client addresses, and swallows what
+//! the host sends to forged ones.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+use std::{panic, thread};
+
+use anyhow::Result;
+
+use super::Wire;
+use super::offload::Offload;
+use super::wire::Side;
+
+const CLIENTS: [&str; 2] = ["100.64.0.0/10", "3fff::/20"];
+/// Where [`Flood::random_sources`](super::Flood::random_sources) draws from.
+const FORGED: [&str; 2] = ["10.0.0.0/8", "2001:db8::/32"];
+
+/// A wire between two new namespaces. The peer forwards nothing, and has no other device.
+pub fn wire() -> Result<Wire> {
+    let wire = Wire::new()?;
+    let Wire { host, peer } = &wire;
+    for end in [host, peer] {
+        end.namespace.sysctl("net.ipv4.ip_forward", "0")?;
+        end.namespace.sysctl("net.ipv6.conf.all.forwarding", "0")?;
+        // A veth leaves checksums unfinished, which no packet from a real link has.
+        Offload::Checksums.set(end, false)?;
+    }
+    // A veth takes what XDP sends back only while it polls, which GRO makes it do.
+    Offload::Gro.set(peer, true)?;
+    peer.namespace.sysctl("net.ipv6.ip_nonlocal_bind", "1")?;
+
+    let gateways = [IpAddr::from(peer.ipv4), peer.ipv6.into()];
+    for ((gateway, clients), forged) in gateways.into_iter().zip(CLIENTS).zip(FORGED) {
+        let (mac, device) = (Side::Peer.mac_text(), &host.name);
+        peer.namespace.ip(&format!("route add local {clients} dev lo"))?;
+        host.namespace.ip(&format!("neighbour add {gateway} lladdr {mac} dev {device}"))?;
+        host.namespace.ip(&format!("route add {clients} via {gateway}"))?;
+        host.namespace.ip(&format!("route add {forged} via {gateway}"))?;
+    }
+    Ok(wire)
+}
+
+/// An address that the peer can use, in a /24 that no other `number` shares.
+pub fn ipv4_client(number: u16) -> IpAddr {
+    assert!(number < 1 << 14, "{} has no /24 number {number}", CLIENTS[0]);
+    let [high, low] = number.to_be_bytes();
+    Ipv4Addr::new(100, 64 + high, low, 1).into()
+}
+
+/// An address that the peer can use, in a /48 that no other `number` shares.
+pub fn ipv6_client(number: u16) -> IpAddr {
+    Ipv6Addr::new(0x3fff, 0, number, 0, 0, 0, 0, 1).into()
+}
+
+/// Starts `count` visits, one every `pace` whether or not the last has ended, as strangers do.
+pub fn crowd<T: Send>(count: u16, pace: Duration, visit: impl Fn(u16) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let visit = &visit;
+        let start = |number| {
+            thread::sleep(pace);
+            scope.spawn(move || visit(number))
+        };
+        let visits: Vec<_> = (0..count).map(start).collect();
+        let ended = visits.into_iter().map(|visit| visit.join());
+        ended.map(|visit| visit.unwrap_or_else(|why| panic::resume_unwind(why))).collect()
+    })
+}
