@@ -1,8 +1,16 @@
 //! The kill switch.
 
+use std::os::fd::AsRawFd;
+
 use limiter_tests::{daemon::Instance, scene::rules::deny};
 use limiter_user::lab::packet::udp;
-use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
+use nix::{
+    errno::Errno,
+    sys::{
+        signal::Signal::{SIGCONT, SIGKILL, SIGSTOP},
+        socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket},
+    },
+};
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
 
@@ -48,6 +56,14 @@ fn the_kill_switch_waits_for_no_hung_daemon() {
     let host = Instance::new();
     let mut daemon = host.enforce(DENY_ALL);
     daemon.signal(SIGSTOP);
+    host.limiter("disable everything").success();
+    // Monitoring goes on calling it, until its socket's queue is full.
+    let address = UnixAddr::new(&host.socket()).unwrap();
+    let call = || {
+        let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_NONBLOCK, None)?;
+        connect(fd.as_raw_fd(), &address)
+    };
+    assert_eq!((0..1 << 20).find_map(|_| call().err()), Some(Errno::EAGAIN));
     host.limiter("disable").success();
     assert_eq!(host.status().0["disabled"], true);
     assert_eq!(host.send(&udp(), 100), 100);
