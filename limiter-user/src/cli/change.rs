@@ -94,16 +94,8 @@ impl Targets {
                 MAX_INPUT_BYTES >> 20
             );
             for (line, number) in text::decode(&bytes).lines().zip(1..) {
-                let entry = line
-                    .split(['#', ';'])
-                    .next()
-                    .and_then(|line| line.split([' ', '\t', ',']).find(|word| !word.is_empty()));
-                prefixes.extend(
-                    entry
-                        .map(str::parse::<Prefix>)
-                        .transpose()
-                        .with_context(|| format!("standard input, line {number}"))?,
-                );
+                prefixes
+                    .extend(entry(line).with_context(|| format!("standard input, line {number}"))?);
             }
         }
         prefixes.sort();
@@ -116,6 +108,19 @@ impl Targets {
         );
         Ok(prefixes)
     }
+}
+
+/// A line's first column. The others are remarks, unless they could mean more addresses.
+fn entry(line: &str) -> Result<Option<Prefix>> {
+    let line = line.split(['#', ';']).next().unwrap_or_default();
+    let mut columns = line.split([' ', '\t', ',']).filter(|column| !column.is_empty());
+    let prefix = columns.next().map(str::parse).transpose()?;
+    let more = columns.map(|column| column.trim_start_matches('-')).find(|rest| !rest.is_empty());
+    ensure!(
+        more.is_none_or(|more| !more.starts_with('/') && more.parse::<Prefix>().is_err()),
+        "it holds more than one address or prefix; put each on a line of its own, and write a range as prefixes"
+    );
+    Ok(prefix)
 }
 
 #[derive(clap::Args)]

@@ -51,6 +51,10 @@ fn standard_input_is_read_as_people_save_it_and_whole_or_not_at_all() {
     let _daemon = host.enforce(OPEN);
     let complaint = piped(&host, &["ban"], "192.0.2.1\n192.0.2.300\n").failure();
     assert!(complaint.contains("standard input, line 2"), "{complaint}");
+    for rest in [" 192.0.2.2", ",192.0.2.2", " - 192.0.2.9", " -192.0.2.9", " /24"] {
+        let complaint = piped(&host, &["ban"], &format!("192.0.2.1{rest}")).failure();
+        assert!(complaint.contains("line 1: it holds more than one"), "{complaint}");
+    }
     assert_eq!(passing(&host, ["192.0.2.1"]), [1]);
 
     piped(
