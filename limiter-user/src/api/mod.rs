@@ -24,7 +24,12 @@ pub enum Request {
     /// Open to whoever can reach the socket.
     Query(Query),
     /// For root alone.
-    Change { change: Change, caller: Caller },
+    Change {
+        change: Change,
+        caller: Caller,
+        /// The instance that is meant, if the caller named one by its pins.
+        pin_dir: Option<PathBuf>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -93,6 +93,8 @@ impl Server {
                     Err(refusal) => Err(refusal),
                 };
                 let line = serde_json::to_vec(&answer).expect("an answer is JSON");
+                // It is many times the size of its text, which a slow caller makes us hold.
+                drop(answer);
                 let _ = timeout(PATIENCE, stream.write_all(&line)).await;
             });
         }

@@ -1,6 +1,9 @@
 //! Where an instance keeps its things, and how a command reaches it with or without its daemon.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{self, Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -64,7 +67,10 @@ impl Home {
             (Caller::this_process(), Operator { pins: self.pins(), store: self.store() });
         if let Some(daemon) = Client::connect(&self.socket)? {
             let urgent = matches!(change, Change::Disable { .. });
-            let request = Request::Change { change: change.clone(), caller: caller.clone() };
+            let named = self.pin_dir != Path::new(DEFAULT_PIN_DIR);
+            let pin_dir = named.then(|| path::absolute(&self.pin_dir)).transpose()?;
+            let request =
+                Request::Change { change: change.clone(), caller: caller.clone(), pin_dir };
             return match daemon.ask(&request, if urgent { KILL_SWITCH_PATIENCE } else { PATIENCE })
             {
                 // The kill switch waits for no daemon. One that is only busy repeats it, harmlessly.

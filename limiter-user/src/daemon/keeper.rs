@@ -3,9 +3,9 @@
 use std::{
     collections::BTreeSet,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::Ordering::Relaxed,
-        mpsc::{Receiver, RecvTimeoutError},
+        mpsc::{Receiver, RecvTimeoutError, Sender},
     },
     time::{Duration, Instant},
 };
@@ -33,10 +33,23 @@ pub enum Job {
         caller: Caller,
         reply: Option<oneshot::Sender<Result<Outcome>>>,
     },
-    /// Some interface has changed.
-    Interfaces,
+    /// Some interface has changed. No more of these are posted until this is dropped.
+    Interfaces(Arc<()>),
     /// Leave the policy in force, and go.
     Stop,
+}
+
+/// Posts interface events until they end. One job stands for all that come while it waits, or a
+/// host that starts many containers would queue seconds of them ahead of a `ban`.
+pub fn relay(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
+    let mut waiting = Weak::new();
+    while next_event() {
+        if waiting.strong_count() == 0 {
+            let ticket = Arc::new(());
+            waiting = Arc::downgrade(&ticket);
+            let _ = jobs.send(Job::Interfaces(ticket));
+        }
+    }
 }
 
 pub struct Keeper {
@@ -96,7 +109,10 @@ impl Keeper {
                         return Ok(());
                     }
                 }
-                Ok(Job::Interfaces) => self.guard_interfaces(),
+                Ok(Job::Interfaces(waiting)) => {
+                    drop(waiting);
+                    self.guard_interfaces();
+                }
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     info!("stopping; the policy stays in force until `limiter detach`");
                     return Ok(());
@@ -184,4 +200,24 @@ impl Keeper {
 fn log(outcome: &Outcome, caller: &Caller) {
     info!("{}, by {}", outcome.changed.summary(), printable(&caller.name));
     outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_storm_of_interface_events_is_one_job_and_the_next_event_another() {
+        let (jobs, inbox) = std::sync::mpsc::channel();
+        let mut events = 0;
+        let next_event = || {
+            events += 1;
+            if events == 1000 {
+                assert_eq!(inbox.try_iter().count(), 1);
+            }
+            events <= 1000
+        };
+        relay(next_event, &jobs);
+        assert_eq!(inbox.try_iter().count(), 1);
+    }
 }

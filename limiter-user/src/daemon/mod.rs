@@ -18,16 +18,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use keeper::{Job, Keeper};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::oneshot,
+    sync::{Mutex, oneshot},
     task::spawn_blocking,
 };
 
 use crate::{
-    api::{Answer, Caller, Change, Reload, Request, Server},
+    api::{Answer, Caller, Change, Query, Reload, Request, Server},
     compile::{Compiled, TableSize},
     http::Exporter,
     kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
@@ -83,7 +83,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (jobs, inbox) = mpsc::channel();
     let mut keeping = spawn_blocking(move || keeper.work(inbox));
     let wake = jobs.clone();
-    thread::spawn(move || while events.wait().is_ok() && wake.send(Job::Interfaces).is_ok() {});
+    thread::spawn(move || keeper::relay(|| events.wait().is_ok(), &wake));
 
     let post = |change, signal| {
         jobs.send(Job::Change { change, caller: Caller::named(signal), reply: None }).is_ok()
@@ -110,9 +110,19 @@ async fn handle(request: Request, pins: Pins, jobs: mpsc::Sender<Job>) -> Answer
     let answer = async {
         match request {
             Request::Query(query) => {
+                // The longest list of bans takes some hundred megabytes to build.
+                static LISTING: Mutex<()> = Mutex::const_new(());
+                let _turn =
+                    if matches!(query, Query::Bans) { Some(LISTING.lock().await) } else { None };
                 spawn_blocking(move || live::answer(&pins, query, true)).await?
             }
-            Request::Change { change, caller } => {
+            Request::Change { pin_dir: Some(meant), .. } if !pins.are_at(&meant) => bail!(
+                "the daemon on this socket uses {}, not {}, so nothing was changed; \
+                 give the --socket and the --pin-dir of one instance",
+                pins.root().display(),
+                meant.display()
+            ),
+            Request::Change { change, caller, .. } => {
                 let (reply, outcome) = oneshot::channel();
                 let _ = jobs.send(Job::Change { change, caller, reply: Some(reply) });
                 Ok(serde_json::to_value(

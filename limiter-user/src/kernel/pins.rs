@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -32,6 +32,12 @@ impl Pins {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// Whether `path` leads to this directory, by whatever links or mounts.
+    pub fn are_at(&self, path: &Path) -> bool {
+        let identity = |path| fs::metadata(path).map(|found| (found.dev(), found.ino())).ok();
+        path == self.root || identity(path).is_some_and(|it| Some(it) == identity(&self.root))
     }
 
     pub(super) fn links_dir(&self) -> PathBuf {

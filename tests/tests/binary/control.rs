@@ -75,3 +75,17 @@ fn a_request_is_bounded_in_size_and_time_and_stalls_nobody() {
     assert!(answer_on(sending(b"nonsense\n")).contains("does not know this request"));
     assert!(silent.into_iter().all(|stream| answer_on(stream).contains("did not arrive within")));
 }
+
+#[test]
+fn a_change_meant_for_other_pins_does_not_reach_this_daemon() {
+    let (host, other) = (Instance::new(), Instance::new());
+    let _daemons = (host.enforce(TEN_PER_SOURCE), other.enforce(TEN_PER_SOURCE));
+    for change in ["detach", "disable"] {
+        let arguments = format!("{change} --pin-dir {}", other.pin_dir().display());
+        assert!(host.limiter(&arguments).failure().contains("nothing was changed"));
+    }
+    assert_eq!([host.send(&udp(), 100), other.send(&udp(), 100)], [10, 10]);
+
+    std::os::unix::fs::symlink(host.pin_dir(), host.directory().join("alias")).unwrap();
+    host.limiter("disable --pin-dir alias").success();
+}
