@@ -14,7 +14,7 @@ use anyhow::Result;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
-use super::{Options, Vitals, activity::Activity, policies::Policies};
+use super::{Options, Vitals, activity::Activity, heap, policies::Policies};
 use crate::{
     api::{Caller, Change},
     compile::Compiled,
@@ -167,6 +167,7 @@ impl Keeper {
     }
 
     fn look_around(&mut self) {
+        heap::trim();
         self.policies.flush_kernel_log();
         if self.operator.store.take_failure() {
             // A failure here is noted in turn, and tried again next round.

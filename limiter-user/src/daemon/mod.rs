@@ -3,6 +3,7 @@
 //! One thread, the keeper, makes every change, one at a time. Sockets and signals only post to it.
 
 mod activity;
+mod heap;
 mod keeper;
 mod policies;
 
@@ -58,6 +59,7 @@ pub struct Vitals {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: Options) -> Result<()> {
+    heap::keep_in_one_piece();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;

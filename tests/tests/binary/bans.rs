@@ -52,7 +52,7 @@ fn standard_input_is_read_as_people_save_it_and_whole_or_not_at_all() {
     let complaint = piped(&host, &["ban"], "192.0.2.1\n192.0.2.300\n").failure();
     assert!(complaint.contains("standard input, line 2"), "{complaint}");
     for rest in [" 192.0.2.2", ",192.0.2.2", " - 192.0.2.9", " -192.0.2.9", " /24"] {
-        let complaint = piped(&host, &["ban"], &format!("192.0.2.1{rest}")).failure();
+        let complaint = piped(&host, &["ban"], format!("192.0.2.1{rest}")).failure();
         assert!(complaint.contains("line 1: it holds more than one"), "{complaint}");
     }
     assert_eq!(passing(&host, ["192.0.2.1"]), [1]);
@@ -172,4 +172,20 @@ fn every_change_is_audited_and_its_text_stays_text() {
             .iter()
             .all(|line| line["version"] == 1 && line["time"].as_str().unwrap().ends_with('Z'))
     );
+}
+
+#[test]
+fn the_daemon_gives_back_the_memory_that_many_bans_took() {
+    let host = Instance::new();
+    let daemon = host.enforce(OPEN);
+    let kibibytes = |field: &str| -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    let before = kibibytes("RssAnon:");
+    let many = (0..50_000).map(|n| format!("{}\n", std::net::Ipv4Addr::from_bits(0x0b00_0000 + n)));
+    piped(&host, &["ban"], many.collect::<String>()).success();
+    host.limiter("unban 11.0.0.0/8").success();
+    wait_until("it has shrunk", || kibibytes("RssAnon:") < before + 8192);
 }
