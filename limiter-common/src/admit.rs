@@ -9,6 +9,7 @@ use crate::{
     ban,
     bucket::{LONGEST_WAIT_NS, Shortfall},
     host::Host,
+    known::is_known,
     layout::{Bucket, Claim, Desk, Dry, Entry, Field, Limits, MAX_LIMITS, Rule, Table, UNSET, Who},
     opaque::{at, at_mut, opaque},
     packet::Packet,
@@ -100,6 +101,16 @@ impl Rule {
 }
 
 impl Desk {
+    #[inline(always)]
+    pub fn may_insert(&mut self, now: u64) -> bool {
+        let paid = self.inserts.max(now).wrapping_add(INSERT_INTERVAL_NS);
+        let room = paid.wrapping_sub(now) <= INSERT_BURST * INSERT_INTERVAL_NS;
+        if room {
+            self.inserts = paid;
+        }
+        room
+    }
+
     /// The time by a rule's clock. The coarse one is the fine one, read once a tick.
     #[inline(always)]
     pub fn now(&mut self, host: &impl Host, flags: u32) -> u64 {
@@ -195,19 +206,20 @@ fn pay(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) -> Resul
         Some(bucket) if bucket.word.load() != UNSET => bucket,
         _ => {
             let paid = claim.charge.pay(cell)?;
-            if may_insert(&mut desk.inserts, claim.now) {
+            let (key, now) = (claim.key, claim.now);
+            if desk.may_insert(now) {
                 let entry =
                     Entry { who: rule.who(&desk.packet), rule: rule.id, ..Entry::default() };
-                host.insert(rule.table(), claim.key, &entry);
+                host.insert(rule.table(), key, &entry);
             }
             // If another CPU copied the cell before our payment, we pay the entry too.
-            match host.bucket(rule.table(), claim.key) {
+            match host.bucket(rule.table(), key) {
                 Some(bucket) if inherit(bucket, cell) < paid => bucket,
                 _ => return Ok(()),
             }
         }
     };
-    cell.raise(written, claim.charge.pay(&bucket.word)?);
+    cell.raise(written, at(&desk.claims, position).charge.pay(&bucket.word)?);
     Ok(())
 }
 
@@ -221,20 +233,10 @@ fn inherit(bucket: &Bucket, cell: &Word) -> u64 {
     inherited
 }
 
-#[inline(always)]
-fn may_insert(ration: &mut u64, now: u64) -> bool {
-    let paid = (*ration).max(now).wrapping_add(INSERT_INTERVAL_NS);
-    let room = paid.wrapping_sub(now) <= INSERT_BURST * INSERT_INTERVAL_NS;
-    if room {
-        *ration = paid;
-    }
-    room
-}
-
 impl Refusal {
     #[inline(always)]
-    pub fn slot(&self, host: &impl Host, limits: &Limits) -> u32 {
-        limits.rule(host, self.position).slot
+    pub fn rule<'a>(&self, host: &'a impl Host, limits: &Limits) -> &'a Rule {
+        limits.rule(host, self.position)
     }
 
     #[inline(always)]
@@ -242,11 +244,15 @@ impl Refusal {
         matches!(self.cause, Cause::Banned(_))
     }
 
-    /// Bans the key, if its rule does that and the key alone is to blame.
+    /// Bans the key, if its rule does that and the key alone is to blame. Known clients are spared.
     #[inline(always)]
     pub fn punish(&self, host: &impl Host, desk: &Desk, limits: &Limits) {
         let (rule, claim) = (limits.rule(host, self.position), at(&desk.claims, self.position));
-        if rule.bans(host) && !self.is_ban() && ban::count(host, claim) {
+        if rule.bans(host)
+            && !self.is_ban()
+            && ban::count(host, claim)
+            && !is_known(host, &desk.packet, claim.now)
+        {
             ban::start(host, rule, claim, &desk.packet);
         }
     }

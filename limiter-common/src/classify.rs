@@ -3,11 +3,11 @@
 use crate::{
     host::Rules,
     layout::{
-        Class, FROM_ROOT, Field, MAX_LIMITS, MAX_WORDS, Plan, ROW_WORDS, RuleSet, TO_ROOT, Tables,
-        seat,
+        ASKS_KNOWN, ASKS_SOCKET, Class, FROM_ROOT, Field, MAX_LIMITS, MAX_WORDS, PAYLOAD_ROOT,
+        Plan, Rule, RuleSet, Standing, TO_ROOT, Tables, seat,
     },
     opaque::{afresh, at, at_mut, opaque},
-    packet::{Address, Packet},
+    packet::{Address, Packet, halves},
     trie,
 };
 
@@ -15,54 +15,71 @@ use crate::{
 const ROW_BITS: u32 = 20;
 
 /// The packet's row in each field. `None` where the cheapest fields already rule out everything.
+/// `standing` is told which of its parts matter, as [`ASKS_SOCKET`] and [`ASKS_KNOWN`].
 #[inline(always)]
-pub fn classify(rules: &impl Rules, packet: &Packet) -> Option<Class> {
+pub fn classify(
+    rules: &impl Rules,
+    packet: &Packet,
+    standing: impl FnOnce(u32) -> Standing,
+) -> Option<Class> {
     let tables = rules.tables();
     let kind = *at(&tables.kinds, packet.kind.0 as usize);
     let port = tables.ports[usize::from(packet.port())];
     if kind == 0 || port == 0 {
         return None;
     }
-    let mut class = [u64::from(kind) | u64::from(port) << ROW_BITS, 0];
+    let mut class = [u64::from(kind) | u64::from(port) << ROW_BITS, 0, 0];
+    let mut asks = kind & port;
+    let mut put = |word: usize, place: u32, row: u32| {
+        class[word] |= u64::from(row) << (place * ROW_BITS);
+        asks &= row;
+    };
     if rules.uses(Field::From) {
-        class[0] |= address_row(rules, FROM_ROOT, packet, &packet.source) << (2 * ROW_BITS);
+        put(0, 2, address_row(rules, FROM_ROOT, packet, &packet.source));
     }
     if rules.uses(Field::SourcePort) {
-        class[1] |= u64::from(tables.source_ports[usize::from(packet.source_port())]);
+        put(1, 0, tables.source_ports[usize::from(packet.source_port())]);
     }
     if rules.uses(Field::Length) {
-        class[1] |= u64::from(*at(&tables.lengths, packet.length.min(0xffff) as usize)) << ROW_BITS;
+        put(1, 1, *at(&tables.lengths, packet.length.min(0xffff) as usize));
     }
     if rules.uses(Field::To) {
-        class[1] |= address_row(rules, TO_ROOT, packet, &packet.destination) << (2 * ROW_BITS);
+        put(1, 2, address_row(rules, TO_ROOT, packet, &packet.destination));
+    }
+    // Other packets hold stale bytes here, but their kinds already exclude the rules that ask.
+    if rules.uses(Field::Payload) {
+        let root = PAYLOAD_ROOT + packet.inner.payload_length;
+        put(2, 0, trie::find(root, &halves(&packet.inner.payload), |index| rules.node(index)));
+    }
+    if rules.uses(Field::Standing) {
+        let row = *at(&tables.standings, standing(asks & (ASKS_SOCKET | ASKS_KNOWN)).index());
+        class[2] |= u64::from(row) << ROW_BITS;
     }
     Some(class)
 }
 
 #[inline(always)]
-fn address_row(rules: &impl Rules, root: u32, packet: &Packet, address: &Address) -> u64 {
-    trie::find(root + packet.family() as u32, address, |index| rules.node(index)).into()
+pub fn address_row(rules: &impl Rules, root: u32, packet: &Packet, address: &Address) -> u32 {
+    trie::find(root + packet.family() as u32, address, |index| rules.node(index))
 }
 
 /// One word of the set of rules that a class matches.
 #[inline(always)]
-pub fn matched(rules: &impl Rules, class: &Class, word: usize) -> u64 {
+fn matched(rules: &impl Rules, class: &Class, word: usize) -> u64 {
     let row =
-        |half: usize, place: u32| row_word(rules.tables(), class[half] >> (place * ROW_BITS), word);
-    let mut bits = row(0, 0) & row(0, 1);
-    for (field, half, place) in
-        [(Field::From, 0, 2), (Field::SourcePort, 1, 0), (Field::Length, 1, 1), (Field::To, 1, 2)]
-    {
-        if rules.uses(field) {
-            bits &= row(half, place);
-        }
-    }
-    bits
+        |part: usize, place: u32| row_word(rules.tables(), class[part] >> (place * ROW_BITS), word);
+    let optional = |field, part, place| if rules.uses(field) { row(part, place) } else { u64::MAX };
+    let bits = row(0, 0) & row(0, 1) & optional(Field::From, 0, 2);
+    let bits = bits
+        & optional(Field::SourcePort, 1, 0)
+        & optional(Field::Length, 1, 1)
+        & optional(Field::To, 1, 2);
+    bits & optional(Field::Payload, 2, 0) & optional(Field::Standing, 2, 1)
 }
 
 #[inline(always)]
 fn row_word(tables: &Tables, row: u64, word: usize) -> u64 {
-    const { assert!(ROW_WORDS <= 1 << ROW_BITS) };
+    const { assert!(ASKS_KNOWN < 1 << ROW_BITS) };
     *at(&tables.rows, row as usize + word)
 }
 
@@ -72,7 +89,8 @@ pub fn draw(rules: &impl Rules, muted: &RuleSet, plan: &mut Plan) {
     let tables = rules.tables();
     let slot_at = |word, bits| at(&tables.rules, seat(word, bits)).slot;
     (plan.filter, plan.matches, plan.dry.until) = (Plan::UNFILTERED, 0, 0);
-    (plan.limits[0].count, plan.limits[1].count) = (0, 0);
+    plan.flags = 0;
+    plan.limits.iter_mut().for_each(|limits| limits.count = 0);
 
     for word in 0..MAX_WORDS {
         if word >= opaque(tables.words as usize) {
@@ -97,12 +115,30 @@ pub fn draw(rules: &impl Rules, muted: &RuleSet, plan: &mut Plan) {
                 break;
             }
             let (plan, rest) = (afresh(plan), bits & (bits - 1));
-            let limits = at_mut(&mut plan.limits, usize::from((bits ^ rest) & muted != 0));
-            *at_mut(&mut limits.seats, limits.count as usize) = seat(word, bits) as u16;
-            limits.count = limits.count.wrapping_add(1);
-            *at_mut(&mut plan.slots, plan.matches as usize) = slot_at(word, bits) as u16;
-            plan.matches = plan.matches.wrapping_add(1);
+            enter(plan, tables, seat(word, bits), (bits ^ rest) & muted != 0);
             bits = rest;
         }
+    }
+}
+
+/// Puts a matched limit in the lists that it belongs to.
+#[inline(always)]
+fn enter(plan: &mut Plan, tables: &Tables, seat: usize, muted: bool) {
+    let rule = at(&tables.rules, seat);
+    plan.flags |= u64::from(rule.flags);
+    if !rule.is(Rule::PART) {
+        *at_mut(&mut plan.slots, plan.matches as usize) = rule.slot as u16;
+        plan.matches = plan.matches.wrapping_add(1);
+    }
+    let mut push = |list: usize| {
+        let limits = &mut plan.limits[list];
+        *at_mut(&mut limits.seats, limits.count as usize) = seat as u16;
+        limits.count = limits.count.wrapping_add(1);
+    };
+    if !rule.is(Rule::ANSWERS) {
+        push(if muted { Plan::MUTED } else { Plan::ENFORCED });
+    }
+    if !muted && !rule.is(Rule::CHALLENGES) {
+        push(Plan::CHALLENGED);
     }
 }

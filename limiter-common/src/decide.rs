@@ -6,9 +6,14 @@ use crate::{
     classify::{classify, draw},
     frame::Frame,
     host::Host,
-    layout::{Count, Counters, Cpu, Desk, Dry, MAX_LIMITS, PLAN_BITS, Plan, RuleCounts},
-    opaque::{afresh, at, at_mut, opaque},
-    packet::{Unjudged, parse},
+    known,
+    layout::{
+        ASKS_KNOWN, ASKS_SOCKET, Cpu, Desk, Dry, Field, MAX_LIMITS, PLAN_BITS, Plan, Rule, Socket,
+        Standing,
+    },
+    ledger::Ledger,
+    opaque::{afresh, at_mut, opaque},
+    packet::{Unjudged, parse_for},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +38,8 @@ pub enum Reason {
     /// By hand.
     Banned,
     BannedBy(u32),
+    /// Over this limit, and to be answered with `desk.cookie`.
+    Challenged(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,16 +55,20 @@ impl Reason {
             Self::Allowed(slot)
             | Self::Denied(slot)
             | Self::Limited(slot)
-            | Self::BannedBy(slot) => Some(slot),
+            | Self::BannedBy(slot)
+            | Self::Challenged(slot) => Some(slot),
             Self::Exempt | Self::Admitted | Self::Malformed | Self::Banned => None,
         }
     }
 }
 
+/// No slot. A `None` would leave its register unset, which the verifier refuses to see copied.
+const NOBODY: u32 = u32::MAX;
+
 /// Parses, judges and counts a frame. `cpu.desk.packet` then holds what was parsed.
 #[inline(always)]
 pub fn decide(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-    let parsed = parse(frame, &mut cpu.desk.packet);
+    let parsed = parse_for(&|field| host.uses(field), frame, &mut cpu.desk.packet);
     conclude(host, cpu, frame, parsed)
 }
 
@@ -86,7 +97,15 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
     let switches = host.switches();
     let banned = switches.banning != 0
         && host.bans().map_or(0, |bans| ban::manual(bans, &desk.packet)) > desk.now(host, 0);
-    let Some(class) = classify(host, &desk.packet) else {
+    if host.uses(Field::Learning) && !banned {
+        known::watch_handshakes(host, desk);
+    }
+    let now = if host.uses(Field::Learning) { desk.now(host, 0) } else { 0 };
+    let standing = |asks| Standing {
+        socket: if asks & ASKS_SOCKET != 0 { host.socket(&desk.packet) } else { Socket::Open },
+        known: asks & ASKS_KNOWN != 0 && known::is_known(host, &desk.packet, now),
+    };
+    let Some(class) = classify(host, &desk.packet, standing) else {
         return if banned {
             ledger.refuse(host, Reason::Banned)
         } else {
@@ -94,9 +113,13 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
         };
     };
 
-    let hash = (class[0] ^ class[1] << 10).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = (class[0] ^ class[1] << 10 ^ class[2] << 5).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let plan = at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize);
-    if plan.class[0] != class[0] || plan.class[1] != class[1] || plan.epoch != switches.epoch {
+    if plan.class[0] != class[0]
+        || plan.class[1] != class[1]
+        || plan.class[2] != class[2]
+        || plan.epoch != switches.epoch
+    {
         (plan.class, plan.epoch) = (class, switches.epoch);
         draw(host, &switches.muted, afresh(plan));
     }
@@ -111,92 +134,85 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
         }
         ledger.rule(plan.slots[position].into(), |counts| &mut counts.matched);
     }
+    let mut challenger = NOBODY;
     if plan.dry.refuses(host, desk) {
-        return match plan.dry.flags & Dry::BANNED {
-            0 => ledger.refuse(host, Reason::Limited(plan.dry.slot)),
-            _ => ledger.refuse(host, Reason::BannedBy(plan.dry.slot)),
-        };
+        let Dry { slot, flags, .. } = plan.dry;
+        if flags & Dry::BANNED != 0 {
+            return ledger.refuse(host, Reason::BannedBy(slot));
+        }
+        if !challenges(host, flags) {
+            return ledger.refuse(host, Reason::Limited(slot));
+        }
+        challenger = slot;
     }
     match plan.filter {
         Plan::ALLOWED => ledger.pass(Reason::Allowed(plan.filter_slot)),
         Plan::DENIED => ledger.refuse(host, Reason::Denied(plan.filter_slot)),
-        _ => limit(host, afresh(desk), afresh(plan), ledger),
+        _ => limit(host, afresh(desk), afresh(plan), ledger, challenger),
     }
 }
 
-/// Muted rules see only what the enforced ones pass, and act among themselves as they would if
-/// they were enforced. What they count is then what enforcing them would drop.
 #[inline(always)]
-fn limit(host: &impl Host, desk: &mut Desk, plan: &mut Plan, mut ledger: Ledger) -> Verdict {
+fn challenges(host: &impl Host, flags: u32) -> bool {
+    host.uses(Field::Challenge)
+        && flags & Rule::CHALLENGES != 0
+        && !host.switches().are_off(|| host.now())
+}
+
+/// The enforced limits come first. Then one of two things follows.
+///
+/// A SYN that a `challenger` refused may still become a connection, so it pays the limits that
+/// drop, and those on answers. Otherwise the muted rules have their turn. They act among
+/// themselves as they would if enforced, so what they count is what enforcing them would drop.
+#[inline(always)]
+fn limit(
+    host: &impl Host,
+    desk: &mut Desk,
+    plan: &mut Plan,
+    mut ledger: Ledger,
+    mut challenger: u32,
+) -> Verdict {
     // A loop that the optimiser cannot unroll keeps `admit` in the program once.
     for round in 0..opaque(2) {
-        let (muted, limits) = (round > 0, at(&plan.limits, round));
-        if muted && plan.filter == Plan::MUTED_DENY {
+        let list = if challenger != NOBODY { Plan::CHALLENGED } else { opaque(round) % 2 };
+        if list == Plan::MUTED && plan.filter == Plan::MUTED_DENY {
             ledger.rule(plan.filter_slot, |counts| &mut counts.matched);
             return ledger.spare(Reason::Denied(plan.filter_slot));
         }
-        if let Err(refusal) = admit(host, desk, limits) {
-            let slot = refusal.slot(host, limits);
-            let reason =
-                if refusal.is_ban() { Reason::BannedBy(slot) } else { Reason::Limited(slot) };
-            refusal.punish(host, desk, limits);
-            if refusal.raced {
-                ledger.counters.totals.raced.add(ledger.length);
+        let limits = &plan.limits[list];
+        let Err(refusal) = admit(host, desk, limits) else {
+            if challenger == NOBODY {
+                continue;
             }
-            if muted {
-                return ledger.spare(reason);
-            }
-            refusal.remember(host, desk, limits, &mut plan.dry);
+            let Some(cookie) = host.cookie(&desk.packet) else {
+                return ledger.refuse(host, Reason::Limited(challenger));
+            };
+            desk.cookie = cookie;
+            return ledger.refuse(host, Reason::Challenged(challenger));
+        };
+
+        let rule = refusal.rule(host, limits);
+        let reason =
+            if refusal.is_ban() { Reason::BannedBy(rule.slot) } else { Reason::Limited(rule.slot) };
+        refusal.punish(host, desk, limits);
+        if refusal.raced {
+            ledger.counters.totals.raced.add(ledger.length);
+        }
+        if host.uses(Field::Learning) && rule.is(Rule::RESERVES) {
+            known::note_overload(host, desk.time);
+        }
+        match list {
+            Plan::MUTED => return ledger.spare(reason),
+            Plan::ENFORCED => refusal.remember(host, desk, limits, &mut plan.dry),
+            _ => {}
+        }
+        if refusal.is_ban() || !challenges(host, rule.flags) {
             return ledger.refuse(host, reason);
         }
+        challenger = rule.slot;
+    }
+    if host.uses(Field::Learning) && plan.flags & u64::from(Rule::RESERVES) != 0 {
+        known::sight(host, desk);
     }
     ledger.pass(Reason::Admitted)
-}
-
-/// Counts one packet.
-struct Ledger<'a> {
-    counters: &'a mut Counters,
-    length: u32,
-}
-
-impl Ledger<'_> {
-    #[inline(always)]
-    fn rule(&mut self, slot: u32, counter: impl Fn(&mut RuleCounts) -> &mut Count) {
-        counter(at_mut(&mut self.counters.rules, slot as usize)).add(self.length);
-    }
-
-    #[inline(always)]
-    fn pass(self, reason: Reason) -> Verdict {
-        self.counters.totals.passed.add(self.length);
-        Verdict { action: Action::Pass, reason }
-    }
-
-    #[inline(always)]
-    fn spare(mut self, reason: Reason) -> Verdict {
-        if let Some(slot) = reason.slot() {
-            self.rule(slot, |counts| &mut counts.would_drop);
-        }
-        self.counters.totals.would_drop.add(self.length);
-        Verdict { action: Action::WouldDrop, ..self.pass(reason) }
-    }
-
-    #[inline(always)]
-    fn refuse(mut self, host: &impl Host, reason: Reason) -> Verdict {
-        if host.switches().are_off(|| host.now()) {
-            return self.spare(reason);
-        }
-        match reason {
-            Reason::Denied(slot) | Reason::Limited(slot) => {
-                self.rule(slot, |counts| &mut counts.dropped)
-            }
-            Reason::BannedBy(slot) => {
-                self.rule(slot, |counts| &mut counts.banned);
-                self.counters.totals.banned.add(self.length);
-            }
-            Reason::Banned => self.counters.totals.banned.add(self.length),
-            _ => self.counters.totals.malformed.add(self.length),
-        }
-        self.counters.totals.dropped.add(self.length);
-        Verdict { action: Action::Drop, reason }
-    }
 }

@@ -17,12 +17,6 @@ pub trait Frame {
     /// The length on the wire. `expected` is what the headers claim, which can spare a frame in
     /// several buffers from adding them up.
     fn length(&self, expected: usize) -> usize;
-
-    /// False where nobody will ask about the payload, so that the parser can stop short of it.
-    #[inline(always)]
-    fn payload_matters(&self) -> bool {
-        true
-    }
 }
 
 impl Frame for [u8] {

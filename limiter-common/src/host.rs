@@ -3,7 +3,7 @@
 use core::ops::Deref;
 
 use crate::{
-    layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
+    layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
     packet::Packet,
     trie::Node,
     word::Word,
@@ -37,6 +37,19 @@ pub trait Host: Rules {
 
     /// Hears of each ban that a rule starts.
     fn announce_ban(&self, _packet: &Packet) {}
+
+    fn socket(&self, packet: &Packet) -> Socket;
+
+    /// The cookie that a SYN's listener would accept, with the MSS in the upper half.
+    fn cookie(&self, packet: &Packet) -> Option<u64>;
+
+    fn client(&self, roll: Roll, key: u64) -> Option<&Word>;
+
+    /// As [`insert`](Self::insert).
+    fn enrol(&self, roll: Roll, key: u64, value: u64);
+
+    /// The time until which the host counts as overloaded.
+    fn overload(&self) -> &Word;
 
     fn cell(&self, shelf: u32, index: u32) -> Option<&Word>;
 }

@@ -9,6 +9,10 @@ pub const ICMPV6: u8 = 58;
 pub const SCTP: u8 = 132;
 pub const UDP_LITE: u8 = 136;
 
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
 /// What the parser saw of the header above IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -29,6 +33,7 @@ pub enum Transport {
 }
 
 impl Transport {
+    #[inline(always)]
     pub fn protocol(self) -> u8 {
         match self {
             Self::Opaque(protocol) | Self::Ports(protocol) => protocol,
@@ -69,6 +74,7 @@ impl Kind {
     }
 
     /// `None` for an index that the parser never produces.
+    #[inline(always)]
     pub fn transport(self) -> Option<Transport> {
         let detail = self.0 as u8;
         match self.0 >> 8 & 7 {

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     bucket::{Charge, Meter},
     kind::Kind,
-    packet::{Address, Packet},
+    packet::{Address, PAYLOAD_SEEN, Packet},
     sample::Samples,
     word::Word,
 };
@@ -33,11 +33,21 @@ pub enum Field {
     To = 2,
     SourcePort = 4,
     Length = 8,
-    Payload = 16,
+    Quic = 16,
     /// A limit counts bytes.
     Size = 32,
     /// A limit bans.
     Ban = 64,
+    Payload = 128,
+    /// Sockets are looked up, for any reason.
+    Socket = 256,
+    /// Rules depend on a packet's [`Standing`].
+    Standing = 512,
+    /// Clients become known.
+    Learning = 1024,
+    /// Some are listed as known.
+    Listed = 2048,
+    Challenge = 4096,
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -60,12 +70,56 @@ pub struct Tables {
     pub ports: [u32; 1 << 16],
     pub source_ports: [u32; 1 << 16],
     pub lengths: [u32; 1 << 16],
+    /// By [`Standing::index`].
+    pub standings: [u32; 8],
     pub rows: [u64; ROW_WORDS],
 }
 
 /// The roots in the array of trie nodes: IPv4 here, and IPv6 in the node after.
 pub const FROM_ROOT: u32 = 0;
 pub const TO_ROOT: u32 = 2;
+pub const KNOWN_ROOT: u32 = 4;
+/// Here there is one for each length of payload.
+pub const PAYLOAD_ROOT: u32 = 6;
+pub const ROOTS: usize = PAYLOAD_ROOT as usize + PAYLOAD_SEEN + 1;
+
+// Bits above a row's offset, set where some rule in it depends on a part of the `Standing`. These
+// cost a lookup each, which a packet is spared unless all its rows ask.
+pub const ASKS_SOCKET: u32 = ROW_WORDS as u32;
+pub const ASKS_KNOWN: u32 = ASKS_SOCKET << 1;
+
+/// The local socket that a packet would reach.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Socket {
+    /// One that takes packets from anybody. Also the answer where none was sought.
+    #[default]
+    Open,
+    None,
+    Connected,
+    /// Connected, by a TCP handshake that proves the peer's address.
+    Established,
+}
+
+/// How a packet stands with this host, which the packet itself cannot tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub socket: Socket,
+    pub known: bool,
+}
+
+impl Standing {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.socket as usize | usize::from(self.known) << 2
+    }
+}
+
+/// LRU maps from a client to a time. They are apart so that newcomers evict nobody who is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Roll {
+    Known,
+    Candidates,
+}
 
 /// Where the rule with the lowest bit of `bits`, in this word of a set, sits in the tables.
 ///
@@ -113,6 +167,14 @@ impl Rule {
     pub const WIDE: u32 = 8;
     /// Its key is one port, which is its cell's index, so no two keys share a cell.
     pub const OWN_CELLS: u32 = 16;
+    /// A SYN that it refuses is answered with a cookie.
+    pub const CHALLENGES: u32 = 32;
+    /// It limits those answers, and nothing else.
+    pub const ANSWERS: u32 = 64;
+    /// It is a limit with a reserve, or the unreserved part of one.
+    pub const RESERVES: u32 = 128;
+    /// It is a part of another rule, whose counters it shares.
+    pub const PART: u32 = 256;
 
     #[inline(always)]
     pub fn is(&self, flag: u32) -> bool {
@@ -228,7 +290,9 @@ pub struct Totals {
     pub raced: Count,
     /// Dropped under a ban, manual or a rule's.
     pub banned: Count,
-    pub _reserved: [Count; 2],
+    /// Dropped, and answered with a cookie.
+    pub challenged: Count,
+    pub _reserved: Count,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -239,6 +303,9 @@ pub struct RuleCounts {
     pub would_drop: Count,
     /// Dropped under this rule's bans, and not counted in `dropped`.
     pub banned: Count,
+    /// Of `dropped`.
+    pub challenged: Count,
+    pub _reserved: [Count; 3],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -250,7 +317,7 @@ pub struct Counters {
 }
 
 /// A packet's row in each field. Packets of one class match the same rules.
-pub type Class = [u64; 2];
+pub type Class = [u64; 3];
 
 /// What the rules say about a class. Each CPU keeps its recent plans, so that most packets cost
 /// the same under a thousand rules as under one.
@@ -266,9 +333,11 @@ pub struct Plan {
     pub matches: u64,
     pub slots: [u16; MAX_LIMITS],
     pub dry: Dry,
-    /// The enforced limits, then the muted ones.
-    pub limits: [Limits; 2],
-    pub _reserved: [u64; 6],
+    /// The flags of all its limits together.
+    pub flags: u64,
+    pub _reserved: u64,
+    /// By [`Plan::ENFORCED`] and its like.
+    pub limits: [Limits; 3],
 }
 
 impl Plan {
@@ -276,6 +345,11 @@ impl Plan {
     pub const MUTED_DENY: u32 = 1;
     pub const ALLOWED: u32 = 2;
     pub const DENIED: u32 = 3;
+
+    pub const ENFORCED: usize = 0;
+    pub const MUTED: usize = 1;
+    /// What a challenged SYN pays: the enforced limits that drop, and the limits on answers.
+    pub const CHALLENGED: usize = 2;
 }
 
 /// Limits that a packet pays all together or not at all, from narrow to wide.
@@ -329,7 +403,9 @@ pub struct Desk {
     /// The clock's last reading, and the tick in which it was taken.
     pub time: u64,
     pub tick: u64,
-    pub _reserved: [u64; 7],
+    /// For a challenged SYN, as [`Host::cookie`](crate::host::Host::cookie) gave it.
+    pub cookie: u64,
+    pub _reserved: [u64; 3],
     pub claims: [Claim; MAX_LIMITS],
 }
 

@@ -11,6 +11,7 @@
 )]
 
 pub mod admit;
+pub mod answer;
 pub mod ban;
 pub mod bucket;
 pub mod classify;
@@ -18,7 +19,9 @@ pub mod decide;
 pub mod frame;
 pub mod host;
 pub mod kind;
+pub mod known;
 pub mod layout;
+mod ledger;
 pub mod opaque;
 pub mod packet;
 pub mod sample;

@@ -11,6 +11,8 @@ use network_types::{
 use crate::{
     frame::{Frame, Header, header},
     kind::{self, Kind, Transport},
+    layout::Field,
+    opaque::{at_mut, opaque},
 };
 
 pub const MAX_VLAN_TAGS: usize = 2;
@@ -51,6 +53,19 @@ pub struct Packet {
     pub kind: Kind,
     /// Frame bytes, from the Ethernet header on.
     pub length: u32,
+    pub inner: Inner,
+}
+
+/// What few policies need, and the parser fills in only for those.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Inner {
+    /// The start of a UDP payload, padded with zeros.
+    pub payload: [u8; PAYLOAD_SEEN],
+    pub payload_length: u32,
+    /// Where the IP header starts, and the TCP header.
+    pub network: u16,
+    pub transport: u16,
 }
 
 impl Packet {
@@ -66,6 +81,13 @@ impl Packet {
     #[inline(always)]
     pub fn source_port(&self) -> u16 {
         (self.ends >> 16) as u16
+    }
+
+    /// The flags of a TCP packet that is in one piece.
+    #[inline(always)]
+    pub fn tcp_flags(&self) -> Option<u8> {
+        (self.kind.0 & !0xff == Kind::new(Transport::Tcp { flags: 0 }, 0).0)
+            .then_some(self.kind.0 as u8)
     }
 
     /// Zero for IPv4 and one for IPv6.
@@ -91,12 +113,24 @@ struct Rest {
     flags: u32,
     /// As in [`Packet::ends`].
     family: u64,
+    /// Where the IP header starts.
+    network: usize,
 }
 
 /// Fills in `packet`, which holds nothing of use after an error.
 #[inline(always)]
 pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Unjudged> {
-    if let Some(parsed) = plain(frame, packet) {
+    parse_for(&|_| true, frame, packet)
+}
+
+/// [`parse`], stopping short of what no rule `uses`.
+#[inline(always)]
+pub fn parse_for<F: Frame + ?Sized>(
+    uses: &impl Fn(Field) -> bool,
+    frame: &F,
+    packet: &mut Packet,
+) -> Result<(), Unjudged> {
+    if let Some(parsed) = plain(uses, frame, packet) {
         return parsed;
     }
     // The Ethernet header and each VLAN tag end with the type of what follows.
@@ -113,13 +147,21 @@ pub fn parse<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Result<(), Un
         }
         ether_type = type_before(offset)?;
     }
-    if ether_type == IPV4 { ipv4(frame, offset, packet) } else { ipv6(frame, offset, packet) }
+    if ether_type == IPV4 {
+        ipv4(uses, frame, offset, packet)
+    } else {
+        ipv6(uses, frame, offset, packet)
+    }
 }
 
 /// The commonest frame gets a path of its own, on which every offset is a constant: IPv4 with no
 /// tag and no option, and not a fragment.
 #[inline(always)]
-fn plain<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<Result<(), Unjudged>> {
+fn plain<F: Frame + ?Sized>(
+    uses: &impl Fn(Field) -> bool,
+    frame: &F,
+    packet: &mut Packet,
+) -> Option<Result<(), Unjudged>> {
     let head: &[u8; 4] = header(frame, EthHdr::LEN - 2)?;
     let ip: &Ipv4Hdr = header(frame, EthHdr::LEN)?;
     let plain = u32::from_le_bytes(*head) & 0xff_ffff == 0x45_0008
@@ -129,7 +171,7 @@ fn plain<F: Frame + ?Sized>(frame: &F, packet: &mut Packet) -> Option<Result<(),
         return None;
     }
     Some(match open_ipv4(frame, ip, EthHdr::LEN, Ipv4Hdr::LEN, packet) {
-        Ok(rest) => transport(frame, &rest, packet),
+        Ok(rest) => transport(uses, frame, &rest, packet),
         Err(unjudged) => Err(unjudged),
     })
 }
@@ -176,11 +218,23 @@ fn open_ipv4<F: Frame + ?Sized>(
     packet.source = [u64::from(u32::from_be_bytes(ip.src_addr)) << 32, 0];
     packet.destination = [u64::from(u32::from_be_bytes(ip.dst_addr)) << 32, 0];
     let end = measure(frame, offset, ip.tot_len, packet)?;
-    Ok(Rest { protocol: ip.proto, offset: offset + size, end, flags: 0, family: 0 })
+    Ok(Rest {
+        protocol: ip.proto,
+        offset: offset + size,
+        end,
+        flags: 0,
+        family: 0,
+        network: offset,
+    })
 }
 
 #[inline(always)]
-fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
+fn ipv4<F: Frame + ?Sized>(
+    uses: &impl Fn(Field) -> bool,
+    frame: &F,
+    offset: usize,
+    packet: &mut Packet,
+) -> Result<(), Unjudged> {
     let ip = outer::<Ipv4Hdr, F>(frame, offset)?;
     require((0x45..=0x4f).contains(&ip.vihl))?;
     let mut rest = open_ipv4(frame, ip, offset, usize::from(ip.vihl & 0xf) * 4, packet)?;
@@ -200,18 +254,30 @@ fn ipv4<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
         rest.skip_authentication(next, words);
         require(rest.protocol != kind::AH && rest.offset <= MAX_DEPTH)?;
     }
-    transport(frame, &rest, packet)
+    transport(uses, frame, &rest, packet)
 }
 
 #[inline(always)]
-fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Result<(), Unjudged> {
+fn ipv6<F: Frame + ?Sized>(
+    uses: &impl Fn(Field) -> bool,
+    frame: &F,
+    offset: usize,
+    packet: &mut Packet,
+) -> Result<(), Unjudged> {
     let ip = outer::<Ipv6Hdr, F>(frame, offset)?;
     require(ip.vcf[0] >> 4 == 6)?;
     packet.source = halves(&ip.src_addr);
     packet.destination = halves(&ip.dst_addr);
     let offset = offset + Ipv6Hdr::LEN;
     let end = measure(frame, offset, ip.payload_len, packet)?;
-    let mut rest = Rest { protocol: ip.next_hdr, offset, end, flags: 0, family: Packet::IPV6 };
+    let mut rest = Rest {
+        protocol: ip.next_hdr,
+        offset,
+        end,
+        flags: 0,
+        family: Packet::IPV6,
+        network: offset - Ipv6Hdr::LEN,
+    };
 
     for seen in 0..=MAX_EXTENSIONS {
         if !matches!(
@@ -240,7 +306,7 @@ fn ipv6<F: Frame + ?Sized>(frame: &F, offset: usize, packet: &mut Packet) -> Res
         }
         require(rest.offset <= MAX_DEPTH)?;
     }
-    transport(frame, &rest, packet)?;
+    transport(uses, frame, &rest, packet)?;
 
     // A router lowers the hop limit, so 255 proves that the sender is on this link.
     let first = Kind::new(Transport::Icmpv6 { message: 133 }, 0).0;
@@ -269,7 +335,7 @@ impl Rest {
 }
 
 #[inline(always)]
-fn halves(address: &[u8; 16]) -> Address {
+pub(crate) fn halves(address: &[u8; 16]) -> Address {
     let halves: &[[u8; 8]; 2] = bytemuck::must_cast_ref(address);
     [u64::from_be_bytes(halves[0]), u64::from_be_bytes(halves[1])]
 }
@@ -291,16 +357,21 @@ fn cut<F: Frame + ?Sized>(rest: &Rest, packet: &mut Packet) -> Result<(), Unjudg
 
 #[inline(always)]
 fn transport<F: Frame + ?Sized>(
+    uses: &impl Fn(Field) -> bool,
     frame: &F,
     rest: &Rest,
     packet: &mut Packet,
 ) -> Result<(), Unjudged> {
-    let &Rest { protocol, offset, end, flags, family } = rest;
+    let &Rest { protocol, offset, end, flags, family, network } = rest;
     let room = end.checked_sub(offset).ok_or(Unjudged::Malformed)?;
     let fragment = flags & Kind::FRAGMENT != 0;
+    if uses(Field::Socket) {
+        (packet.inner.network, packet.inner.transport) = (network as u16, offset as u16);
+    }
+    let Packet { ends, kind, inner, .. } = packet;
     let mut found = |transport, ports: [u8; 4]| {
-        packet.ends = family | u64::from(u32::from_be_bytes(ports));
-        packet.kind = Kind::new(transport, flags);
+        *ends = family | u64::from(u32::from_be_bytes(ports));
+        *kind = Kind::new(transport, flags);
         Ok(())
     };
 
@@ -321,7 +392,10 @@ fn transport<F: Frame + ?Sized>(
             };
             require(size >= UdpHdr::LEN)?;
             require(if fragment { room >= UdpHdr::LEN + PAYLOAD_SEEN } else { size <= room })?;
-            let quic = frame.payload_matters()
+            if uses(Field::Payload) {
+                payload(frame, offset + UdpHdr::LEN, size - UdpHdr::LEN, inner)?;
+            }
+            let quic = uses(Field::Quic)
                 && size >= UdpHdr::LEN + 5
                 && is_quic_initial(frame, offset + UdpHdr::LEN)?;
             let transport = if quic { Transport::QuicInitial } else { Transport::Ports(kind::UDP) };
@@ -339,6 +413,32 @@ fn transport<F: Frame + ?Sized>(
         (kind::ICMPV6, Some(&[message, ..])) => found(Transport::Icmpv6 { message }, [0; 4]),
         (_, Some(&ports)) => found(Transport::Ports(protocol), ports),
     }
+}
+
+#[inline(always)]
+fn payload<F: Frame + ?Sized>(
+    frame: &F,
+    offset: usize,
+    length: usize,
+    inner: &mut Inner,
+) -> Result<(), Unjudged> {
+    if length >= PAYLOAD_SEEN
+        && let Some(&payload) = header(frame, offset)
+    {
+        (inner.payload, inner.payload_length) = (payload, PAYLOAD_SEEN as u32);
+        return Ok(());
+    }
+    (inner.payload, inner.payload_length) = ([0; PAYLOAD_SEEN], 0);
+    for index in 0..PAYLOAD_SEEN {
+        if index >= opaque(length) {
+            break;
+        }
+        let Some(&[byte]) = header::<[u8; 1]>(frame, offset + index) else {
+            return require(F::RECORDED);
+        };
+        (*at_mut(&mut inner.payload, index), inner.payload_length) = (byte, index as u32 + 1);
+    }
+    Ok(())
 }
 
 #[inline(always)]

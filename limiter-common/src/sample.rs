@@ -16,7 +16,7 @@ use crate::{
 
 pub const RING: usize = 512;
 /// The bytes kept from the start of a refused frame.
-pub const SNAP: usize = 168;
+pub const SNAP: usize = 144;
 /// The samples aimed for in a tick of steady traffic.
 const PER_TICK: u64 = 8;
 
@@ -48,7 +48,9 @@ struct Pace {
     /// Packets in this tick, and in the last one.
     seen: u64,
     seen_before: u64,
-    _reserved: [u64; 3],
+    /// Packets that no sample stands for yet.
+    unclaimed: u64,
+    _reserved: [u64; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -86,8 +88,17 @@ impl Samples {
         fill: impl FnOnce(&mut Sample),
     ) {
         let pace = at_mut(&mut self.paces, usize::from(verdict.action != Action::Pass));
-        let weight = pace.gap.wrapping_sub(pace.countdown).wrapping_add(1);
-        pace.seen = pace.seen.wrapping_add(weight);
+        let since = pace.gap.wrapping_sub(pace.countdown).wrapping_add(1);
+        // A gap that a new tick cut short held other traffic, perhaps from before a long pause. It
+        // is spread over the next samples, so that no one packet takes the blame for it.
+        let share = pace.unclaimed.min(since);
+        let (weight, unclaimed) = if pace.tick == tick {
+            (since + share, pace.unclaimed - share)
+        } else {
+            (1, since - 1)
+        };
+        pace.unclaimed = unclaimed;
+        pace.seen = pace.seen.wrapping_add(since);
         if pace.tick != tick {
             pace.seen_before = if tick.wrapping_sub(pace.tick) == 1 { pace.seen } else { 0 };
             (pace.tick, pace.seen) = (tick, 0);
@@ -109,6 +120,7 @@ impl Samples {
             Reason::Limited(_) => 5,
             Reason::Banned => 6,
             Reason::BannedBy(_) => 7,
+            Reason::Challenged(_) => 8,
         };
         fill(sample);
         // An atomic, for its ordering: a reader that sees the count sees the sample.
@@ -129,6 +141,7 @@ impl Sample {
             Limited(slot),
             Banned,
             BannedBy(slot),
+            Challenged(slot),
         ];
         let actions = [Action::Pass, Action::Drop, Action::WouldDrop];
         Verdict {

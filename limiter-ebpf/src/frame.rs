@@ -5,9 +5,9 @@ use aya_ebpf::{
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use limiter_common::{frame::Frame, host::Rules, layout::Field, opaque::opaque, packet::MAX_READ};
+use limiter_common::{frame::Frame, layout::Field, opaque::opaque, packet::MAX_READ};
 
-use crate::{host::Kernel, maps};
+use crate::maps;
 
 /// A first buffer shorter than this, which holds all that its headers claim, is taken for the whole
 /// frame. Only padding can lie beyond it, so this is done only where no rule counts bytes.
@@ -68,13 +68,8 @@ impl Frame for Linear<'_> {
     #[inline(always)]
     fn length(&self, expected: usize) -> usize {
         let linear = self.end - self.start;
-        let exact = Kernel.uses(Field::Length) || Kernel.uses(Field::Size);
+        let exact = maps::uses(Field::Length) || maps::uses(Field::Size);
         if !exact && expected <= linear && linear < SURELY_WHOLE { linear } else { self.total() }
-    }
-
-    #[inline(always)]
-    fn payload_matters(&self) -> bool {
-        Kernel.uses(Field::Payload)
     }
 }
 

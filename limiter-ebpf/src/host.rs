@@ -2,18 +2,22 @@
 
 use core::ops::Deref;
 
-use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns};
+use aya_ebpf::{
+    bindings::xdp_md,
+    helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
+};
 use limiter_common::{
     host::{Host, Rules},
-    layout::{Bucket, Entry, Field, Meters, Switches, Table, Tables},
+    layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
     packet::Packet,
     trie::Node,
     word::Word,
 };
 
-use crate::{log, maps};
+use crate::{log, maps, socket};
 
-pub struct Kernel;
+#[derive(Clone, Copy)]
+pub struct Kernel(pub *mut xdp_md);
 
 impl Kernel {
     #[inline(always)]
@@ -25,7 +29,7 @@ impl Kernel {
 impl Rules for Kernel {
     #[inline(always)]
     fn uses(&self, field: Field) -> bool {
-        maps::constant(&maps::FIELDS) & field as u32 != 0
+        maps::uses(field)
     }
 
     #[inline(always)]
@@ -82,7 +86,37 @@ impl Host for Kernel {
 
     #[inline(always)]
     fn announce_ban(&self, packet: &Packet) {
-        log::limiter_log_ban(packet.source[0], packet.source[1], packet.family() as u64);
+        log::limiter_log_ban(
+            packet.source[0],
+            packet.source[1],
+            packet.family() as u64,
+            self.now(),
+        );
+    }
+
+    #[inline(always)]
+    fn socket(&self, packet: &Packet) -> Socket {
+        socket::of(self.0, packet)
+    }
+
+    #[inline(always)]
+    fn cookie(&self, packet: &Packet) -> Option<u64> {
+        socket::cookie(self.0, packet)
+    }
+
+    #[inline(always)]
+    fn client(&self, roll: Roll, key: u64) -> Option<&Word> {
+        maps::client(roll, key)
+    }
+
+    #[inline(always)]
+    fn enrol(&self, roll: Roll, key: u64, value: u64) {
+        maps::enrol(roll, key, value);
+    }
+
+    #[inline(always)]
+    fn overload(&self) -> &Word {
+        &maps::OVERLOAD
     }
 
     #[inline(always)]

@@ -1,9 +1,8 @@
 //! The program's own log lines, which reach the daemon through aya-log.
 
 use aya_log_ebpf::info;
-use limiter_common::host::Host;
 
-use crate::{host::Kernel, maps};
+use crate::maps;
 
 /// No flood of bans gets more lines than one in this time from each CPU.
 const QUIET_NS: u64 = 10_000_000_000;
@@ -12,8 +11,7 @@ const QUIET_NS: u64 = 10_000_000_000;
 #[inline(never)]
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
-pub extern "C" fn limiter_log_ban(high: u64, low: u64, family: u64) -> u32 {
-    let now = Kernel.now();
+pub extern "C" fn limiter_log_ban(high: u64, low: u64, family: u64, now: u64) -> u32 {
     let Some(quiet_until) = maps::quiet_until().filter(|until| **until <= now) else { return 0 };
     *quiet_until = now + QUIET_NS;
     if family == 0 {

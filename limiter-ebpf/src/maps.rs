@@ -14,7 +14,7 @@ use aya_ebpf::{
 };
 use bytemuck::Zeroable;
 use limiter_common::{
-    layout::{Bucket, Cpu, Entry, Meters, SLOTS, Switches, Table, Tables},
+    layout::{Bucket, Cpu, Entry, Field, Meters, Roll, SLOTS, Switches, Table, Tables},
     opaque::opaque,
     packet::MAX_READ,
     trie::Node,
@@ -40,6 +40,12 @@ static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as 
 #[btf_map]
 static CPUS: Array<Cpu, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 
+// These two are state only once a policy has a reserve.
+#[btf_map]
+static KNOWN: LruHashMap<u64, u64, 1> = LruHashMap::new();
+#[btf_map]
+static CANDIDATES: LruHashMap<u64, u64, 1> = LruHashMap::new();
+
 // The policy, which is loaded with this program.
 
 #[btf_map]
@@ -56,7 +62,11 @@ pub static METERS: Section<Meters> = Section::zeroed();
 pub static SWITCHES: Section<Switches> = Section::zeroed();
 
 #[unsafe(no_mangle)]
-pub static FIELDS: Global<u32> = Global::new(0);
+#[unsafe(link_section = ".bss.overload")]
+pub static OVERLOAD: Word = Word::new(0);
+
+#[unsafe(no_mangle)]
+static FIELDS: Global<u32> = Global::new(0);
 
 /// Not zero where the time comes from [`SWITCHES`], as tests ask.
 #[unsafe(no_mangle)]
@@ -96,6 +106,11 @@ pub fn constant(global: &'static Global<u32>) -> u32 {
     unsafe { *(opaque(core::ptr::from_ref(global) as usize) as *const u32) }
 }
 
+#[inline(always)]
+pub fn uses(field: Field) -> bool {
+    constant(&FIELDS) & field as u32 != 0
+}
+
 /// The caller drops any earlier reference first.
 #[inline(always)]
 pub fn this_cpu() -> Option<&'static mut Cpu> {
@@ -103,7 +118,7 @@ pub fn this_cpu() -> Option<&'static mut Cpu> {
     unsafe { CPUS.get_ptr_mut(bpf_get_smp_processor_id())?.as_mut() }
 }
 
-/// Call once per packet.
+/// Scratch space. The caller drops any earlier reference first.
 #[inline(always)]
 pub fn head_buffer() -> Option<&'static mut [u8; MAX_READ]> {
     // SAFETY: as in `this_cpu`.
@@ -157,6 +172,26 @@ pub fn insert(table: Table, key: u64, entry: &Entry) {
     };
     // After a failure the key goes on using its cell.
     let _ = map.insert(key, entry, BPF_NOEXIST.into());
+}
+
+#[inline(always)]
+fn clients(roll: Roll) -> &'static LruHashMap<u64, u64, 1> {
+    match roll {
+        Roll::Known => &KNOWN,
+        Roll::Candidates => &CANDIDATES,
+    }
+}
+
+#[inline(always)]
+pub fn client(roll: Roll, key: u64) -> Option<&'static Word> {
+    // SAFETY: as in `bucket`.
+    unsafe { clients(roll).get_ptr_mut(key)?.cast::<Word>().as_ref() }
+}
+
+#[inline(always)]
+pub fn enrol(roll: Roll, key: u64, value: u64) {
+    // After a failure the client's next packet tries again.
+    let _ = clients(roll).insert(key, value, BPF_NOEXIST.into());
 }
 
 #[inline(always)]

@@ -16,12 +16,13 @@ use crate::{host::Kernel, maps};
 
 #[inline(always)]
 pub fn take(context: &XdpContext, verdict: Verdict) {
+    let host = Kernel(context.ctx);
     // Found again, so that the path of an unsampled packet need not keep it.
     let Some(cpu) = maps::this_cpu() else { return };
     // SAFETY: the helper takes no arguments.
     let random = unsafe { bpf_get_prandom_u32() };
-    cpu.samples.take(verdict, Kernel.tick(), random, |sample| {
-        (sample.time, sample.packet, sample.captured) = (Kernel.now(), cpu.desk.packet, 0);
+    cpu.samples.take(verdict, host.tick(), random, |sample| {
+        (sample.time, sample.packet, sample.captured) = (host.now(), cpu.desk.packet, 0);
         sample.interface = context.ingress_ifindex() as u32;
         if verdict.action != Action::Pass {
             let length = opaque((sample.packet.length as usize).wrapping_sub(1)).min(SNAP - 1) + 1;

@@ -11,6 +11,7 @@ pub mod cli;
 pub mod compile;
 pub mod daemon;
 pub mod demo;
+pub mod doctor;
 pub mod explain;
 pub mod guard;
 pub mod http;

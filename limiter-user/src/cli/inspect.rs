@@ -64,9 +64,13 @@ pub struct Explain {
     /// The frame's length [default: 100]
     #[arg(long, value_name = "BYTES")]
     length: Option<u16>,
-    /// new-connections, quic-initial or fragments (a later one, unless a port is given)
+    /// new-connections, quic-initial, unsolicited, replies or fragments (a later one, unless a
+    /// port is given)
     #[arg(long, value_name = "KIND")]
     only: Option<Only>,
+    /// The UDP payload, or its first 16 bytes, in hex
+    #[arg(long, value_name = "HEX")]
+    payload_prefix: Option<crate::policy::Payload>,
     /// Ask this file, with every bucket full, and not the running limiter; needs no root
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -75,7 +79,17 @@ pub struct Explain {
 impl Explain {
     pub fn run(self, home: &Home, output: Output) -> Result<()> {
         let Self { to, protocol, port, source_port, tcp_flags, icmp_type, length, only, .. } = self;
-        let sketch = Sketch { to, protocol, port, source_port, tcp_flags, icmp_type, length, only };
+        let sketch = Sketch {
+            to,
+            protocol,
+            port,
+            source_port,
+            tcp_flags,
+            icmp_type,
+            length,
+            only,
+            payload: self.payload_prefix,
+        };
         let probe = sketch.complete(self.from).unwrap_or_else(|mistake| {
             clap::Error::raw(ErrorKind::ArgumentConflict, format!("{mistake}\n")).exit()
         });

@@ -3,6 +3,7 @@
 mod capture;
 mod change;
 mod check;
+mod doctor;
 mod drops;
 mod home;
 mod inspect;
@@ -78,6 +79,8 @@ enum Command {
     Enable { rule: Option<RuleName> },
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
+    /// Say what this host lacks, and how to mend it
+    Doctor(doctor::Doctor),
     /// Flood a server in private namespaces, without the limiter and with it
     Demo,
 }
@@ -127,6 +130,7 @@ pub fn main() -> ExitCode {
         Command::Disable { rule } => make(Change::Disable { rule }),
         Command::Enable { rule } => make(Change::Enable { rule }),
         Command::Detach => make(Change::Detach),
+        Command::Doctor(doctor) => doctor.run(output),
         Command::Demo => crate::demo::run(json),
     };
     output::exit(result)

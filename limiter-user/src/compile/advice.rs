@@ -68,10 +68,6 @@ struct Adviser<'a> {
     rules: Vec<(&'a Rule, usize)>,
 }
 
-fn limit(rule: &Rule) -> Option<&Limit> {
-    if let Effect::Limit(limit) = &rule.effect { Some(limit) } else { None }
-}
-
 /// A shadow rule drops nothing, so it can make up only for another that is on trial.
 fn backs(other: &Rule, rule: &Rule) -> bool {
     let in_shadow = |rule: &Rule| {
@@ -175,9 +171,9 @@ impl Adviser<'_> {
     }
 
     fn spoofing(&self, rule: &Rule, bit: usize) -> Advice {
-        limit(rule)?.per.source?;
+        rule.limit()?.per.source?;
         let shared = self.those(|other| {
-            backs(other, rule) && limit(other).is_some_and(|limit| limit.per.source.is_none())
+            backs(other, rule) && other.limit().is_some_and(|limit| limit.per.source.is_none())
         });
         self.escapes(|_| true, Some(bit), shared | self.before(rule)).then(|| {
             (
@@ -188,7 +184,7 @@ impl Adviser<'_> {
     }
 
     fn fragments(&self, rule: &Rule) -> Advice {
-        limit(rule).filter(|_| needs_ports(rule))?;
+        rule.limit().filter(|_| needs_ports(rule))?;
         let limited = |protocol| {
             rule.matches.protocols.as_ref().is_none_or(|protocols| protocols.contains(&protocol))
         };
@@ -209,7 +205,7 @@ impl Adviser<'_> {
 }
 
 fn forged_ban(rule: &Rule) -> Advice {
-    limit(rule)?.ban?;
+    rule.limit()?.ban?;
     Some((
         format!(
             "\"{}\" bans by source address, and addresses can be forged: anyone can get another banned",

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use limiter_common::{
     classify::{classify, draw},
     host::Rules,
-    layout::{Field, Plan, RuleSet, Tables},
+    layout::{Field, Plan, RuleSet, Standing, Tables},
     packet::Packet,
     trie::Node,
 };
@@ -18,9 +18,9 @@ pub struct Classifier {
 
 impl Classifier {
     /// What the rules say about a packet.
-    pub fn plan(&self, packet: &Packet, muted: &RuleSet) -> Plan {
+    pub fn plan(&self, packet: &Packet, standing: Standing, muted: &RuleSet) -> Plan {
         let mut plan = Plan::default();
-        if let Some(class) = classify(self, packet) {
+        if let Some(class) = classify(self, packet, |_| standing) {
             plan.class = class;
             draw(self, muted, &mut plan);
         }

@@ -1,7 +1,7 @@
 //! Checksums that tell whether a policy has changed. They are the same in every version.
 
 use super::trie::Family;
-use crate::policy::{Bundle, Match};
+use crate::policy::{Bundle, Rule};
 
 /// FNV-1a, a word at a time.
 fn fold(words: impl Iterator<Item = u64>) -> u64 {
@@ -16,8 +16,10 @@ pub fn of_bundle(bundle: &Bundle) -> u64 {
     fold(files.flat_map(|bytes| bytes.iter().map(|&byte| byte.into()).chain([u64::MAX])))
 }
 
-pub fn of_addresses(asks: &Match) -> u64 {
-    let lists = [&asks.from, &asks.except_from, &asks.to].into_iter().flatten();
+pub fn of_addresses(rule: &Rule) -> u64 {
+    let asks = &rule.matches;
+    let known = rule.limit().and_then(|limit| limit.known.as_ref());
+    let lists = [&asks.from, &asks.except_from, &asks.to].into_iter().flatten().chain(known);
     let ends = lists
         .flat_map(|list| Family::BOTH.into_iter().flat_map(|family| family.spans(list)))
         .flat_map(|(low, high)| [low, high]);

@@ -3,20 +3,22 @@
 use std::collections::BTreeSet;
 
 use limiter_common::{
-    kind::{self, Kind, Transport},
-    layout::{FROM_ROOT, Field, TO_ROOT, Tables},
+    kind::{self, ACK, Kind, SYN, Transport},
+    layout::{
+        ASKS_KNOWN, ASKS_SOCKET, FROM_ROOT, Field, KNOWN_ROOT, PAYLOAD_ROOT, ROOTS, Socket,
+        Standing, TO_ROOT, Tables,
+    },
+    packet::PAYLOAD_SEEN,
     trie::Node,
 };
 
 use super::{
+    parts::Piece,
     rows::{Full, Rows, Set},
     space::Space,
     trie::{self, Family, Step},
 };
-use crate::policy::{Addresses, Effect, Match, Only, Ranges, Rule, Unit};
-
-const SYN: u8 = 0x02;
-const ACK: u8 = 0x10;
+use crate::policy::{Addresses, Effect, Limit, Match, Only, Payload, Ranges, Rule, Unit};
 
 pub struct Fields {
     /// [`Field`]s, as bits.
@@ -28,9 +30,18 @@ pub struct Fields {
 /// What one rule asks of one field: the values that it names, and those that it excepts.
 type Asks<'a, T> = [Option<&'a T>; 2];
 
-/// `rules` are in the order of their bits.
-pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fields, Full> {
-    let mut fields = Fields { used: 0, nodes: vec![Node::default(); 4], space: Space::default() };
+/// `pieces` are in the order of their bits.
+pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
+    let rules: &[&Rule] = &pieces.iter().map(|piece| &*piece.rule).collect::<Vec<_>>();
+    let mut fields =
+        Fields { used: needs(rules), nodes: vec![Node::default(); ROOTS], space: Space::default() };
+    let only = |only| Set::of(rules, |rule| rule.matches.only == Some(only));
+    let (unsolicited, replies) = (only(Only::Unsolicited), only(Only::Replies));
+    let strangers: Set = (0..pieces.len()).filter(|&bit| pieces[bit].is_for_strangers()).collect();
+    let mut rows = Rows::new(
+        tables.words as usize,
+        [(unsolicited | replies, ASKS_SOCKET), (strangers, ASKS_KNOWN)],
+    );
 
     for (index, row) in tables.kinds.iter_mut().enumerate() {
         let kind = Kind(index as u32);
@@ -78,21 +89,84 @@ pub fn fill(rules: &[&Rule], tables: &mut Tables, mut rows: Rows) -> Result<Fiel
         fields.used |= field as u32;
     }
 
-    for rule in rules {
-        let limit = if let Effect::Limit(limit) = &rule.effect { Some(limit) } else { None };
-        let needs = [
-            (Field::Payload, rule.matches.only == Some(Only::QuicInitial)),
-            (Field::Size, limit.is_some_and(|limit| limit.rate.unit == Unit::Bytes)),
-            (Field::Ban, limit.is_some_and(|limit| limit.ban.is_some())),
-        ];
-        fields.used |= needs
-            .into_iter()
-            .filter(|&(_, needed)| needed)
-            .map(|(field, _)| field as u32)
-            .sum::<u32>();
+    for socket in [Socket::Open, Socket::None, Socket::Connected, Socket::Established] {
+        let excluded = match socket {
+            Socket::Open => unsolicited | replies,
+            Socket::None => replies,
+            Socket::Connected | Socket::Established => unsolicited,
+        };
+        for (known, excluded) in [(false, excluded), (true, excluded | strangers)] {
+            tables.standings[Standing { socket, known }.index()] =
+                rows.offset(Set::of(rules, |_| true) & !excluded)?;
+        }
     }
+    let mut choose = |choices: Vec<Set>| {
+        fields.space.fields.iter_mut().for_each(|family| family.push(choices.clone()))
+    };
+    choose(tables.standings.iter().map(|&offset| *rows.at(offset)).collect());
+
+    if fields.used & Field::Payload as u32 != 0 {
+        // Payloads are padded with zeros to be compared, so each length has a trie of its own,
+        // of the prefixes that fit in it.
+        let mut met = Vec::new();
+        for length in 0..=PAYLOAD_SEEN {
+            let fitting = |payloads: &Vec<Payload>| {
+                payloads
+                    .iter()
+                    .filter(|it| usize::from(it.length) <= length)
+                    .map(Payload::span)
+                    .collect()
+            };
+            let ranges: Vec<Option<Ranges<u128>>> =
+                rules.iter().map(|rule| rule.matches.payloads.as_ref().map(fitting)).collect();
+            let asks: Vec<_> = ranges.iter().map(|ranges| [ranges.as_ref(), None]).collect();
+            let steps = sweep(&asks, &mut rows, |ranges| Box::new(ranges.spans().iter().copied()))?;
+            trie::build(&mut fields.nodes, PAYLOAD_ROOT as usize + length, &steps)
+                .ok_or(Full::Nodes)?;
+            met.extend(steps);
+        }
+        choose(distinct(met.iter(), &rows));
+    }
+
+    let known: Vec<_> = rules.iter().filter_map(|rule| rule.limit()?.known.as_ref()).collect();
+    for family in Family::BOTH {
+        let spans: Ranges<u128> = known.iter().flat_map(|known| family.spans(known)).collect();
+        trie::build(
+            &mut fields.nodes,
+            KNOWN_ROOT as usize + family as usize,
+            &trie::membership(&spans),
+        )
+        .ok_or(Full::Nodes)?;
+    }
+
     rows.write(&mut tables.rows);
     Ok(fields)
+}
+
+/// The [`Field`]s that turn code on, as against those that index a table.
+fn needs(rules: &[&Rule]) -> u32 {
+    let of = |rule: &&Rule| {
+        let limit = |has: fn(&Limit) -> bool| rule.limit().is_some_and(has);
+        let sockets = rule.matches.asks_socket();
+        let (reserves, challenges) =
+            (limit(|it| it.reserve.is_some()), limit(|it| it.challenge.is_some()));
+        [
+            (Field::Quic, rule.matches.only == Some(Only::QuicInitial)),
+            (Field::Payload, rule.matches.payloads.is_some()),
+            (Field::Size, limit(|it| it.rate.unit == Unit::Bytes)),
+            (Field::Ban, limit(|it| it.ban.is_some())),
+            (Field::Socket, sockets || reserves || challenges),
+            (Field::Standing, sockets || reserves),
+            (Field::Learning, reserves),
+            (Field::Listed, limit(|it| it.known.is_some())),
+            (Field::Challenge, challenges),
+        ]
+    };
+    rules
+        .iter()
+        .flat_map(of)
+        .filter(|&(_, needed)| needed)
+        .fold(0, |fields, (field, _)| fields | field as u32)
 }
 
 /// What each rule asks, and whether any asks anything.
@@ -156,6 +230,7 @@ fn accepts(rule: &Rule, kind: Kind, transport: Transport) -> bool {
     let asks = &rule.matches;
     let has_flags =
         |set, clear| matches!(transport, Transport::Tcp { flags } if flags & (set | clear) == set);
+    let is_udp = matches!(transport, Transport::Ports(kind::UDP) | Transport::QuicInitial);
     (transport.has_ports() || !needs_ports(rule))
         && asks.protocols.as_ref().is_none_or(|protocols| {
             protocols.contains(&transport.protocol())
@@ -171,5 +246,7 @@ fn accepts(rule: &Rule, kind: Kind, transport: Transport) -> bool {
             Only::NewConnections => has_flags(SYN, ACK),
             Only::QuicInitial => transport == Transport::QuicInitial,
             Only::Fragments => kind.has(Kind::FRAGMENT),
+            Only::Unsolicited | Only::Replies => is_udp || has_flags(0, 0) && !has_flags(SYN, ACK),
         })
+        && (is_udp || asks.payloads.is_none())
 }

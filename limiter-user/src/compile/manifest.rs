@@ -10,7 +10,7 @@ use limiter_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cap, Compiled, digest, meter,
+    Cap, Compiled, digest, meter, parts,
     rows::Set,
     seat_of,
     trie::{Family, halves},
@@ -38,6 +38,13 @@ impl TableSize {
         Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
     }
 
+    pub fn clients(self, roll: layout::Roll) -> u32 {
+        match roll {
+            layout::Roll::Known => self.0,
+            layout::Roll::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
+        }
+    }
+
     pub fn entries(self, table: layout::Table) -> u32 {
         match table {
             layout::Table::Sources => self.0,
@@ -58,7 +65,7 @@ pub struct Manifest {
     pub table_size: TableSize,
     /// The highest id given out so far.
     pub last_id: u32,
-    /// In the policy's order.
+    /// In the policy's order, and then their parts.
     pub rules: Vec<Placed>,
 }
 
@@ -78,6 +85,11 @@ pub struct Placed {
     pub description: String,
     /// Of the addresses that it names, which the description may give only as files.
     pub digest: u64,
+    /// For a limit that another rule brings with it: that rule's place. It has the same slot.
+    pub parent: Option<usize>,
+    /// Those of its flags that say what it is for.
+    pub purpose: u32,
+    pub asks_socket: bool,
     pub bit: usize,
     pub slot: u32,
     pub buckets: Option<Buckets>,
@@ -112,12 +124,13 @@ impl Manifest {
         let mut shelves = free(held().filter_map(|rule| Some(rule.buckets?.shelf)));
         let mut last_id = loaded.iter().map(|manifest| manifest.last_id).max().unwrap_or(0);
         let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
-        let sharing =
-            compiled.policy.rules.iter().filter(|rule| hashed(&rule.effect)).count() as u32;
+        let pieces = parts::pieces(&compiled.policy.rules);
+        let sharing = pieces.iter().filter(|piece| hashed(&piece.rule.effect)).count() as u32;
         let hashed_cells = 4 * table_size.0 / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
 
-        let mut rules = Vec::new();
-        for (rule, &bit) in compiled.policy.rules.iter().zip(&compiled.bits) {
+        let mut rules = Vec::<Placed>::new();
+        for (&parts::Piece { ref rule, parent, purpose }, &bit) in pieces.iter().zip(&compiled.bits)
+        {
             let before = live.and_then(|live| live.rule(rule.name.as_str()));
             let (role, mode, limit) = match &rule.effect {
                 Effect::Allow => (Role::Allow, Mode::Enforce, None),
@@ -145,13 +158,19 @@ impl Manifest {
                     })
                 }
             };
-            let slot = before.map(|before| before.slot).or_else(|| slots.next())?;
+            let kept = parent
+                .map(|parent| &rules[parent])
+                .or(before.filter(|before| before.parent.is_none()));
+            let slot = kept.map(|kept| kept.slot).or_else(|| slots.next())?;
             rules.push(Placed {
                 name: rule.name.clone(),
                 role,
                 mode,
                 description: rule.describe(),
-                digest: digest::of_addresses(&rule.matches),
+                digest: digest::of_addresses(rule),
+                parent,
+                purpose,
+                asks_socket: rule.matches.asks_socket(),
                 bit,
                 slot,
                 buckets,
@@ -173,6 +192,16 @@ impl Manifest {
         let mut rng = fastrand::Rng::with_seed(0);
         Self::plan(compiled, None, &[], table_size, || rng.u64(..))
             .expect("one policy fits in the slots")
+    }
+
+    /// The rules that the policy itself has.
+    pub fn written(&self) -> impl Iterator<Item = &Placed> {
+        self.rules.iter().filter(|rule| rule.parent.is_none())
+    }
+
+    /// The rule that this is, or is a part of.
+    pub fn whole<'a>(&'a self, rule: &'a Placed) -> &'a Placed {
+        rule.parent.map_or(rule, |parent| &self.rules[parent])
     }
 
     pub fn rule(&self, name: &str) -> Option<&Placed> {
@@ -233,7 +262,7 @@ impl Manifest {
         let those = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
             self.rules
                 .iter()
-                .filter(|rule| rule.role != Role::Allow && wanted(rule))
+                .filter(|rule| rule.role != Role::Allow && wanted(self.whole(rule)))
                 .map(|rule| rule.bit)
                 .collect()
         };
@@ -337,7 +366,8 @@ impl Placed {
             shelf: buckets.shelf,
             ban: buckets.ban.map_or(0, |time| time.as_nanos() as u64),
             cell_mask: buckets.cells - 1,
-            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum(),
+            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum::<u32>()
+                | self.purpose,
             ..Default::default()
         }
     }

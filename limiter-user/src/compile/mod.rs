@@ -7,6 +7,7 @@ pub mod digest;
 mod fields;
 mod manifest;
 mod meter;
+mod parts;
 mod rows;
 mod space;
 pub mod trie;
@@ -22,7 +23,7 @@ use limiter_common::{
 };
 pub use manifest::{Buckets, Manifest, Placed, Role, TableSize};
 pub use meter::{Cap, newcomer_capacity};
-use rows::{Rows, Set};
+use rows::Set;
 use space::Space;
 
 use crate::policy::{self, Bundle, Effect, Per, Policy, Rule};
@@ -52,7 +53,7 @@ pub struct Compiled {
     pub digest: u64,
     pub nodes: Vec<Node>,
     tables: Box<Tables>,
-    /// Each rule's bit, in the policy's order.
+    /// Each rule's bit, in the policy's order, and then their parts'.
     bits: Vec<usize>,
     space: Space,
 }
@@ -88,19 +89,28 @@ impl Compiled {
             message,
             remedy: remedy.into(),
         };
-        if policy.rules.len() > MAX_RULES {
-            return Err(blame_last(
-                format!("more than {MAX_RULES} rules"),
-                "join rules by listing their ports",
-            ));
+        let pieces = parts::pieces(&policy.rules);
+        if pieces.len() > MAX_RULES {
+            let message = format!(
+                "more than {MAX_RULES} rules, counting one more for each reserve and two for each challenge"
+            );
+            return Err(blame_last(message, "join rules by listing their ports"));
         }
-        let mut order: Vec<_> = (0..policy.rules.len()).collect();
-        order.sort_by_key(|&index| rank(&policy.rules[index]));
+        let parts = &pieces[policy.rules.len()..];
+        if let Some(rule) =
+            policy.rules.iter().find(|rule| parts.iter().any(|part| part.rule.name == rule.name))
+        {
+            let message = format!("a part of another rule is already named \"{}\"", rule.name);
+            return Err(Overreach { line: rule.line, message, remedy: "rename this one".into() });
+        }
+        let mut order: Vec<_> = (0..pieces.len()).collect();
+        order.sort_by_key(|&index| rank(&pieces[index].rule));
         let mut bits = vec![0; order.len()];
         for (bit, &index) in order.iter().enumerate() {
             bits[index] = bit;
         }
-        let rules: Vec<&Rule> = order.iter().map(|&index| &policy.rules[index]).collect();
+        let ranked: Vec<_> = order.iter().map(|&index| &pieces[index]).collect();
+        let rules: Vec<&Rule> = ranked.iter().map(|piece| &*piece.rule).collect();
         let those = |wanted: fn(&Effect) -> bool| Set::of(&rules, |rule| wanted(&rule.effect));
         let limits = those(|effect| matches!(effect, Effect::Limit(_)));
 
@@ -109,7 +119,7 @@ impl Compiled {
         tables.words = words as u32;
         tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
         tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
-        let fields = fields::fill(&rules, &mut tables, Rows::new(words)).map_err(|full| {
+        let fields = fields::fill(&ranked, &mut tables).map_err(|full| {
             blame_last(
                 full.to_string(),
                 "use fewer rules with lists that overlap, or shorter lists",
@@ -129,6 +139,7 @@ impl Compiled {
                 ));
             }
         }
+        drop(pieces);
         Ok(Self {
             policy,
             digest: 0,

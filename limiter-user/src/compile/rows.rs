@@ -92,6 +92,8 @@ impl fmt::Display for Full {
 
 pub struct Rows {
     width: usize,
+    /// The rules that depend on a lookup, each with the flag that marks a row holding any.
+    asking: [(Set, u32); 2],
     sets: Vec<Set>,
     offsets: HashMap<Set, u32>,
     /// A long list alternates between two sets, which this finds without hashing.
@@ -99,10 +101,11 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(words: usize) -> Self {
+    pub fn new(words: usize, asking: [(Set, u32); 2]) -> Self {
         let empty = Set::default();
         Self {
             width: words.max(1),
+            asking,
             sets: vec![empty],
             offsets: HashMap::from([(empty, 0)]),
             recent: [0; 2],
@@ -117,7 +120,13 @@ impl Rows {
                 return Err(Full::Rows(self.sets.len()));
             }
             None => {
-                let offset = (self.sets.len() * self.width) as u32;
+                let offset = (self.sets.len() * self.width) as u32
+                    | self
+                        .asking
+                        .iter()
+                        .filter(|(rules, _)| *rules & set != Set::default())
+                        .map(|(_, flag)| flag)
+                        .sum::<u32>();
                 self.sets.push(set);
                 self.offsets.insert(set, offset);
                 offset
@@ -128,7 +137,7 @@ impl Rows {
     }
 
     pub fn at(&self, offset: u32) -> &Set {
-        &self.sets[offset as usize / self.width]
+        &self.sets[offset as usize % ROW_WORDS / self.width]
     }
 
     pub fn write(&self, pool: &mut [u64]) {

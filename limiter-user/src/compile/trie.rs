@@ -7,7 +7,7 @@ use limiter_common::{
     trie::{Node, SIEVE_BITS},
 };
 
-use crate::policy::{Addresses, Prefix};
+use crate::policy::{Addresses, Prefix, Ranges};
 
 pub const MAX_BYTES: usize = 512 << 20;
 /// Branches with this many children get a sieve.
@@ -69,6 +69,21 @@ pub fn halves(key: u128) -> Address {
 pub struct Step {
     pub start: u128,
     pub value: u32,
+}
+
+/// The steps that are one inside `ranges`, and zero outside.
+pub fn membership(ranges: &Ranges<u128>) -> Vec<Step> {
+    let edges = ranges
+        .spans()
+        .iter()
+        .flat_map(|&(low, high)| [Some((low, 1)), high.checked_add(1).map(|after| (after, 0))]);
+    let outside = (!ranges.contains(0)).then_some((0, 0));
+    [outside]
+        .into_iter()
+        .chain(edges)
+        .flatten()
+        .map(|(start, value)| Step { start, value })
+        .collect()
 }
 
 /// Writes `nodes[root]` and appends what lies under it. `steps` rise, and the first starts at

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
 
 use super::Options;
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, advise, digest},
-    guard,
+    doctor, guard,
     kernel::{self, Interface, KernelLog, Settings},
     policy::Bundle,
-    report::{Changed, Outcome, Reloaded},
+    report::{Changed, Health, Outcome, Reloaded},
     store::History,
 };
 
@@ -91,6 +91,13 @@ impl Policies {
             .into_iter()
             .map(|warning| format!("{}; {}", warning.message, warning.remedy))
             .collect();
+        for finding in doctor::for_policy(&compiled.policy) {
+            match finding.health {
+                Health::Good => {}
+                Health::Unsafe => bail!("{finding}"),
+                Health::Lacking => warnings.push(finding.to_string()),
+            }
+        }
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
         for name in &self.options.interfaces {
             match Interface::find(name) {

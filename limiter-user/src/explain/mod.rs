@@ -4,14 +4,16 @@ mod probe;
 
 use anyhow::Result;
 use limiter_common::{
-    layout::{Limits, Meters, Plan, Switches},
+    classify::address_row,
+    host::Rules,
+    layout::{Field, KNOWN_ROOT, Limits, Meters, Plan, Rule, Switches},
     packet::Packet,
 };
-pub use probe::{ACK, Probe, Sketch};
+pub use probe::{Probe, Sketch};
 
 use crate::{
     compile::{Ban, Bans, Buckets, Classifier, Compiled, Manifest, Placed, Role, TableSize},
-    policy::Mode,
+    policy::{Mode, RuleName},
     report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Standing},
 };
 
@@ -23,6 +25,8 @@ pub struct Snapshot<'a> {
     pub switches: Switches,
     pub bans: &'a Bans,
     pub now: u64,
+    /// Whether the packet's source has become known.
+    pub learned: bool,
 }
 
 /// What a limit holds against one key.
@@ -42,6 +46,7 @@ pub fn afresh(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
         switches: manifest.mute(Switches::default(), |_| false),
         bans: &Bans::default(),
         now: 0,
+        learned: false,
     };
     snapshot.explain(probe, |_, _, _| Ok(Account::default()))
 }
@@ -53,7 +58,15 @@ impl Snapshot<'_> {
         account: impl Fn(&Placed, &Buckets, &Packet) -> Result<Account>,
     ) -> Result<Explanation> {
         let packet = probe.packet();
-        let plan = self.classifier.plan(&packet, &self.switches.muted);
+        let uses = |field| self.classifier.uses(field);
+        let listed = address_row(self.classifier, KNOWN_ROOT, &packet, &packet.source) != 0;
+        let known = (uses(Field::Learning) || uses(Field::Listed))
+            .then_some(listed || self.learned && uses(Field::Learning));
+        let plan = self.classifier.plan(
+            &packet,
+            probe.standing(known == Some(true)),
+            &self.switches.muted,
+        );
         let filter = self.manifest.rules.iter().find(|rule| rule.slot == plan.filter_slot);
         let filter = filter.filter(|_| plan.filter != Plan::UNFILTERED).map(|rule| self.met(rule));
         let limits = |limits: &Limits| -> Result<Vec<MetRule>> {
@@ -68,7 +81,8 @@ impl Snapshot<'_> {
                 })
                 .collect()
         };
-        let (enforced, muted) = (limits(&plan.limits[0])?, limits(&plan.limits[1])?);
+        let (enforced, muted) =
+            (limits(&plan.limits[Plan::ENFORCED])?, limits(&plan.limits[Plan::MUTED])?);
         let (off, bans) = (self.off(), self.bans_on(&probe));
 
         let first = |rules: &[MetRule]| {
@@ -76,7 +90,21 @@ impl Snapshot<'_> {
         };
         let refused = if off.is_some() { Fate::WouldDrop } else { Fate::Drop };
         let by_filter = |cause| (cause, filter.as_ref().map(|rule| rule.name.clone()));
-        let (verdict, (reason, rule)) = match (plan.filter, first(&enforced), first(&muted)) {
+        let challenges = |name: &RuleName| {
+            self.manifest
+                .rule(name.as_str())
+                .is_some_and(|rule| rule.purpose & Rule::CHALLENGES != 0)
+        };
+        let mut answering = Vec::new();
+        let refusal = match first(&enforced) {
+            Some((Cause::Limited, Some(name))) if challenges(&name) && off.is_none() => {
+                answering = limits(&plan.limits[Plan::CHALLENGED])?;
+                first(&answering).or(Some((Cause::Challenged, Some(name))))
+            }
+            refusal => refusal,
+        };
+        answering.retain(|rule| enforced.iter().all(|listed| listed.name != rule.name));
+        let (verdict, (reason, rule)) = match (plan.filter, refusal, first(&muted)) {
             (Plan::ALLOWED, ..) => (Fate::Pass, by_filter(Cause::Allowed)),
             _ if !bans.is_empty() => (refused, (Cause::Banned, None)),
             (Plan::DENIED, ..) => (refused, by_filter(Cause::Denied)),
@@ -85,8 +113,8 @@ impl Snapshot<'_> {
             (.., Some(refusal)) => (Fate::WouldDrop, refusal),
             _ => (Fate::Pass, (Cause::Admitted, None)),
         };
-        let rules = filter.into_iter().chain(enforced).chain(muted).collect();
-        Ok(Explanation { packet: probe, verdict, reason, rule, off, rules, bans })
+        let rules = filter.into_iter().chain(enforced).chain(answering).chain(muted).collect();
+        Ok(Explanation { packet: probe, verdict, reason, rule, off, known, rules, bans })
     }
 
     fn off(&self) -> Option<Standing> {

@@ -7,18 +7,16 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use limiter_common::{
-    kind::{self, Kind, Transport},
-    packet::Packet,
+    kind::{self, ACK, Kind, SYN, Transport},
+    layout::{Socket, Standing},
+    packet::{Inner, Packet},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     compile::trie::{halves, key},
-    policy::{IcmpTypes, Only, TcpFlags, parse_protocol, protocol_name},
+    policy::{IcmpTypes, Only, Payload, TcpFlags, parse_protocol, protocol_name},
 };
-
-pub const SYN: u8 = 0x02;
-pub const ACK: u8 = 0x10;
 
 const DEFAULT_PORT: u16 = 443;
 const DEFAULT_SOURCE_PORT: u16 = 49_152;
@@ -39,6 +37,9 @@ pub struct Probe {
     pub quic_initial: bool,
     pub fragment: bool,
     pub length: u16,
+    pub payload: Option<Payload>,
+    /// Whether it is for a connected socket, or for none. `None` for a socket open to anybody.
+    pub connected: Option<bool>,
 }
 
 /// As much of a packet as somebody cared to say, in the words of the match keys.
@@ -52,6 +53,7 @@ pub struct Sketch {
     pub icmp_type: Option<IcmpTypes>,
     pub length: Option<u16>,
     pub only: Option<Only>,
+    pub payload: Option<Payload>,
 }
 
 impl Sketch {
@@ -110,6 +112,12 @@ impl Sketch {
             quic_initial,
             fragment,
             length,
+            payload: self.payload,
+            connected: match self.only {
+                Some(Only::Replies) => Some(true),
+                Some(Only::Unsolicited) => Some(false),
+                _ => None,
+            },
         })
     }
 
@@ -125,6 +133,7 @@ impl Sketch {
                 "--only new-connections",
                 (self.only == Some(Only::NewConnections)).then_some(kind::TCP),
             ),
+            ("--payload-prefix", self.payload.map(|_| kind::UDP)),
             ("--only quic-initial", (self.only == Some(Only::QuicInitial)).then_some(kind::UDP)),
         ];
         let mut claims = claims.into_iter().filter_map(|(flag, claim)| Some((flag, claim?)));
@@ -177,7 +186,19 @@ impl Probe {
                 | if self.from.is_ipv6() { Packet::IPV6 } else { 0 },
             kind: Kind::new(transport, if self.fragment { Kind::FRAGMENT } else { 0 }),
             length: self.length.into(),
+            inner: self.payload.map_or(Inner::default(), |payload| Inner {
+                payload: payload.bytes,
+                payload_length: payload.length.into(),
+                ..Inner::default()
+            }),
         }
+    }
+
+    pub fn standing(&self, known: bool) -> Standing {
+        let socket = self.connected.map_or(Socket::Open, |connected| {
+            if connected { Socket::Connected } else { Socket::None }
+        });
+        Standing { socket, known }
     }
 
     fn destination(&self) -> IpAddr {

@@ -7,7 +7,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::explain::{ACK, Probe, Sketch};
+use limiter_common::kind::ACK;
+
+use crate::explain::{Probe, Sketch};
 use crate::policy::TcpFlags;
 
 /// Two ports that a client may have drawn, so that a rule about either one alone is no alarm.

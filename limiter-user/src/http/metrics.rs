@@ -54,6 +54,8 @@ impl Page {
     }
 
     fn traffic(&mut self, tally: &Tally) {
+        self.counter("challenged_packets", "Dropped, and answered with a SYN cookie.")
+            .only(tally.challenged);
         for (unit, [passed, dropped, would_drop, malformed, banned]) in [
             (
                 "packets",

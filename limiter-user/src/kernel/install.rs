@@ -119,9 +119,8 @@ impl Change<'_> {
         let live = self.earlier.last();
         let before = |name: &str| live.and_then(|live| live.manifest.rule(name));
         manifest
-            .rules
-            .iter()
-            .filter(|rule| before(rule.name.as_str()).is_none())
+            .written()
+            .filter(|rule| before(rule.name.as_str()).is_none_or(|before| before.slot != rule.slot))
             .for_each(|rule| state.clear(rule.slot));
         let is_new = |id| live.is_none_or(|live| live.manifest.limit(id).is_none());
         state.shelve(

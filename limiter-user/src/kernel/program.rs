@@ -15,7 +15,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use limiter_common::{
-    layout::{Meters, Switches, Table, Tables},
+    layout::{Field, Meters, Roll, Switches, Table, Tables},
     trie::Node,
 };
 
@@ -61,6 +61,13 @@ impl Program {
             .map_max_entries("NODES", compiled.nodes.len() as u32);
         for name in State::MAPS {
             loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
+        }
+        if compiled.fields & Field::Learning as u32 != 0 {
+            for (name, roll) in [("KNOWN", Roll::Known), ("CANDIDATES", Roll::Candidates)] {
+                loader
+                    .map_max_entries(name, manifest.table_size.clients(roll))
+                    .map_pin_path(name, state_dir.join(name.to_lowercase()));
+            }
         }
         let mut object = loader.load(OBJECT).context("cannot create the BPF maps")?;
         // aya takes a pinned map on trust. This checks them all before the program meets them.

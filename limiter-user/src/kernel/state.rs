@@ -25,6 +25,8 @@ pub struct State {
     /// Takes an array's descriptor, and gives back its id.
     shelves: Map<u32, u32>,
     ban_trie: Map<u32, u32>,
+    /// Pinned only once a policy has had a reserve.
+    known: Option<Map<u64, u64>>,
     cpus: Words,
     directory: PathBuf,
 }
@@ -35,7 +37,15 @@ impl State {
         ["SOURCES", "SERVICES", "OFFENDERS", "BANS", "CELLS", "CPUS"];
 
     pub(super) fn open(directory: &Path) -> Result<Self> {
+        let optional = |name| {
+            Some(directory.join(name))
+                .filter(|path| path.exists())
+                .map(|path| Map::open(&path))
+                .transpose()
+        };
+        optional("candidates")?;
         Ok(Self {
+            known: optional("known")?,
             tables: [
                 Map::open(&directory.join("sources"))?,
                 Map::open(&directory.join("services"))?,
@@ -94,6 +104,17 @@ impl State {
 
     pub fn entry(&self, table: Table, key: u64) -> Result<Option<Entry>> {
         Ok(self.tables[table as usize].get(key)?.map(|entry| *entry))
+    }
+
+    /// When a client that has become known was last seen.
+    pub fn last_seen(&self, client: u64) -> Result<Option<u64>> {
+        Ok(self
+            .known
+            .as_ref()
+            .map(|known| known.get(client))
+            .transpose()?
+            .flatten()
+            .map(|time| *time))
     }
 
     pub fn remove_entry(&self, table: Table, key: u64) -> Result<bool> {

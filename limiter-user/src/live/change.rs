@@ -70,9 +70,9 @@ impl Operator {
         let (generation, _) = self.pins.live()?;
         let mut warnings = Vec::new();
         if let Some(name) = &name {
-            let rule = generation.manifest.rule(name.as_str()).with_context(|| {
-                format!("there is no rule named \"{name}\"; `limiter status` lists them")
-            })?;
+            let rule = generation.manifest.written().find(|rule| rule.name == *name).with_context(
+                || format!("there is no rule named \"{name}\"; `limiter status` lists them"),
+            )?;
             ensure!(
                 rule.role != Role::Allow,
                 "\"{name}\" is an allow and drops nothing; remove it from the policy instead"

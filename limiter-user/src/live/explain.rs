@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use limiter_common::layout::Table;
+use limiter_common::{known, layout::Table};
 
 use super::buckets::word;
 use crate::{
@@ -23,6 +23,9 @@ pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
         switches: generation.switches()?,
         bans: &state.bans()?.unwrap_or_default(),
         now: kernel::now(),
+        learned: state
+            .last_seen(known::key(&probe.packet()))?
+            .is_some_and(|seen| kernel::now() < seen + known::MEMORY_NS),
     };
     snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
         let key = rule.entry().key(packet);

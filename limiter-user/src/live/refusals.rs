@@ -83,6 +83,7 @@ impl Refusals {
         let why = match verdict.reason {
             Reason::Denied(_) => format!("denied by {name}"),
             Reason::Limited(_) => format!("over the limit {name}"),
+            Reason::Challenged(_) => format!("challenged by {name}"),
             Reason::BannedBy(_) => format!("banned by {name}"),
             Reason::Banned => "banned by hand".into(),
             Reason::Malformed => "malformed".into(),

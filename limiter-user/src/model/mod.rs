@@ -9,7 +9,10 @@ use limiter_common::{
     decide::{Verdict, decide},
     frame::Frame,
     host::{Host, Rules},
-    layout::{Bucket, Cpu, Entry, Field, MAX_LIMITS, Meters, Rule, SLOTS, Switches, Table, Tables},
+    layout::{
+        Bucket, Cpu, Entry, Field, MAX_LIMITS, Meters, Roll, Rule, SLOTS, Socket, Switches, Table,
+        Tables,
+    },
     packet::Packet,
     trie::Node,
     word::Word,
@@ -28,6 +31,9 @@ pub struct Model {
     bans: Vec<Node>,
     meters: Box<Meters>,
     caches: [Cache; 3],
+    /// By [`Roll`], once a policy has a reserve.
+    clients: Option<[Cache; 2]>,
+    overload: Word,
     shelves: Vec<Box<[Word]>>,
     /// The first few limits that have a bucket for each source.
     scattered: Vec<Rule>,
@@ -49,6 +55,8 @@ impl Model {
             caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
             shelves: (0..SLOTS).map(|_| Box::default()).collect(),
             scattered: Vec::new(),
+            clients: None,
+            overload: Word::new(0),
             now: Word::new(now),
             tick: 1,
         };
@@ -81,6 +89,12 @@ impl Model {
         self.switches = new.mute(self.switches, |_| false);
         (self.fields, self.tables, self.nodes) =
             (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
+        if self.uses(Field::Learning) {
+            self.clients.get_or_insert_with(|| {
+                [Roll::Known, Roll::Candidates].map(|roll| Cache::new(new.table_size.clients(roll)))
+            });
+        }
+        self.overload.store(0);
         let by_source = self.tables.rules.iter().filter(|rule| rule.is(Rule::BY_SOURCE));
         self.scattered = by_source.take(MAX_LIMITS).copied().collect();
         self.manifest = new;
@@ -160,6 +174,29 @@ impl Host for Model {
 
     fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
         Some(|index| self.bans.get(index as usize))
+    }
+
+    /// It has no sockets to ask.
+    fn socket(&self, _: &Packet) -> Socket {
+        Socket::Open
+    }
+
+    fn cookie(&self, packet: &Packet) -> Option<u64> {
+        packet.tcp_flags().map(|_| 0)
+    }
+
+    fn client(&self, roll: Roll, key: u64) -> Option<&Word> {
+        Some(&self.clients.as_ref()?[roll as usize].get(key)?.word)
+    }
+
+    fn enrol(&self, roll: Roll, key: u64, value: u64) {
+        if let Some(clients) = &self.clients {
+            clients[roll as usize].insert(key, &Entry { word: value, ..Entry::default() });
+        }
+    }
+
+    fn overload(&self) -> &Word {
+        &self.overload
     }
 
     fn insert(&self, table: Table, key: u64, entry: &Entry) {

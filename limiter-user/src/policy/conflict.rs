@@ -11,6 +11,13 @@ struct Conflict(&'static str, &'static str, &'static str);
 
 pub fn check(rule: &Rule, table: &Table<'_>) -> Result<(), Error> {
     let matches = &rule.matches;
+    if matches!(&rule.effect, Effect::Limit(it) if it.challenge.is_some())
+        && matches.only != Some(Only::NewConnections)
+    {
+        let mistake =
+            Mistake::new("only a SYN can be challenged", "write only = \"new-connections\"");
+        return Err(table.require("action", "challenge")?.blame(mistake));
+    }
     let found = protocols(rule).or_else(|| families(matches)).or_else(|| exclusions(matches));
     let Some(Conflict(first, second, remedy)) = found else { return Ok(()) };
     let message = format!("no packet can match both \"{first}\" and \"{second}\"");
@@ -63,7 +70,17 @@ fn protocols(rule: &Rule) -> Option<Conflict> {
         Some(Only::QuicInitial) => {
             demand("only", [UDP].into(), "\"quic-initial\" is for UDP: remove one of them");
         }
+        Some(Only::Unsolicited | Only::Replies) => {
+            demand("only", [TCP, UDP].into(), "only TCP and UDP have sockets: remove one of them");
+        }
         Some(Only::Fragments) | None => {}
+    }
+    if matches.payloads.is_some() {
+        demand(
+            "payload-prefix",
+            [UDP].into(),
+            "only UDP payloads are looked at: remove one of them",
+        );
     }
     let port_keys = [
         ("port", matches.port.is_some()),

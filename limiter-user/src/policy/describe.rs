@@ -23,7 +23,26 @@ impl Rule {
                 let ban = limit
                     .ban
                     .map(|time| format!(", or be banned for {}", super::format_duration(time)));
-                (allowance(limit) + &ban.unwrap_or_default(), limit.mode)
+                let reserve =
+                    limit.reserve.map(|percent| format!("; {percent}% is kept for known clients"));
+                let known = limit
+                    .known
+                    .as_ref()
+                    .map(|known| format!("; known: {}", known.written.join(", ")));
+                let challenge = limit.challenge.map(|it| {
+                    format!(
+                        "; the rest get SYN cookies, up to {} and {} for each prefix",
+                        it.total.0.describe(),
+                        it.per_prefix.0.describe()
+                    )
+                });
+                (
+                    [Some(allowance(limit)), ban, reserve, known, challenge]
+                        .into_iter()
+                        .flatten()
+                        .collect(),
+                    limit.mode,
+                )
             }
         };
         let shadow = if mode == Mode::Shadow { " (shadow: counted, not dropped)" } else { "" };
@@ -46,11 +65,19 @@ impl fmt::Display for Match {
             self.except_port.as_ref().map(|it| format!("except to {}", ports(it))),
             self.icmp_types.as_ref().map(|it| format!("of ICMP type {}", any_of(&it.names()))),
             self.tcp_flags.map(flags),
+            self.payloads.as_ref().map(|it| {
+                format!(
+                    "whose payload starts with {}",
+                    any_of(&it.iter().map(ToString::to_string).collect::<Vec<_>>())
+                )
+            }),
             self.length.as_ref().map(|it| format!("in frames of {} bytes", numbers(it))),
             self.only.map(|only| match only {
                 Only::NewConnections => "new connections only".to_owned(),
                 Only::QuicInitial => "QUIC Initial packets only".to_owned(),
                 Only::Fragments => "fragments only".to_owned(),
+                Only::Unsolicited => "that no local socket would take".to_owned(),
+                Only::Replies => "for a connected local socket".to_owned(),
             }),
         ];
         f.pad(&clauses.into_iter().flatten().collect::<Vec<_>>().join(", "))

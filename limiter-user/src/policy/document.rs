@@ -17,7 +17,7 @@ pub const MAX_RULES: usize = 1024;
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";
-const UNSUPPORTED_KEYS: [&str; 5] = ["reserve", "known", "scope", "fallback", "payload-prefix"];
+const UNSUPPORTED_KEYS: [&str; 2] = ["scope", "fallback"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -77,7 +77,7 @@ pub fn parse(
             }
         })?;
         let matches = matches::read(&table, &mut lists)?;
-        let rule = Rule { name, line, matches, effect: effect(kind, &table)? };
+        let rule = Rule { name, line, matches, effect: effect(kind, &table, &mut lists)? };
         conflict::check(&rule, &table)?;
         rules.push(rule);
     }
@@ -179,29 +179,39 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
     }))
 }
 
-fn effect(kind: Kind, table: &Table<'_>) -> Result<Effect, Error> {
+fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect, Error> {
     const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("shadow", Mode::Shadow)];
-    const ACTIONS: [&str; 4] = ["challenge", "reject", "mark", "redirect"];
+    const ACTIONS: [&str; 3] = ["reject", "mark", "redirect"];
     const ALGORITHMS: [&str; 4] = ["leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
 
-    table.read("action", |field| check_default(field, "drop", &ACTIONS))?;
-    table.read("algorithm", |field| check_default(field, "token-bucket", &ALGORITHMS))?;
+    let actions = [("drop", false), ("challenge", true)];
+    let challenge =
+        table.read("action", |field| match supported(field, &actions, &ACTIONS)? {
+            true if kind != Kind::Limit => Err(field
+                .blame(Mistake::new("a [[deny]] rule cannot challenge", "make it a [[limit]]"))),
+            challenge => Ok(challenge),
+        })?;
+    table.read("algorithm", |field| supported(field, &[("token-bucket", ())], &ALGORITHMS))?;
     let mode = table.read("mode", |field| field.parse(|word| look_up("mode", word, &MODES)))?;
     let mode = mode.unwrap_or_default();
     Ok(match kind {
         Kind::Allow => Effect::Allow,
         Kind::Deny => Effect::Deny(mode),
-        Kind::Limit => Effect::Limit(limit::read(table, mode)?),
+        Kind::Limit => Effect::Limit(limit::read(table, mode, challenge == Some(true), lists)?),
     })
 }
 
-/// Checks a key whose default is its only supported value.
-fn check_default(field: Field<'_>, default: &str, unsupported: &[&str]) -> Result<(), Error> {
+/// Reads a key of which only some values work. The first is its default.
+fn supported<T: Copy>(
+    field: Field<'_>,
+    values: &[(&str, T)],
+    unsupported: &[&str],
+) -> Result<T, Error> {
     field.parse(|word| {
         if unsupported.contains(&word) {
-            let remedy = format!("write \"{default}\", or remove the key");
+            let remedy = format!("write \"{}\", or remove the key", values[0].0);
             return Err(Mistake::unsupported(&format!("{} = \"{word}\"", field.key()), &remedy));
         }
-        look_up(field.key(), word, &[(default, ())])
+        look_up(field.key(), word, values)
     })
 }

@@ -2,14 +2,31 @@
 
 use std::time::Duration;
 
+use super::list::Lists;
+use super::matches::addresses;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
-use super::{Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, parse_duration};
+use super::{
+    Challenge, Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, Unit, parse_duration,
+};
 
 const LONGEST_BAN: Duration = Duration::from_secs(366 * 86_400);
 
-pub const KEYS: [&str; 9] =
-    ["per", "ipv4-prefix", "ipv6-prefix", "rate", "burst", "mode", "ban", "action", "algorithm"];
+pub const KEYS: [&str; 13] = [
+    "per",
+    "ipv4-prefix",
+    "ipv6-prefix",
+    "rate",
+    "burst",
+    "mode",
+    "ban",
+    "reserve",
+    "known",
+    "challenge-rate",
+    "challenge-prefix-rate",
+    "action",
+    "algorithm",
+];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -30,14 +47,80 @@ const PARTS: [(&str, Part); 6] = [
     ("total", Part::Total),
 ];
 
-pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
+pub fn read(
+    rule: &Table<'_>,
+    mode: Mode,
+    challenges: bool,
+    lists: &mut Lists<'_>,
+) -> Result<Limit, Error> {
     let mut per = per(rule.require("per", "source")?)?;
     rule.read("ipv4-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v4), 32))?;
     rule.read("ipv6-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v6), 128))?;
     let (rate, default_burst) = rule.require("rate", "100/s")?.parse(Rate::with_default_burst)?;
     let burst = rule.read("burst", |it| it.parse(|text| rate.parse_burst(text)))?;
     let ban = rule.read("ban", |it| ban(it, per))?;
-    Ok(Limit { per, rate, burst: burst.unwrap_or(default_burst), mode, ban })
+    let reserve = rule.read("reserve", |it| reserve(it, per))?;
+    let known = rule.read("known", |it| match reserve.is_some() || ban.is_some() {
+        true => addresses(it, lists),
+        false => Err(idle(it, "add \"reserve\" or \"ban\"")),
+    })?;
+    let total = answers(rule, "challenge-rate", "1M/s", challenges)?;
+    let per_prefix = answers(rule, "challenge-prefix-rate", "100/s", challenges)?;
+    let challenge = challenges.then_some(Challenge { total, per_prefix });
+    Ok(Limit {
+        per,
+        rate,
+        burst: burst.unwrap_or(default_burst),
+        mode,
+        ban,
+        reserve,
+        known,
+        challenge,
+    })
+}
+
+fn idle(field: Field<'_>, otherwise: &str) -> Error {
+    field.blame_key(Mistake::new(
+        format!("\"{}\" has no effect on this limit", field.key()),
+        format!("remove it, or {otherwise}"),
+    ))
+}
+
+fn reserve(field: Field<'_>, per: Per) -> Result<u8, Error> {
+    if per.source.is_some() {
+        return Err(idle(
+            field,
+            "move it to a limit that sources share, such as one with per = \"total\"",
+        ));
+    }
+    field.parse(|text| {
+        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
+        percent.filter(|percent| (1..100).contains(percent)).ok_or_else(|| {
+            Mistake::new(
+                "\"reserve\" is not a whole percentage",
+                "write one from \"1%\" to \"99%\"",
+            )
+        })
+    })
+}
+
+fn answers(
+    rule: &Table<'_>,
+    key: &str,
+    default: &str,
+    challenges: bool,
+) -> Result<(Rate, u64), Error> {
+    let written = rule.read(key, |field| match challenges {
+        false => Err(idle(field, "add action = \"challenge\"")),
+        true => field.parse(|text| match Rate::with_default_burst(text)? {
+            (Rate { unit: Unit::Bytes, .. }, _) => Err(Mistake::new(
+                "answers are counted in packets",
+                format!("write a rate such as \"{default}\""),
+            )),
+            rate => Ok(rate),
+        }),
+    })?;
+    Ok(written.unwrap_or_else(|| Rate::with_default_burst(default).expect("the default is a rate")))
 }
 
 fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
@@ -85,10 +168,7 @@ fn per(field: Field<'_>) -> Result<Per, Error> {
 
 fn set_length(field: Field<'_>, length: Option<&mut u8>, width: u8) -> Result<(), Error> {
     let Some(length) = length else {
-        return Err(field.blame_key(Mistake::new(
-            format!("\"{}\" has no effect on this limit", field.key()),
-            "remove it, or put \"source\" or \"prefix\" in \"per\"",
-        )));
+        return Err(idle(field, "put \"source\" or \"prefix\" in \"per\""));
     };
     *length = field.parse(|text| {
         let number = text.strip_prefix('/').unwrap_or(text).parse().ok();

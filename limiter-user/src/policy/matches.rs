@@ -4,11 +4,11 @@ use super::address::Entries;
 use super::list::Lists;
 use super::table::{Field, Table};
 use super::{
-    Addresses, Error, IcmpTypes, Match, Mistake, Prefix, parse_length_range, parse_port_range,
-    parse_protocol, printable,
+    Addresses, Error, IcmpTypes, Match, Mistake, Payload, Prefix, parse_length_range,
+    parse_port_range, parse_protocol, printable,
 };
 
-pub const KEYS: [&str; 11] = [
+pub const KEYS: [&str; 12] = [
     "protocol",
     "port",
     "except-port",
@@ -20,6 +20,7 @@ pub const KEYS: [&str; 11] = [
     "tcp-flags",
     "icmp-type",
     "length",
+    "payload-prefix",
 ];
 
 pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
@@ -37,10 +38,11 @@ pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
         tcp_flags: rule.read("tcp-flags", |it| it.parse(str::parse))?,
         icmp_types: rule.read("icmp-type", |it| it.parse_each(str::parse::<IcmpTypes>))?,
         length: rule.read("length", |it| it.parse_each(parse_length_range))?,
+        payloads: rule.read("payload-prefix", |it| it.parse_each(str::parse::<Payload>))?,
     })
 }
 
-fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+pub fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
     let mut entries = Entries::default();
     let mut written = Vec::new();
     for item in field.items()? {

@@ -11,6 +11,7 @@ mod error;
 mod limit;
 mod list;
 mod matches;
+mod payload;
 mod ranges;
 mod rate;
 mod table;
@@ -26,6 +27,7 @@ pub use bundle::Bundle;
 pub use document::{MAX_RULES, parse};
 pub use duration::{format_duration, parse_duration};
 pub use error::{Error, Mistake};
+pub use payload::Payload;
 pub use ranges::Ranges;
 pub use rate::{Rate, Unit};
 use serde::{Deserialize, Serialize};
@@ -49,11 +51,22 @@ pub struct Rule {
     pub effect: Effect,
 }
 
+impl Rule {
+    pub fn limit(&self) -> Option<&Limit> {
+        if let Effect::Limit(limit) = &self.effect { Some(limit) } else { None }
+    }
+}
+
 /// A rule's identity in counters and across reloads. It holds no control characters.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RuleName(String);
 
 impl RuleName {
+    /// The name of a limit that this rule brings with it.
+    pub fn part(&self, part: &str) -> Self {
+        Self(format!("{} ({part})", self.0))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -120,6 +133,14 @@ pub struct Match {
     pub icmp_types: Option<IcmpTypes>,
     /// Frame bytes. Longer frames count as 65,535.
     pub length: Option<Ranges<u16>>,
+    /// A UDP payload must start with one of these.
+    pub payloads: Option<Vec<Payload>>,
+}
+
+impl Match {
+    pub fn asks_socket(&self) -> bool {
+        matches!(self.only, Some(Only::Unsolicited | Only::Replies))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +148,10 @@ pub enum Only {
     NewConnections,
     QuicInitial,
     Fragments,
+    /// No local socket would take it.
+    Unsolicited,
+    /// It is for a connected local socket.
+    Replies,
 }
 
 /// Bits of the TCP flags byte that must be set, and bits that must be clear.
@@ -152,6 +177,18 @@ pub struct Limit {
     pub mode: Mode,
     /// How long a key that runs dry is dropped for.
     pub ban: Option<std::time::Duration>,
+    /// The percentage that only known clients can use, from 1 to 99.
+    pub reserve: Option<u8>,
+    pub known: Option<Addresses>,
+    /// Set where a SYN over the limit is answered with a cookie.
+    pub challenge: Option<Challenge>,
+}
+
+/// The limits on a challenge's answers, each with its burst.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Challenge {
+    pub total: (Rate, u64),
+    pub per_prefix: (Rate, u64),
 }
 
 /// The parts of a packet that pick its bucket. With none, all packets share one.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use super::text::{quoted, series};
+use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};
 
 pub const ICMP_V4: u8 = 1;
@@ -80,10 +80,12 @@ const ICMP_TYPES: [(&str, Option<u8>, Option<u8>); 21] = [
     ("mld2-listener-report", None, Some(143)),
 ];
 
-const ONLY: [(&str, Only); 3] = [
+const ONLY: [(&str, Only); 5] = [
     ("new-connections", Only::NewConnections),
     ("quic-initial", Only::QuicInitial),
     ("fragments", Only::Fragments),
+    ("unsolicited", Only::Unsolicited),
+    ("replies", Only::Replies),
 ];
 
 /// What `word` stands for among `words`, whatever its case.
@@ -141,10 +143,6 @@ impl FromStr for Only {
     type Err = Mistake;
 
     fn from_str(text: &str) -> Result<Self, Mistake> {
-        if matches!(text, "unsolicited" | "replies") {
-            let remedy = format!("write {}", series(ONLY.map(|(name, _)| quoted(name)), "or"));
-            return Err(Mistake::unsupported(&format!("only = \"{text}\""), &remedy));
-        }
         look_up("kind of packet", text, &ONLY)
     }
 }

@@ -3,6 +3,7 @@
 use limiter_common::{
     decide::Reason,
     kind::{self, Kind, Transport},
+    layout::Rule,
     packet::Packet,
 };
 
@@ -56,6 +57,22 @@ impl Caveats {
                  `ethtool -K IF gro off lro off`",
                 counted(self.oversized, "frame"),
                 grouped(self.longest.into()),
+            ));
+        }
+        for rule in manifest.written() {
+            let lack = match rule.purpose {
+                _ if rule.asks_socket => "so it matches nothing here",
+                purpose if purpose & Rule::RESERVES != 0 => {
+                    "so no client becomes known by its handshake here"
+                }
+                purpose if purpose & Rule::CHALLENGES != 0 => {
+                    "so every port counts as listening here"
+                }
+                _ => continue,
+            };
+            warnings.push(format!(
+                "\"{}\" needs the host's sockets, which a capture does not have, {lack}",
+                rule.name
             ));
         }
         for (rule, buckets) in manifest.limits() {

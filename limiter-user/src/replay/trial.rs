@@ -109,7 +109,7 @@ impl Trial {
 
     /// For each rule that refused anybody, in the policy's order.
     pub fn hardest_hit(&self, top: usize) -> Vec<HardestHit> {
-        let rules = self.manifest().rules.iter().map(|rule| &self.refusals[rule.slot as usize]);
+        let rules = self.manifest().written().map(|rule| &self.refusals[rule.slot as usize]);
         let list = |Refusals { rule, sources, .. }: &Refusals| {
             let ranked = sources.ranked(|[refused]| refused);
             let hit =

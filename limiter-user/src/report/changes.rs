@@ -45,7 +45,7 @@ pub struct RuleChange {
 impl Reloaded {
     pub fn new(old: Option<&Manifest>, new: &Manifest, applied: bool) -> Self {
         let mut changes = Vec::new();
-        for rule in &new.rules {
+        for rule in new.written() {
             let before = old.and_then(|old| old.rule(rule.name.as_str()));
             let fresh = rule
                 .buckets
@@ -65,10 +65,10 @@ impl Reloaded {
                 });
             }
         }
-        let unchanged = new.rules.len() - changes.len();
+        let unchanged = new.written().count() - changes.len();
         for rule in old
             .iter()
-            .flat_map(|old| &old.rules)
+            .flat_map(|old| old.written())
             .filter(|rule| new.rule(rule.name.as_str()).is_none())
         {
             changes.push(RuleChange {

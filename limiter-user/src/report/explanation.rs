@@ -16,6 +16,8 @@ pub struct Explanation {
     pub rule: Option<RuleName>,
     /// Why nothing at all is dropped, if that is so.
     pub off: Option<Standing>,
+    /// Whether the source is a known client. `None` under a policy that does not ask.
+    pub known: Option<bool>,
     /// In the order in which they are asked.
     pub rules: Vec<MetRule>,
     /// The manual bans on the source.
@@ -38,6 +40,7 @@ pub enum Cause {
     Denied,
     Limited,
     Banned,
+    Challenged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +100,9 @@ impl Explanation {
             (Cause::Allowed, Some(rule)) => format!("\"{rule}\" allows it"),
             (Cause::Denied, Some(rule)) => format!("\"{rule}\" denies it"),
             (Cause::Limited, Some(rule)) => format!("\"{rule}\" has no room for it"),
+            (Cause::Challenged, Some(rule)) => {
+                format!("\"{rule}\" has no room for it, and answers it with a SYN cookie")
+            }
             (Cause::Banned, Some(rule)) => format!("\"{rule}\" has banned its source"),
             (Cause::Banned, None) => "its source is banned".into(),
             _ if self.rules.is_empty() => "it meets no rule".into(),
@@ -113,6 +119,9 @@ impl Explanation {
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Packet: {}\n", self.packet)?;
+        if let Some(known) = self.known {
+            writeln!(f, "Its source is {}a known client\n", if known { "" } else { "not " })?;
+        }
         if !self.rules.is_empty() {
             let mut table = Table::new(&["RULE", "KIND", "KEY", ">BALANCE", "ROOM"]);
             for rule in &self.rules {

@@ -23,6 +23,8 @@ pub struct Tally {
     pub malformed: u64,
     /// Of the dropped: under a ban, manual or a rule's.
     pub banned: u64,
+    /// Of the dropped: answered with a SYN cookie.
+    pub challenged: u64,
     /// Of the passed.
     pub would_drop: u64,
     /// Refused by one limit after paying another, through a race between CPUs.
@@ -44,6 +46,8 @@ pub struct RuleTally {
     pub matched: u64,
     pub dropped: u64,
     pub would_drop: u64,
+    /// Of `dropped`.
+    pub challenged: u64,
     /// Dropped under its bans, and not counted in `dropped`.
     pub banned: u64,
     pub banned_bytes: u64,
@@ -59,8 +63,9 @@ impl Tally {
         totals: Totals,
         counts: impl Fn(u32) -> RuleCounts,
     ) -> Self {
-        let rules = manifest.rules.iter().map(|rule| {
-            let RuleCounts { matched, dropped, would_drop, banned } = counts(rule.slot);
+        let rules = manifest.written().map(|rule| {
+            let RuleCounts { matched, dropped, would_drop, banned, challenged, .. } =
+                counts(rule.slot);
             RuleTally {
                 name: rule.name.clone(),
                 kind: rule.role,
@@ -70,6 +75,7 @@ impl Tally {
                 dropped: dropped.packets,
                 would_drop: would_drop.packets,
                 banned: banned.packets,
+                challenged: challenged.packets,
                 banned_bytes: banned.bytes,
                 matched_bytes: matched.bytes,
                 dropped_bytes: dropped.bytes,
@@ -83,6 +89,7 @@ impl Tally {
             malformed: totals.malformed.packets,
             would_drop: totals.would_drop.packets,
             banned: totals.banned.packets,
+            challenged: totals.challenged.packets,
             malformed_bytes: totals.malformed.bytes,
             banned_bytes: totals.banned.bytes,
             would_drop_bytes: totals.would_drop.bytes,
@@ -110,6 +117,7 @@ impl Tally {
         self.malformed += earlier.malformed;
         self.banned += earlier.banned;
         self.would_drop += earlier.would_drop;
+        self.challenged += earlier.challenged;
         self.raced += earlier.raced;
         self.passed_bytes += earlier.passed_bytes;
         self.dropped_bytes += earlier.dropped_bytes;
@@ -121,6 +129,7 @@ impl Tally {
             rule.matched += then.matched;
             rule.dropped += then.dropped;
             rule.would_drop += then.would_drop;
+            rule.challenged += then.challenged;
             rule.banned += then.banned;
             rule.matched_bytes += then.matched_bytes;
             rule.dropped_bytes += then.dropped_bytes;
@@ -139,6 +148,7 @@ impl Tally {
                 dropped: grown(now.dropped, then.dropped),
                 would_drop: grown(now.would_drop, then.would_drop),
                 banned: grown(now.banned, then.banned),
+                challenged: grown(now.challenged, then.challenged),
                 banned_bytes: grown(now.banned_bytes, then.banned_bytes),
                 matched_bytes: grown(now.matched_bytes, then.matched_bytes),
                 dropped_bytes: grown(now.dropped_bytes, then.dropped_bytes),
@@ -155,6 +165,7 @@ impl Tally {
             malformed: grown(self.malformed, earlier.malformed),
             would_drop: grown(self.would_drop, earlier.would_drop),
             banned: grown(self.banned, earlier.banned),
+            challenged: grown(self.challenged, earlier.challenged),
             malformed_bytes: grown(self.malformed_bytes, earlier.malformed_bytes),
             banned_bytes: grown(self.banned_bytes, earlier.banned_bytes),
             would_drop_bytes: grown(self.would_drop_bytes, earlier.would_drop_bytes),
@@ -190,30 +201,41 @@ impl fmt::Display for Tally {
         };
         writeln!(
             f,
-            "{}: {} passed{}, {} dropped{}{}",
+            "{}: {} passed{}, {} dropped{}{}{}",
             counted(self.packets, "packet"),
             grouped(self.passed),
             aside(self.would_drop, "would be dropped"),
             grouped(self.dropped),
             aside(self.malformed, "malformed"),
             aside(self.banned, "banned"),
+            aside(self.challenged, "challenged"),
         )?;
         if self.rules.is_empty() {
             return Ok(());
         }
-        let columns = if self.rules.iter().any(|rule| rule.banned > 0) { 6 } else { 5 };
+        type Column = (&'static str, fn(&RuleTally) -> u64);
+        let mut columns: Vec<Column> = vec![
+            (">MATCHED", |rule| rule.matched),
+            (">DROPPED", |rule| rule.dropped),
+            (">WOULD DROP", |rule| rule.would_drop),
+        ];
+        let rare: [Column; 2] =
+            [(">BANNED", |rule| rule.banned), (">CHALLENGED", |rule| rule.challenged)];
+        columns.extend(
+            rare.into_iter().filter(|(_, count)| self.rules.iter().any(|rule| count(rule) > 0)),
+        );
         let mut table = Table::new(
-            &["RULE", "KIND", ">MATCHED", ">DROPPED", ">WOULD DROP", ">BANNED"][..columns],
+            &["RULE", "KIND"]
+                .into_iter()
+                .chain(columns.iter().map(|column| column.0))
+                .collect::<Vec<_>>(),
         );
         for rule in &self.rules {
-            table.row([
-                rule.name.to_string(),
-                rule.standing(),
-                grouped(rule.matched),
-                grouped(rule.dropped),
-                grouped(rule.would_drop),
-                grouped(rule.banned),
-            ]);
+            table.row(
+                [rule.name.to_string(), rule.standing()]
+                    .into_iter()
+                    .chain(columns.iter().map(|(_, count)| grouped(count(rule)))),
+            );
         }
         write!(f, "\n{table}")
     }

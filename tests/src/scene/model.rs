@@ -50,7 +50,7 @@ impl Engine for Core {
         let before = self.model.manifest.clone();
         self.model.reload(compiled);
         // The counters are the caller's, and a new rule may be given the slot of a former one.
-        let rules = self.model.manifest.rules.iter();
+        let rules = self.model.manifest.written();
         for rule in rules.filter(|rule| before.rule(rule.name.as_str()).is_none()) {
             for Lane(cpu) in &mut self.lanes {
                 cpu.get_mut().unwrap().counters.rules[rule.slot as usize] = Default::default();

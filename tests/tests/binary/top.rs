@@ -75,27 +75,29 @@ fn assert_share(ranking: &Value, key: Option<&str>, expected: f64) {
 }
 
 #[test]
-fn the_weights_of_the_samples_add_up_to_the_packets() {
+fn the_first_packet_after_a_pause_is_not_blamed_for_the_burst_before_it() {
     let host = Instance::new();
     let _daemon = host.enforce(DENY_DNS);
     let (_, state) = Pins::at(host.pin_dir()).live().unwrap();
-    let (mut cursor, mut weight) = (Vec::new(), 0);
+    let (mut cursor, mut weights) = (Vec::new(), [0; 2]);
     state.samples(&mut cursor);
-    let mut sender = Flood::of(&udp().port(53)).open(&host.wire.peer).unwrap();
-    let mut send = |packets| {
-        sender.send(packets).unwrap();
-        let dropped = |sample: &&Sample| sample.verdict().action == Action::Drop;
-        let samples = state.samples(&mut cursor);
-        weight += samples.iter().filter(dropped).map(|sample| sample.weight).sum::<u64>();
-        weight
-    };
+    let mut senders = [0, 1]
+        .map(|port| Flood::of(&udp().port(53).source_port(port)).open(&host.wire.peer).unwrap());
     host.wire.peer.namespace.run(|| {
         pin_to_cpu(cpus().unwrap()[0]).unwrap();
-        (0..500).for_each(|_| _ = send(400));
-        // A CPU's last few packets are accounted for by its next sample.
-        wait_until("they add up", || send(1) == state.totals().dropped.packets);
+        for _ in 0..100 {
+            senders[0].send(1).unwrap();
+            senders[1].send(999).unwrap();
+            // The pause is the scene: it must be longer than any tick.
+            std::thread::sleep(std::time::Duration::from_millis(25));
+            let dropped = |sample: &Sample| sample.verdict().action == Action::Drop;
+            for sample in state.samples(&mut cursor).into_iter().filter(dropped) {
+                weights[usize::from(sample.packet.source_port())] += sample.weight;
+            }
+        }
     });
-    assert!(weight > 200_000);
+    assert_eq!(weights[0], 100);
+    assert!((90_000..=99_900).contains(&weights[1]), "{weights:?}");
 }
 
 #[test]

@@ -71,6 +71,8 @@ fn matches(rule: &Rule, packet: &Packet) -> bool {
         && meets(&asks.only, |only| match only {
             Only::NewConnections => flags(SYN, ACK),
             Only::QuicInitial => transport == Transport::QuicInitial,
+            // These need sockets, and have tests of their own.
+            Only::Unsolicited | Only::Replies => unreachable!(),
             Only::Fragments => packet.kind.has(Kind::FRAGMENT),
         })
         && meets(&asks.icmp_types, |types| match transport {

@@ -54,15 +54,10 @@ fn an_unknown_key_is_shown_the_nearest_valid_one() {
 #[test]
 fn what_this_version_cannot_do_is_refused() {
     for key in [
-        "action = 'challenge'",
-        "reserve = '30%'",
-        "known = '10.0.0.0/8'",
+        "action = 'reject'",
         "scope = 'fleet'",
         "fallback = 'open'",
         "algorithm = 'sliding-log'",
-        "payload-prefix = 'ff'",
-        "only = 'unsolicited'",
-        "only = 'replies'",
         "[[request]]",
     ] {
         assert_refused("limit", &format!("per = 'total'\nrate = '1/s'\n{key}"), "not supported");
@@ -70,6 +65,27 @@ fn what_this_version_cannot_do_is_refused() {
     let defaults =
         limit("per = 'total'\nrate = '1/s'\naction = 'drop'\nalgorithm = 'token-bucket'");
     assert_eq!(defaults, limit("per = 'total'\nrate = '1/s'"));
+}
+
+#[test]
+fn keys_for_telling_clients_apart_are_refused_where_they_cannot_work() {
+    for (keys, words) in [
+        ("per = 'total'\naction = 'challenge'", "only a SYN"),
+        ("per = 'total'\nchallenge-rate = '5/s'", "no effect"),
+        (
+            "per = 'total'\nonly = 'new-connections'\naction = 'challenge'\nchallenge-rate = '5MB/s'",
+            "in packets",
+        ),
+        ("per = 'source'\nreserve = '30%'", "sources share"),
+        ("per = 'total'\nreserve = '100%'", "99%"),
+        ("per = 'total'\nreserve = 30", "percentage"),
+        ("per = 'total'\nknown = '192.0.2.1'", "no effect"),
+        ("per = 'total'\nban = '1h'", "nobody to ban"),
+        ("per = 'total'\nprotocol = 'tcp'\npayload-prefix = 'ff'", "UDP payloads"),
+        ("per = 'total'\nprotocol = 'icmp'\nonly = 'replies'", "have sockets"),
+    ] {
+        assert_refused("limit", &format!("rate = '1/s'\n{keys}"), words);
+    }
 }
 
 #[test]

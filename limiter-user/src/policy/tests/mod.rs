@@ -93,6 +93,7 @@ fn every_match_key_is_read() {
     let ranges = |spans: &[(u16, u16)]| Some(spans.iter().copied().collect());
     let prefixes = |all: &[&str]| Some(all.iter().map(|it| it.parse().unwrap()).collect());
     let expected = Match {
+        payloads: None,
         protocols: Some([1, 6, 47, 58].into()),
         port: ranges(&[(80, 90), (443, 443)]),
         except_port: ranges(&[(85, 85)]),

@@ -1,0 +1,60 @@
+//! Counts one packet, and gives its verdict.
+
+use crate::{
+    decide::{Action, Reason, Verdict},
+    host::Host,
+    layout::{Count, Counters, RuleCounts},
+    opaque::at_mut,
+};
+
+pub struct Ledger<'a> {
+    pub counters: &'a mut Counters,
+    pub length: u32,
+}
+
+impl Ledger<'_> {
+    #[inline(always)]
+    pub fn rule(&mut self, slot: u32, counter: impl Fn(&mut RuleCounts) -> &mut Count) {
+        counter(at_mut(&mut self.counters.rules, slot as usize)).add(self.length);
+    }
+
+    #[inline(always)]
+    pub fn pass(self, reason: Reason) -> Verdict {
+        self.counters.totals.passed.add(self.length);
+        Verdict { action: Action::Pass, reason }
+    }
+
+    #[inline(always)]
+    pub fn spare(mut self, reason: Reason) -> Verdict {
+        if let Some(slot) = reason.slot() {
+            self.rule(slot, |counts| &mut counts.would_drop);
+        }
+        self.counters.totals.would_drop.add(self.length);
+        Verdict { action: Action::WouldDrop, ..self.pass(reason) }
+    }
+
+    #[inline(always)]
+    pub fn refuse(mut self, host: &impl Host, reason: Reason) -> Verdict {
+        if host.switches().are_off(|| host.now()) {
+            return self.spare(reason);
+        }
+        match reason {
+            Reason::Denied(slot) | Reason::Limited(slot) => {
+                self.rule(slot, |counts| &mut counts.dropped)
+            }
+            Reason::BannedBy(slot) => {
+                self.rule(slot, |counts| &mut counts.banned);
+                self.counters.totals.banned.add(self.length);
+            }
+            Reason::Challenged(slot) => {
+                self.rule(slot, |counts| &mut counts.dropped);
+                self.rule(slot, |counts| &mut counts.challenged);
+                self.counters.totals.challenged.add(self.length);
+            }
+            Reason::Banned => self.counters.totals.banned.add(self.length),
+            _ => self.counters.totals.malformed.add(self.length),
+        }
+        self.counters.totals.dropped.add(self.length);
+        Verdict { action: Action::Drop, reason }
+    }
+}

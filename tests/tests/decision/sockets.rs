@@ -1,0 +1,187 @@
+//! Challenges and rules about sockets. A test run looks sockets up in its caller's namespace.
+
+use std::{
+    net::{TcpListener, UdpSocket},
+    time::Duration,
+};
+
+use limiter_common::{
+    answer::syn_ack,
+    packet::{Packet, parse},
+};
+use limiter_tests::{
+    on_both,
+    scene::{Backend, rules::*},
+};
+use limiter_user::lab::{
+    Wire,
+    packet::{ACK, RST, SYN, syn, tcp, udp},
+};
+
+on_both!(
+    a_challenged_syn_still_meets_the_limits_that_drop,
+    answers_are_limited_per_prefix_and_in_all,
+    a_shadow_rule_challenges_nobody
+);
+
+/// Plays `scene` on a host that listens on port 443 and accepts cookies.
+fn on_a_server(scene: impl FnOnce(&Wire) + Send) {
+    let wire = Wire::new().unwrap();
+    wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
+    wire.host.namespace.run(|| {
+        let _listener = TcpListener::bind("[::]:443").unwrap();
+        scene(&wire);
+    });
+}
+
+fn challenge(keys: &str) -> String {
+    limit(
+        "tls",
+        &format!(
+            "only = 'new-connections'; per = 'total'; rate = '5/s'; action = 'challenge'{keys}"
+        ),
+    )
+}
+
+fn a_challenged_syn_still_meets_the_limits_that_drop(backend: Backend) {
+    on_a_server(|_| {
+        let scene = backend.scene(
+            &(challenge("")
+                + &limit("each", "only = 'new-connections'; per = 'source'; rate = '20/s'")),
+        );
+        assert_eq!(
+            ["192.0.2.1", "2001:db8::1"]
+                .map(|source| scene.send(&syn().from(source).port(443), 50)),
+            [5, 0]
+        );
+        let tally = scene.tally();
+        assert_eq!(
+            [
+                tally.challenged,
+                tally.rules[0].challenged,
+                tally.rules[0].dropped,
+                tally.rules[1].dropped
+            ],
+            [35, 35, 35, 60]
+        );
+        assert_eq!([tally.dropped, tally.rules[0].matched], [95, 100]);
+    });
+}
+
+fn answers_are_limited_per_prefix_and_in_all(backend: Backend) {
+    on_a_server(|_| {
+        let scene =
+            backend.scene(&challenge("; challenge-rate = '25/s'; challenge-prefix-rate = '10/s'"));
+        for round in 0..2 {
+            for (network, answered) in [10, 20, 25, 25].into_iter().enumerate() {
+                scene.send_each(
+                    (0..100).map(|host| syn().from(format!("10.0.{network}.{host}")).port(443)),
+                );
+                assert_eq!(scene.tally().challenged, round * 25 + answered);
+            }
+            scene.advance(Duration::from_secs(1));
+        }
+    });
+}
+
+fn a_shadow_rule_challenges_nobody(backend: Backend) {
+    on_a_server(|_| {
+        let scene = backend.scene(&challenge("; mode = 'shadow'"));
+        assert_eq!(scene.send(&syn().port(443), 50), 50);
+        assert_eq!([scene.tally().challenged, scene.tally().rules[0].would_drop], [0, 45]);
+    });
+}
+
+#[test]
+fn a_syn_that_no_server_would_answer_is_not_answered() {
+    on_a_server(|_| {
+        let (scene, https) = (Backend::Kernel.scene(&challenge("")), syn().port(443));
+        assert_eq!(scene.send(&https, 6), 5);
+        let unanswerable = [
+            syn().port(444),
+            https.clone().from("224.0.0.1"),
+            https.clone().from("ff02::1"),
+            https.clone().to("255.255.255.255"),
+            https.clone().macs([2, 0, 0, 0, 0, 2], [0xff; 6]),
+            https.clone().flags(SYN | RST),
+            https.clone().length(100).fragment(0, true),
+        ];
+        assert_eq!([scene.send_each(unanswerable), scene.tally().challenged], [0, 1]);
+    });
+}
+
+#[test]
+fn packets_are_told_apart_by_the_socket_that_they_would_reach() {
+    on_a_server(|Wire { host, peer }| {
+        let scene = Backend::Kernel.scene(
+            &(allow("replies", "only = 'replies'") + &deny("unsolicited", "only = 'unsolicited'")),
+        );
+        let _server = UdpSocket::bind("[::]:53").unwrap();
+        let ends: [(std::net::IpAddr, std::net::IpAddr); 2] =
+            [(host.ipv4.into(), peer.ipv4.into()), (host.ipv6.into(), peer.ipv6.into())];
+        for (own, other) in ends {
+            let client = UdpSocket::bind((own, 5000)).unwrap();
+            client.connect((other, 123)).unwrap();
+            let (udp, tcp) = (udp().from(other), tcp().from(other));
+            for (packet, expected) in [
+                (udp.clone().port(5000).source_port(123), [1, 0]),
+                (udp.clone().port(5000).source_port(124), [0, 1]),
+                (udp.clone().port(53), [0, 0]),
+                (udp.clone().port(54), [0, 1]),
+                (tcp.clone().port(443).flags(SYN), [0, 0]),
+                (tcp.clone().port(444).flags(SYN), [0, 0]),
+                (tcp.clone().port(443).flags(ACK), [0, 1]),
+                (tcp.clone().port(443).flags(RST), [0, 1]),
+                (tcp.clone().port(443).flags(SYN | ACK), [0, 1]),
+                (tcp.clone().port(444).flags(ACK).vlan(5), [0, 1]),
+            ] {
+                let before = scene.tally();
+                scene.send(&packet, 1);
+                let rules = scene.tally().since(&before).rules;
+                assert_eq!([rules[0].matched, rules[1].matched], expected, "{packet:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn an_answer_mirrors_its_syn_and_has_right_checksums() {
+    let sum = |bytes: &[u8]| {
+        bytes.chunks(2).map(|pair| u64::from(u16::from_be_bytes([pair[0], pair[1]]))).sum::<u64>()
+            % 0xffff
+    };
+    let mut rng = fastrand::Rng::with_seed(2);
+    for round in 0..2000 {
+        let mut address = || -> std::net::IpAddr {
+            if round % 2 == 0 {
+                rng.u32(..).to_be_bytes().into()
+            } else {
+                rng.u128(..).to_be_bytes().into()
+            }
+        };
+        let (client, server, port, sequence, cookie) =
+            (address(), address(), rng.u16(..), rng.u32(..), rng.u32(..));
+        let frame = syn().from(client).to(server).source_port(port).port(443).build();
+        let (mut asked, mut answered, mut words) = (Packet::default(), Packet::default(), [0; 16]);
+        parse(&frame[..], &mut asked).unwrap();
+        let start = syn_ack(&asked, sequence, 1460 << 32 | u64::from(cookie), &mut words);
+        let answer = &bytemuck::bytes_of(&words)[start..];
+        parse(&[&frame[..14], answer].concat()[..], &mut answered).unwrap();
+        assert_eq!((answered.source, answered.destination), (asked.destination, asked.source));
+        assert_eq!(
+            (answered.source_port(), answered.port(), answered.tcp_flags()),
+            (443, port, Some(SYN | ACK))
+        );
+
+        let (ip, tcp) = answer.split_at(answer.len() - 24);
+        assert_eq!(
+            [&tcp[4..8], &tcp[8..12], &tcp[20..]],
+            [cookie.to_be_bytes(), sequence.wrapping_add(1).to_be_bytes(), [2, 4, 5, 180]]
+        );
+        assert!(client.is_ipv6() || sum(ip) == 0);
+        assert_eq!(
+            sum(&[&ip[if client.is_ipv6() { 8 } else { 12 }..], &[0, 6, 0, 24], tcp].concat()),
+            0
+        );
+    }
+}
