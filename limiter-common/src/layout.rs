@@ -243,6 +243,8 @@ pub struct Switches {
     pub banning: u64,
     /// When an [`UNCONFIRMED`](Self::UNCONFIRMED) policy stops dropping.
     pub deadline: u64,
+    /// Not zero if a confirmed policy was enforced before that one. Only user space reads this.
+    pub fallback: u64,
     /// The time, for a program that a test loaded with a clock of its own.
     pub scripted_now: u64,
     /// The rules that count what they would drop, and drop nothing: shadow and disabled ones.

@@ -76,7 +76,13 @@ impl Targets {
     pub fn read(self) -> Result<Vec<Prefix>> {
         let mut prefixes = Vec::new();
         for word in self.words.iter().filter(|word| *word != "-") {
-            prefixes.push(word.parse()?);
+            let prefix: Prefix = word.parse()?;
+            let written =
+                word.split('/').next().and_then(|address| address.parse::<std::net::IpAddr>().ok());
+            if written.is_some_and(|address| address.to_canonical() != prefix.network()) {
+                warn(format_args!("{word} stands for all of {prefix}"));
+            }
+            prefixes.push(prefix);
         }
         if self.words.is_empty() || self.words.iter().any(|word| word == "-") {
             ensure!(

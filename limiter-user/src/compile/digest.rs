@@ -10,6 +10,10 @@ fn fold(words: impl Iterator<Item = u64>) -> u64 {
     })
 }
 
+pub fn of_text(text: &str) -> u64 {
+    fold(text.bytes().map(u64::from))
+}
+
 pub fn of_bundle(bundle: &Bundle) -> u64 {
     let files =
         [bundle.text.as_bytes()].into_iter().chain(bundle.lists.values().map(Vec::as_slice));

@@ -60,6 +60,8 @@ pub struct Manifest {
     pub generation: u32,
     /// Of the policy's text and lists.
     pub digest: u64,
+    /// Of its text alone.
+    pub text_digest: u64,
     /// As [`Compiled::fields`].
     pub fields: u32,
     pub table_size: TableSize,
@@ -180,6 +182,7 @@ impl Manifest {
         Some(Self {
             generation,
             digest: compiled.digest,
+            text_digest: compiled.text_digest,
             fields: compiled.fields,
             table_size,
             last_id,

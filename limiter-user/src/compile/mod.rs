@@ -51,6 +51,7 @@ pub struct Compiled {
     pub fields: u32,
     /// Of the files that it was read from, if it was.
     pub digest: u64,
+    pub text_digest: u64,
     pub nodes: Vec<Node>,
     tables: Box<Tables>,
     /// Each rule's bit, in the policy's order, and then their parts'.
@@ -71,7 +72,11 @@ impl Compiled {
 
     fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, policy::Error> {
         Self::new(policy)
-            .map(|compiled| Self { digest: digest::of_bundle(bundle), ..compiled })
+            .map(|compiled| Self {
+                digest: digest::of_bundle(bundle),
+                text_digest: digest::of_text(&bundle.text),
+                ..compiled
+            })
             .map_err(|over| {
                 policy::Error::at(
                     &bundle.file_name,
@@ -143,6 +148,7 @@ impl Compiled {
         Ok(Self {
             policy,
             digest: 0,
+            text_digest: 0,
             fields: fields.used,
             nodes: fields.nodes,
             tables,

@@ -36,22 +36,26 @@ impl Policies {
         bundle: Bundle,
         caller: &Caller,
     ) -> Result<(Self, Outcome)> {
-        let adopted = options.pins.generations()?.pop().map(|generation| generation.manifest);
+        let adopted =
+            if options.pins.generations()?.is_empty() { None } else { options.pins.live().ok() };
+        let switches = adopted.as_ref().map(|(generation, _)| generation.switches()).transpose()?;
+        // A policy in shadow has never been enforced, so it is nothing to go back to.
+        let has_fallback = switches.is_some_and(|switches| {
+            switches.off & Switches::SHADOW == 0
+                && (switches.off & Switches::UNCONFIRMED == 0 || switches.fallback != 0)
+        });
+        let adopted = adopted.map(|(generation, _)| generation.manifest);
         let reload = Reload {
             force: options.force,
             confirm_within: options.confirm_within,
             ..Reload::default()
         };
-        let (history, bans) = (options.store.history()?, options.store.bans()?);
-        let mut policies = Self {
-            options,
-            history,
-            has_fallback: adopted.is_some(),
-            on_trial: None,
-            harmful: false,
-            log: None,
-        };
+        let bans = options.store.bans()?;
+        let (history, lost) = options.store.history();
+        let mut policies =
+            Self { options, history, has_fallback, on_trial: None, harmful: false, log: None };
         let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
+        outcome.warnings.extend(lost);
         if adopted
             .zip(policies.options.table_size)
             .is_some_and(|(adopted, asked)| adopted.table_size != asked)
@@ -135,14 +139,16 @@ impl Policies {
             });
         }
 
-        // A restart or a SIGHUP that reads the same file again does not confirm it.
+        // A restart or a SIGHUP that reads the same file again does not confirm it, whatever
+        // has become of its lists.
         let same = live
-            .filter(|live| live.manifest.digest == compiled.digest)
+            .filter(|live| live.manifest.text_digest == compiled.text_digest)
             .map(|live| live.switches())
             .transpose()?;
         let inherited = same
             .filter(|switches| switches.off & Switches::UNCONFIRMED != 0)
             .map(|switches| switches.deadline);
+        let inherited = inherited.filter(|_| !reload.previous);
         let deadline = reload
             .confirm_within
             .map(|time| kernel::now().saturating_add(time.as_nanos() as u64))
@@ -155,6 +161,7 @@ impl Policies {
             mode: *mode,
             shadow: *shadow,
             deadline,
+            fallback: self.has_fallback,
             table_size,
             bans,
             scripted_now: None,
@@ -200,12 +207,7 @@ impl Policies {
             return Ok(None);
         };
         let compiled = Compiled::from_bundle(&bundle)?;
-        // It may be the very policy that was on trial, which must not inherit that deadline.
-        self.options.pins.flip(|manifest, switches| match manifest.digest == compiled.digest {
-            true => Switches { off: switches.off & !Switches::UNCONFIRMED, ..switches },
-            false => switches,
-        })?;
-        let reload = Reload { force: true, ..Reload::default() };
+        let reload = Reload { force: true, previous: true, ..Reload::default() };
         self.load(&compiled, bundle, &reload, Bans::default(), &Caller::named("the daemon"))
             .map(Some)
     }

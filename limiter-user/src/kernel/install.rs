@@ -23,6 +23,8 @@ pub struct Settings {
     pub shadow: bool,
     /// The policy stops dropping at this time, unless it has been confirmed.
     pub deadline: Option<u64>,
+    /// Whether there is then a policy to go back to, for the next daemon to know.
+    pub fallback: bool,
     /// This and `bans` are heeded only where nothing is pinned yet.
     pub table_size: TableSize,
     pub bans: Bans,
@@ -143,6 +145,7 @@ impl Change<'_> {
                 | when(deadline.is_some(), Switches::UNCONFIRMED),
             banning: bans.0.len() as u64,
             deadline: deadline.unwrap_or(0),
+            fallback: self.settings.fallback.into(),
             scripted_now: self.now(),
             ..Switches::default()
         };

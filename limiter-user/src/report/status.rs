@@ -59,7 +59,7 @@ impl fmt::Display for Status {
             writeln!(f, "It goes back in {}s unless `limiter confirm` follows", seconds.ceil())?;
         }
         if !self.daemon {
-            writeln!(f, "No daemon is running; the policy holds without one")?;
+            writeln!(f, "No daemon is running, and packets need none")?;
         }
         self.tally.fmt(f)
     }

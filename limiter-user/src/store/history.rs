@@ -51,7 +51,9 @@ struct Stored {
 }
 
 impl Store {
-    pub fn history(&self) -> Result<History> {
+    /// A file that cannot be read is set aside, with a warning: it serves only to undo, and must
+    /// not keep a host unprotected.
+    pub fn history(&self) -> (History, Option<String>) {
         let parse = |bytes: &[u8]| {
             let (head, mut rest) = bytes.split_at(
                 bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1),
@@ -66,7 +68,19 @@ impl Store {
             );
             bundles.collect::<Option<_>>().map(History).context("it is cut short")
         };
-        Ok(self.read(FILE, parse)?.unwrap_or_default())
+        match self.read(FILE, parse) {
+            Ok(history) => (history.unwrap_or_default(), None),
+            Err(error) => {
+                let aside = self.directory.join(format!("{FILE}.unread"));
+                let _ = std::fs::rename(self.directory.join(FILE), &aside);
+                let warning = format!(
+                    "there is no earlier policy to go back to; {} is kept, but {}",
+                    aside.display(),
+                    error.root_cause()
+                );
+                (History::default(), Some(warning))
+            }
+        }
     }
 
     pub fn save_history(&self, history: &History) -> Result<()> {

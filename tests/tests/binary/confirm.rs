@@ -2,7 +2,7 @@
 
 use limiter_tests::daemon::{Hook, Instance, wait_until};
 use limiter_user::lab::packet::udp;
-use nix::sys::signal::Signal::{SIGHUP, SIGKILL};
+use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
 
@@ -65,4 +65,34 @@ fn reading_the_same_file_again_confirms_nothing() {
     host.limiter("reload --previous").success();
     assert!(host.status().0["confirm_within"].is_null());
     assert_eq!(host.send(&udp(), 100), 10);
+}
+
+#[test]
+fn a_policy_that_ran_only_in_shadow_is_nothing_to_go_back_to() {
+    let host = Instance::new();
+    host.enforce_with(DENY_ALL, "--shadow").stop(SIGTERM).success();
+    host.spawn_daemon(DENY_ALL, "--confirm-within 200ms").wait().failure();
+    assert_eq!(host.send(&udp(), 100), 100);
+}
+
+#[test]
+fn nor_is_one_that_was_detached_before_the_trial() {
+    let host = Instance::new();
+    host.enforce(TEN_PER_SOURCE).stop(SIGINT).success();
+    host.enforce_with(DENY_ALL, "--confirm-within 5s").stop(SIGKILL);
+    host.spawn_daemon(DENY_ALL, "").wait().failure();
+    assert_eq!(host.send(&udp(), 100), 100);
+}
+
+#[test]
+fn a_refreshed_list_confirms_nothing() {
+    let host = Instance::new();
+    let mut daemon = host.enforce(TEN_PER_SOURCE);
+    host.write("list", "192.0.2.1");
+    host.reload("[[deny]]\nname = 'listed'\nfrom = { file = 'list' }", "--confirm-within 1h")
+        .success();
+    host.write("list", "192.0.2.2");
+    daemon.signal(SIGHUP);
+    daemon.await_log("by SIGHUP");
+    assert!(host.status().0["confirm_within"].is_number());
 }

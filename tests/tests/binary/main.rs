@@ -10,6 +10,7 @@ mod control;
 mod demo;
 mod disable;
 mod docs;
+mod doctor;
 mod explain;
 mod fail2ban;
 mod guard;

@@ -164,15 +164,17 @@ fn a_pinned_map_of_another_shape_is_never_misread() {
 }
 
 #[test]
-fn stored_files_of_another_version_are_refused_and_kept() {
-    for file in ["bans.json", "policies"] {
-        let (host, stored) = (Instance::new(), "{\"version\": 2}");
-        fs::create_dir(host.directory().join("state")).unwrap();
-        host.write(&format!("state/{file}"), stored);
-        let complaint = host.spawn_daemon(TEN_PER_SOURCE, "").wait().failure();
-        assert!(complaint.contains(file) && complaint.contains("version 2"), "{complaint}");
-        assert_eq!(fs::read_to_string(host.directory().join("state").join(file)).unwrap(), stored);
-    }
+fn stored_files_of_another_version_are_never_misread_or_lost() {
+    let (host, stored) = (Instance::new(), "{\"version\": 2}");
+    let state = host.directory().join("state");
+    fs::create_dir(&state).unwrap();
+    host.write("state/bans.json", stored);
+    let complaint = host.spawn_daemon(TEN_PER_SOURCE, "").wait().failure();
+    assert!(complaint.contains("bans.json") && complaint.contains("version 2"), "{complaint}");
+
+    fs::rename(state.join("bans.json"), state.join("policies")).unwrap();
+    assert!(host.enforce(TEN_PER_SOURCE).stderr().contains("version 2"));
+    assert_eq!(fs::read_to_string(state.join("policies.unread")).unwrap(), stored);
 }
 
 #[test]
