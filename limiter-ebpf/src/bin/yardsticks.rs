@@ -56,7 +56,7 @@ pub fn forge(context: XdpContext) -> u32 {
         }
         .to_be();
         // SAFETY: nothing is left on the stack that needs dropping.
-        let _ = unsafe { FORGED_FOR.tail_call(&context, 0) };
+        unsafe { FORGED_FOR.tail_call(&context, 0) };
     }
     XDP_ABORTED
 }
