@@ -83,17 +83,17 @@ pub fn conclude(
     let Err(unjudged) = parsed else { return judge(host, afresh(cpu)) };
     let length = frame.length(usize::MAX) as u32;
     cpu.desk.packet.length = length;
-    let ledger = Ledger { counters: &mut cpu.counters, length };
+    let ledger = Ledger { host, samples: &mut cpu.samples, counters: &mut cpu.counters, length };
     match unjudged {
         Unjudged::Exempt => ledger.pass(Reason::Exempt),
-        Unjudged::Malformed => ledger.refuse(host, Reason::Malformed),
+        Unjudged::Malformed => ledger.refuse(Reason::Malformed),
     }
 }
 
 #[inline(always)]
-fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
-    let Cpu { desk, counters, plans, .. } = cpu;
-    let mut ledger = Ledger { counters, length: desk.packet.length };
+fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
+    let Cpu { desk, counters, plans, samples } = cpu;
+    let mut ledger = Ledger { host, samples, counters, length: desk.packet.length };
     let switches = host.switches();
     let banned = switches.banning != 0
         && host.bans().map_or(0, |bans| ban::manual(bans, &desk.packet)) > desk.now(host, 0);
@@ -106,26 +106,21 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
         known: asks & ASKS_KNOWN != 0 && known::is_known(host, &desk.packet, now),
     };
     let Some(class) = classify(host, &desk.packet, standing) else {
-        return if banned {
-            ledger.refuse(host, Reason::Banned)
-        } else {
-            ledger.pass(Reason::Admitted)
-        };
+        return if banned { ledger.refuse(Reason::Banned) } else { ledger.pass(Reason::Admitted) };
     };
 
     let hash = (class[0] ^ class[1] << 10 ^ class[2] << 5).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let plan = at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize);
     if plan.class[0] != class[0]
-        || plan.class[1] != class[1]
-        || plan.class[2] != class[2]
         || plan.epoch != switches.epoch
+        || H::BUILT_FOR != Field::COMMON && (plan.class[1] != class[1] || plan.class[2] != class[2])
     {
         (plan.class, plan.epoch) = (class, switches.epoch);
         draw(host, &switches.muted, afresh(plan));
     }
 
     if banned && plan.filter != Plan::ALLOWED {
-        return ledger.refuse(host, Reason::Banned);
+        return ledger.refuse(Reason::Banned);
     }
 
     for position in 0..MAX_LIMITS {
@@ -138,16 +133,16 @@ fn judge(host: &impl Host, cpu: &mut Cpu) -> Verdict {
     if plan.dry.refuses(host, desk) {
         let Dry { slot, flags, .. } = plan.dry;
         if flags & Dry::BANNED != 0 {
-            return ledger.refuse(host, Reason::BannedBy(slot));
+            return ledger.refuse(Reason::BannedBy(slot));
         }
         if !challenges(host, flags) {
-            return ledger.refuse(host, Reason::Limited(slot));
+            return ledger.refuse(Reason::Limited(slot));
         }
         challenger = slot;
     }
     match plan.filter {
         Plan::ALLOWED => ledger.pass(Reason::Allowed(plan.filter_slot)),
-        Plan::DENIED => ledger.refuse(host, Reason::Denied(plan.filter_slot)),
+        Plan::DENIED => ledger.refuse(Reason::Denied(plan.filter_slot)),
         _ => limit(host, afresh(desk), afresh(plan), ledger, challenger),
     }
 }
@@ -169,7 +164,7 @@ fn limit(
     host: &impl Host,
     desk: &mut Desk,
     plan: &mut Plan,
-    mut ledger: Ledger,
+    mut ledger: Ledger<impl Host>,
     mut challenger: u32,
 ) -> Verdict {
     // A loop that the optimiser cannot unroll keeps `admit` in the program once.
@@ -185,10 +180,10 @@ fn limit(
                 continue;
             }
             let Some(cookie) = host.cookie(&desk.packet) else {
-                return ledger.refuse(host, Reason::Limited(challenger));
+                return ledger.refuse(Reason::Limited(challenger));
             };
             desk.cookie = cookie;
-            return ledger.refuse(host, Reason::Challenged(challenger));
+            return ledger.refuse(Reason::Challenged(challenger));
         };
 
         let rule = refusal.rule(host, limits);
@@ -207,7 +202,7 @@ fn limit(
             _ => {}
         }
         if refusal.is_ban() || !challenges(host, rule.flags) {
-            return ledger.refuse(host, reason);
+            return ledger.refuse(reason);
         }
         challenger = rule.slot;
     }

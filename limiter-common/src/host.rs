@@ -3,14 +3,19 @@
 use core::ops::Deref;
 
 use crate::{
+    decide::Verdict,
     layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
     packet::Packet,
+    sample::Samples,
     trie::Node,
     word::Word,
 };
 
 /// A loaded policy: enough to tell which rules a packet meets.
 pub trait Rules {
+    /// The fields for which `uses` can be true at all.
+    const BUILT_FOR: u32 = u32::MAX;
+
     fn uses(&self, field: Field) -> bool;
     fn tables(&self) -> &Tables;
     fn node(&self, index: u32) -> Option<impl Deref<Target = Node>>;
@@ -34,6 +39,9 @@ pub trait Host: Rules {
 
     /// The nodes of the manual bans' trie, by index.
     fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>>;
+
+    /// Hears of each verdict, once it has been counted.
+    fn observe(&self, _samples: &mut Samples, _verdict: Verdict) {}
 
     /// Hears of each ban that a rule starts.
     fn announce_ban(&self, _packet: &Packet) {}

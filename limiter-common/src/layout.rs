@@ -50,6 +50,14 @@ pub enum Field {
     Challenge = 4096,
 }
 
+impl Field {
+    // The verifier removes dead branches, but not the tests that lead to them, nor what they cost
+    // the live code in registers. So the program is compiled for each of these sets, too.
+    pub const COMMON: u32 = Self::From as u32;
+    /// All that needs neither sockets nor payloads.
+    pub const HEADERS: u32 = Self::Payload as u32 - 1;
+}
+
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
 pub type RuleSet = [u64; MAX_WORDS];
 

@@ -5,14 +5,23 @@ use crate::{
     host::Host,
     layout::{Count, Counters, RuleCounts},
     opaque::at_mut,
+    sample::Samples,
 };
 
-pub struct Ledger<'a> {
+pub struct Ledger<'a, H> {
+    pub host: &'a H,
+    pub samples: &'a mut Samples,
     pub counters: &'a mut Counters,
     pub length: u32,
 }
 
-impl Ledger<'_> {
+impl<H: Host> Ledger<'_, H> {
+    #[inline(always)]
+    fn close(self, action: Action, reason: Reason) -> Verdict {
+        self.host.observe(self.samples, Verdict { action, reason });
+        Verdict { action, reason }
+    }
+
     #[inline(always)]
     pub fn rule(&mut self, slot: u32, counter: impl Fn(&mut RuleCounts) -> &mut Count) {
         counter(at_mut(&mut self.counters.rules, slot as usize)).add(self.length);
@@ -21,7 +30,7 @@ impl Ledger<'_> {
     #[inline(always)]
     pub fn pass(self, reason: Reason) -> Verdict {
         self.counters.totals.passed.add(self.length);
-        Verdict { action: Action::Pass, reason }
+        self.close(Action::Pass, reason)
     }
 
     #[inline(always)]
@@ -30,12 +39,13 @@ impl Ledger<'_> {
             self.rule(slot, |counts| &mut counts.would_drop);
         }
         self.counters.totals.would_drop.add(self.length);
-        Verdict { action: Action::WouldDrop, ..self.pass(reason) }
+        self.counters.totals.passed.add(self.length);
+        self.close(Action::WouldDrop, reason)
     }
 
     #[inline(always)]
-    pub fn refuse(mut self, host: &impl Host, reason: Reason) -> Verdict {
-        if host.switches().are_off(|| host.now()) {
+    pub fn refuse(mut self, reason: Reason) -> Verdict {
+        if self.host.switches().are_off(|| self.host.now()) {
             return self.spare(reason);
         }
         match reason {
@@ -55,6 +65,6 @@ impl Ledger<'_> {
             _ => self.counters.totals.malformed.add(self.length),
         }
         self.counters.totals.dropped.add(self.length);
-        Verdict { action: Action::Drop, reason }
+        self.close(Action::Drop, reason)
     }
 }

@@ -26,10 +26,10 @@ pub struct Sample {
     /// Monotonic nanoseconds.
     pub time: u64,
     pub weight: u64,
-    action: u32,
-    reason: u32,
-    slot: u32,
+    /// As [`Verdict::packed`].
+    verdict: u64,
     pub interface: u32,
+    _padding: u32,
     /// How much of `head` is filled.
     pub captured: u64,
     /// Holds only the length for a frame that was exempt or malformed.
@@ -77,17 +77,11 @@ impl Samples {
         false
     }
 
-    /// `fill` adds what the verdict does not say. The gaps are `random`, so that no rhythm in the
+    /// `fill` adds what the packed verdict does not say. The gaps are `random`, so that no rhythm in the
     /// traffic can fall between them.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        verdict: Verdict,
-        tick: u64,
-        random: u32,
-        fill: impl FnOnce(&mut Sample),
-    ) {
-        let pace = at_mut(&mut self.paces, usize::from(verdict.action != Action::Pass));
+    pub fn take(&mut self, verdict: u64, tick: u64, random: u32, fill: impl FnOnce(&mut Sample)) {
+        let pace = at_mut(&mut self.paces, usize::from(is_refusal(verdict)));
         let since = pace.gap.wrapping_sub(pace.countdown).wrapping_add(1);
         // A gap that a new tick cut short held other traffic, perhaps from before a long pause. It
         // is spread over the next samples, so that no one packet takes the blame for it.
@@ -109,9 +103,18 @@ impl Samples {
 
         let written = self.written;
         let sample = at_mut(&mut self.ring, written as usize);
-        (sample.weight, sample.action) = (weight, verdict.action as u32);
-        sample.slot = verdict.reason.slot().unwrap_or(0);
-        sample.reason = match verdict.reason {
+        (sample.weight, sample.verdict) = (weight, verdict);
+        fill(sample);
+        // An atomic, for its ordering: a reader that sees the count sees the sample.
+        let _ = Word::of(&mut self.written).swap(written, written.wrapping_add(1));
+    }
+}
+
+impl Verdict {
+    /// The action, the reason above it, and the slot in the upper half.
+    #[inline(always)]
+    pub fn packed(self) -> u64 {
+        let reason = match self.reason {
             Reason::Exempt => 0,
             Reason::Admitted => 1,
             Reason::Allowed(_) => 2,
@@ -122,16 +125,20 @@ impl Samples {
             Reason::BannedBy(_) => 7,
             Reason::Challenged(_) => 8,
         };
-        fill(sample);
-        // An atomic, for its ordering: a reader that sees the count sees the sample.
-        let _ = Word::of(&mut self.written).swap(written, written.wrapping_add(1));
+        self.action as u64 | reason << 8 | u64::from(self.reason.slot().unwrap_or(0)) << 32
     }
+}
+
+#[inline(always)]
+pub fn is_refusal(packed: u64) -> bool {
+    packed as u8 != Action::Pass as u8
 }
 
 impl Sample {
     pub fn verdict(&self) -> Verdict {
         use Reason::*;
-        let slot = self.slot;
+        let (action, reason, slot) =
+            (self.verdict as u8, (self.verdict >> 8) as u8, (self.verdict >> 32) as u32);
         let reasons = [
             Exempt,
             Admitted,
@@ -145,8 +152,8 @@ impl Sample {
         ];
         let actions = [Action::Pass, Action::Drop, Action::WouldDrop];
         Verdict {
-            action: actions[self.action as usize % actions.len()],
-            reason: reasons[self.reason as usize % reasons.len()],
+            action: actions[usize::from(action) % actions.len()],
+            reason: reasons[usize::from(reason) % reasons.len()],
         }
     }
 }

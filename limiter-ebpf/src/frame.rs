@@ -18,12 +18,14 @@ pub struct Linear<'a> {
     context: &'a XdpContext,
     start: usize,
     end: usize,
+    /// Whether some rule counts bytes.
+    exact: bool,
 }
 
 impl<'a> Linear<'a> {
     #[inline(always)]
-    pub fn new(context: &'a XdpContext) -> Self {
-        Self { context, start: context.data(), end: context.data_end() }
+    pub fn new(context: &'a XdpContext, exact: bool) -> Self {
+        Self { context, start: context.data(), end: context.data_end(), exact }
     }
 
     #[inline(always)]
@@ -68,8 +70,11 @@ impl Frame for Linear<'_> {
     #[inline(always)]
     fn length(&self, expected: usize) -> usize {
         let linear = self.end - self.start;
-        let exact = maps::uses(Field::Length) || maps::uses(Field::Size);
-        if !exact && expected <= linear && linear < SURELY_WHOLE { linear } else { self.total() }
+        if !self.exact && expected <= linear && linear < SURELY_WHOLE {
+            linear
+        } else {
+            self.total()
+        }
     }
 }
 

@@ -7,29 +7,34 @@ use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
 };
 use limiter_common::{
+    decide::{Action, Verdict},
     host::{Host, Rules},
     layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
     packet::Packet,
+    sample::Samples,
     trie::Node,
     word::Word,
 };
 
-use crate::{log, maps, socket};
+use crate::{log, maps, sample, socket};
 
+/// `FIELDS` are those that this copy of the program is built for.
 #[derive(Clone, Copy)]
-pub struct Kernel(pub *mut xdp_md);
+pub struct Kernel<const FIELDS: u32>(pub *mut xdp_md);
 
-impl Kernel {
+impl<const FIELDS: u32> Kernel<FIELDS> {
     #[inline(always)]
     fn scripted_now(&self) -> Option<u64> {
         (maps::constant(&maps::SCRIPTED) != 0).then(|| self.switches().scripted_now)
     }
 }
 
-impl Rules for Kernel {
+impl<const FIELDS: u32> Rules for Kernel<FIELDS> {
+    const BUILT_FOR: u32 = FIELDS;
+
     #[inline(always)]
     fn uses(&self, field: Field) -> bool {
-        maps::uses(field)
+        FIELDS & field as u32 != 0 && maps::uses(field)
     }
 
     #[inline(always)]
@@ -43,7 +48,7 @@ impl Rules for Kernel {
     }
 }
 
-impl Host for Kernel {
+impl<const FIELDS: u32> Host for Kernel<FIELDS> {
     #[inline(always)]
     fn meters(&self) -> &Meters {
         maps::METERS.get()
@@ -82,6 +87,13 @@ impl Host for Kernel {
     #[inline(always)]
     fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
         maps::bans().map(|node_at| move |index| node_at(index))
+    }
+
+    #[inline(always)]
+    fn observe(&self, samples: &mut Samples, verdict: Verdict) {
+        if samples.is_due(verdict.action != Action::Pass, self.tick()) {
+            sample::limiter_sample(self.0, verdict.packed());
+        }
     }
 
     #[inline(always)]

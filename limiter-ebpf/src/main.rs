@@ -17,37 +17,53 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_common::{
-    decide::{Action, Reason, conclude},
-    host::Host,
+    decide::{Action, Reason, Verdict, conclude},
+    host::Rules,
     layout::Field,
     packet::{Unjudged, parse_for},
 };
 
+// The loader picks the first of these that is built for all that the policy uses.
+
 #[xdp(frags)]
 #[inline(always)]
 pub fn limiter(context: XdpContext) -> u32 {
+    run::<{ Field::COMMON }>(&context)
+}
+
+#[xdp(frags)]
+#[inline(always)]
+pub fn limiter_headers(context: XdpContext) -> u32 {
+    run::<{ Field::HEADERS }>(&context)
+}
+
+#[xdp(frags)]
+#[inline(always)]
+pub fn limiter_full(context: XdpContext) -> u32 {
+    run::<{ u32::MAX }>(&context)
+}
+
+#[inline(always)]
+fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
     // The array has an element for every possible CPU. Should it not, stay reachable.
     let Some(cpu) = maps::this_cpu() else { return XDP_PASS };
-    let frame = frame::Linear::new(&context);
-    let mut parsed = parse_for(&maps::uses, &frame, &mut cpu.desk.packet);
+    let host = host::Kernel::<FIELDS>(context.ctx);
+    let uses = |field| host.uses(field);
+    let frame = frame::Linear::new(context, uses(Field::Length) || uses(Field::Size));
+    let mut parsed = parse_for(&uses, &frame, &mut cpu.desk.packet);
     if parsed == Err(Unjudged::Malformed)
         && let Some(gathered) = frame.gather()
     {
-        parsed = parse_for(&maps::uses, &gathered, &mut cpu.desk.packet);
+        parsed = parse_for(&uses, &gathered, &mut cpu.desk.packet);
     }
-    let host = host::Kernel(context.ctx);
-    let verdict = conclude(&host, cpu, &frame, parsed);
-    if cpu.samples.is_due(verdict.action != Action::Pass, host.tick()) {
-        sample::take(&context, verdict);
-    }
-    match verdict.action {
-        Action::Drop
-            if maps::uses(Field::Challenge) && matches!(verdict.reason, Reason::Challenged(_)) =>
+    match conclude(&host, cpu, &frame, parsed) {
+        Verdict { action: Action::Drop, reason: Reason::Challenged(_) }
+            if uses(Field::Challenge) =>
         {
             answer::limiter_answer(context.ctx)
         }
-        Action::Drop => XDP_DROP,
-        Action::Pass | Action::WouldDrop => XDP_PASS,
+        Verdict { action: Action::Drop, .. } => XDP_DROP,
+        _ => XDP_PASS,
     }
 }
 

@@ -2,37 +2,37 @@
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
+    bindings::xdp_md,
     helpers::generated::{bpf_get_prandom_u32, bpf_xdp_load_bytes},
-    programs::XdpContext,
 };
 use limiter_common::{
-    decide::{Action, Verdict},
     host::Host,
     opaque::opaque,
-    sample::SNAP,
+    sample::{SNAP, is_refusal},
 };
 
 use crate::{host::Kernel, maps};
 
-#[inline(always)]
-pub fn take(context: &XdpContext, verdict: Verdict) {
-    let host = Kernel(context.ctx);
-    // Found again, so that the path of an unsampled packet need not keep it.
-    let Some(cpu) = maps::this_cpu() else { return };
-    // SAFETY: the helper takes no arguments.
-    let random = unsafe { bpf_get_prandom_u32() };
+/// Exported, so that the verifier walks it once. It is a packet's last use of its CPU's memory.
+#[inline(never)]
+#[unsafe(no_mangle)]
+pub extern "C" fn limiter_sample(context: *mut xdp_md, verdict: u64) -> u32 {
+    let (host, Some(cpu)) = (Kernel::<0>(context), maps::this_cpu()) else { return 0 };
+    // SAFETY: the helper takes no arguments, and the context is the one that the kernel passed in.
+    let (random, interface) = unsafe { (bpf_get_prandom_u32(), (*context).ingress_ifindex) };
     cpu.samples.take(verdict, host.tick(), random, |sample| {
-        (sample.time, sample.packet, sample.captured) = (host.now(), cpu.desk.packet, 0);
-        sample.interface = context.ingress_ifindex() as u32;
-        if verdict.action != Action::Pass {
+        (sample.time, sample.interface, sample.packet, sample.captured) =
+            (host.now(), interface, cpu.desk.packet, 0);
+        if is_refusal(verdict) {
             let length = opaque((sample.packet.length as usize).wrapping_sub(1)).min(SNAP - 1) + 1;
             // SAFETY: `head` has room for `length` bytes.
             if unsafe {
-                bpf_xdp_load_bytes(context.ctx, 0, sample.head.as_mut_ptr().cast(), length as u32)
+                bpf_xdp_load_bytes(context, 0, sample.head.as_mut_ptr().cast(), length as u32)
             } == 0
             {
                 sample.captured = length as u64;
             }
         }
     });
+    0
 }

@@ -94,10 +94,11 @@ extern "C" fn limiter_cookie(context: *mut xdp_md, packet: *const Packet) -> i64
     if (link[0] | link[6]) & 1 != 0 {
         return -1;
     }
-    let size = opaque(usize::from(tcp[12] >> 4) * 4);
-    if !(TCP_HEADER..=tcp.len()).contains(&size)
-        || !load(context, packet.inner.transport, tcp.as_mut_ptr(), size)
-    {
+    // Spelled so that the verifier sees both bounds. The parser has checked the lower.
+    let size = opaque((usize::from(tcp[12] >> 4) * 4).wrapping_sub(TCP_HEADER))
+        .min(tcp.len() - TCP_HEADER)
+        + TCP_HEADER;
+    if !load(context, packet.inner.transport, tcp.as_mut_ptr(), size) {
         return -1;
     }
     let Some(found) = Found::new::<true>(context, packet) else { return -1 };

@@ -73,8 +73,10 @@ impl Program {
         // aya takes a pinned map on trust. This checks them all before the program meets them.
         State::open(state_dir)?;
 
-        let xdp: &mut Xdp =
-            object.program_mut("limiter").context("the object has no program")?.try_into()?;
+        let xdp: &mut Xdp = object
+            .program_mut(leanest_for(compiled.fields))
+            .context("the object has no program")?
+            .try_into()?;
         xdp.load().map_err(rejection)?;
         tracing::debug!(
             "the verifier took {} steps",
@@ -92,6 +94,14 @@ impl Program {
         program.nodes.words()?.write(0, &compiled.nodes);
         Ok(program)
     }
+}
+
+fn leanest_for(fields: u32) -> &'static str {
+    let programs = [("limiter", Field::COMMON), ("limiter_headers", Field::HEADERS)];
+    programs
+        .into_iter()
+        .find(|(_, built_for)| fields & !built_for == 0)
+        .map_or("limiter_full", |(name, _)| name)
 }
 
 fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
