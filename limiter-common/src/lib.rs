@@ -18,6 +18,7 @@ pub mod classify;
 pub mod decide;
 pub mod frame;
 pub mod host;
+mod key;
 pub mod kind;
 pub mod known;
 pub mod layout;

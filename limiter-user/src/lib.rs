@@ -1,9 +1,10 @@
 //! The inside of the `limiter` binary, a library so that its tests can reach it. It is not an
 //! interface for other programs: they have the command line and its JSON.
 //!
-//! Imports run one way. The pure modules are `policy`, `compile`, `model`, `explain`, `report` and `replay`;
-//! then come `kernel`, `guard`, `store`, `api`, `live`, `http`, `top`, `daemon` and `cli`. `lab` makes the private networks of `demo` and
-//! of the tests.
+//! Imports run one way. First come the modules that need no root: `policy`, `compile`, `model`,
+//! `explain`, `capture`, `report`, `replay` and `suggest`. Then `kernel`, `guard`, `doctor`,
+//! `store`, `api`, `live`, `http`, `top`, `daemon` and `cli`. `lab` makes the private networks of
+//! `demo` and of the tests.
 
 pub mod api;
 pub mod capture;

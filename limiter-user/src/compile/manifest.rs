@@ -1,58 +1,21 @@
 //! Ties a policy's rules to counters and buckets, and carries those ties across a reload.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use limiter_common::{
     bucket::Meter,
-    layout::{self, Meters, SLOTS, Switches, Who},
-    packet::Packet,
+    layout::{Meters, SLOTS, Switches, Table},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cap, Compiled, digest, meter, parts,
+    Buckets, Cap, Compiled, Placed, Role, TableSize, digest, meter, parts, placed::own_cells,
     rows::Set,
-    seat_of,
-    trie::{Family, halves},
 };
-use crate::policy::{Effect, Limit, Mode, Per, Prefix, Rate, RuleName, Unit};
+use crate::policy::{Effect, Limit, Mode, Rate};
 
 /// The rules that get cells at full size. More than this many share the same memory.
 const FULL_SHELVES: u32 = 16;
-
-/// How many source and prefix buckets have entries of their own. A power of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TableSize(u32);
-
-impl Default for TableSize {
-    fn default() -> Self {
-        Self(1 << 18)
-    }
-}
-
-impl TableSize {
-    pub const RANGE: std::ops::RangeInclusive<u32> = 1024..=1 << 24;
-
-    /// Rounds up to a power of two.
-    pub fn new(keys: u32) -> Option<Self> {
-        Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
-    }
-
-    pub fn clients(self, roll: layout::Roll) -> u32 {
-        match roll {
-            layout::Roll::Known => self.0,
-            layout::Roll::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
-        }
-    }
-
-    pub fn entries(self, table: layout::Table) -> u32 {
-        match table {
-            layout::Table::Sources => self.0,
-            layout::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
-            layout::Table::Offenders => (self.0 / 8).max(*Self::RANGE.start()),
-        }
-    }
-}
 
 /// One loaded version of the policy. It is pinned beside its program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -69,46 +32,6 @@ pub struct Manifest {
     pub last_id: u32,
     /// In the policy's order, and then their parts.
     pub rules: Vec<Placed>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Role {
-    Allow,
-    Deny,
-    Limit,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placed {
-    pub name: RuleName,
-    pub role: Role,
-    pub mode: Mode,
-    pub description: String,
-    /// Of the addresses that it names, which the description may give only as files.
-    pub digest: u64,
-    /// For a limit that another rule brings with it: that rule's place. It has the same slot.
-    pub parent: Option<usize>,
-    /// Those of its flags that say what it is for.
-    pub purpose: u32,
-    pub asks_socket: bool,
-    pub bit: usize,
-    pub slot: u32,
-    pub buckets: Option<Buckets>,
-}
-
-/// A limit's buckets. They last as long as the rule keeps its name, its key and its unit.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Buckets {
-    pub id: u32,
-    pub salt: u64,
-    pub shelf: u32,
-    pub cells: u32,
-    pub token: u64,
-    pub per: Per,
-    pub rate: Rate,
-    pub burst: u64,
-    pub ban: Option<Duration>,
 }
 
 impl Manifest {
@@ -128,7 +51,8 @@ impl Manifest {
         let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
         let pieces = parts::pieces(&compiled.policy.rules);
         let sharing = pieces.iter().filter(|piece| hashed(&piece.rule.effect)).count() as u32;
-        let hashed_cells = 4 * table_size.0 / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
+        let hashed_cells = 4 * table_size.entries(Table::Sources)
+            / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
 
         let mut rules = Vec::<Placed>::new();
         for (&parts::Piece { ref rule, parent, purpose }, &bit) in pieces.iter().zip(&compiled.bits)
@@ -283,105 +207,4 @@ impl Manifest {
 fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
     let taken: BTreeSet<_> = taken.collect();
     (0..SLOTS as u32).filter(move |place| !taken.contains(place))
-}
-
-/// The number of keys, where they are few enough for each to have a cell to itself.
-fn own_cells(per: Per) -> Option<u32> {
-    match per {
-        Per { source: Some(_), .. }
-        | Per { destination: true, .. }
-        | Per { port: true, source_port: true, .. } => None,
-        Per { port: false, source_port: false, .. } => Some(1),
-        _ => Some(1 << 16),
-    }
-}
-
-impl Buckets {
-    fn can_serve(&self, limit: &Limit) -> bool {
-        self.per == limit.per
-            && self.rate.unit == limit.rate.unit
-            && meter::fits(limit.rate, self.token)
-    }
-
-    /// The sources that a key stands for, if it has any.
-    pub fn source_of(&self, who: &Who) -> Option<Prefix> {
-        let lengths = self.per.source?;
-        Some(match who.ends & Packet::IPV6 {
-            0 => Prefix::new(Family::V4.address(who.source), lengths.v4),
-            _ => Prefix::new(Family::V6.address(who.source), lengths.v6),
-        })
-    }
-
-    pub fn shares_cells(&self) -> bool {
-        own_cells(self.per).is_none()
-    }
-
-    pub fn uses_fine_clock(&self) -> bool {
-        meter::needs_fine_clock(self.rate, self.burst)
-    }
-
-    fn mask(&self, source_length: Option<u8>) -> Who {
-        let Per { source, destination, port, source_port } = self.per;
-        let when = |wanted: bool, bits: u64| if wanted { bits } else { 0 };
-        Who {
-            source: halves(!u128::MAX.unbounded_shr(source_length.unwrap_or(0).into())),
-            destination: [when(destination, u64::MAX); 2],
-            ends: when(port, Packet::PORT)
-                | when(source_port, Packet::SOURCE_PORT)
-                | when(source.is_some() || destination, Packet::IPV6),
-        }
-    }
-}
-
-impl Placed {
-    pub fn seat(&self) -> usize {
-        seat_of(self.bit)
-    }
-
-    pub fn is_disabled(&self, switches: &Switches) -> bool {
-        Set(switches.disabled).has(self.bit)
-    }
-
-    /// The rule as the decision reads it.
-    pub fn entry(&self) -> layout::Rule {
-        let Some(buckets) = &self.buckets else {
-            return layout::Rule { slot: self.slot, ..Default::default() };
-        };
-        let source = buckets.per.source;
-        let flags = [
-            (layout::Rule::BYTES, buckets.rate.unit == Unit::Bytes),
-            (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
-            (layout::Rule::BY_SOURCE, source.is_some()),
-            (
-                layout::Rule::WIDE,
-                buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64),
-            ),
-            (layout::Rule::OWN_CELLS, !buckets.shares_cells()),
-        ];
-        layout::Rule {
-            masks: [
-                buckets.mask(source.map(|lengths| lengths.v4)),
-                buckets.mask(source.map(|lengths| lengths.v6)),
-            ],
-            salt: buckets.salt,
-            id: buckets.id,
-            slot: self.slot,
-            shelf: buckets.shelf,
-            ban: buckets.ban.map_or(0, |time| time.as_nanos() as u64),
-            cell_mask: buckets.cells - 1,
-            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum::<u32>()
-                | self.purpose,
-            ..Default::default()
-        }
-    }
-}
-
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::Limit => "limit",
-        }
-    }
 }

@@ -8,7 +8,9 @@ mod fields;
 mod manifest;
 mod meter;
 mod parts;
+mod placed;
 mod rows;
+mod size;
 mod space;
 pub mod trie;
 
@@ -21,9 +23,11 @@ use limiter_common::{
     layout::{MAX_LIMITS, MAX_RULES, Tables, seat},
     trie::Node,
 };
-pub use manifest::{Buckets, Manifest, Placed, Role, TableSize};
+pub use manifest::Manifest;
 pub use meter::{Cap, newcomer_capacity};
+pub use placed::{Buckets, Placed, Role};
 use rows::Set;
+pub use size::TableSize;
 use space::Space;
 
 use crate::policy::{self, Bundle, Effect, Per, Policy, Rule};

@@ -4,6 +4,7 @@
 //! [`Wire`](super::Wire). A description that makes no sense is a mistake in the calling code, and
 //! panics.
 
+pub use limiter_common::kind::{ACK, RST, SYN};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
@@ -13,10 +14,7 @@ use super::checksum;
 use super::wire::Side;
 
 pub const FIN: u8 = 0x01;
-pub const SYN: u8 = 0x02;
-pub const RST: u8 = 0x04;
 pub const PSH: u8 = 0x08;
-pub const ACK: u8 = 0x10;
 
 pub const HOP_BY_HOP: u8 = 0;
 pub const ROUTING: u8 = 43;

@@ -4,14 +4,10 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
+pub use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN, TCP, UDP};
+
 use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};
-
-pub const ICMP_V4: u8 = 1;
-pub const TCP: u8 = 6;
-pub const UDP: u8 = 17;
-pub const AH: u8 = 51;
-pub const ICMP_V6: u8 = 58;
 
 /// TCP, UDP, DCCP, SCTP and UDP-Lite.
 pub const PROTOCOLS_WITH_PORTS: [u8; 5] = [TCP, UDP, 33, 132, 136];
@@ -40,9 +36,6 @@ const PROTOCOLS: [(&str, u8); 21] = [
     ("sctp", 132),
     ("udplite", 136),
 ];
-
-pub const SYN: u8 = 0x02;
-pub const ACK: u8 = 0x10;
 
 const TCP_FLAGS: [(&str, u8); 8] = [
     ("syn", SYN),

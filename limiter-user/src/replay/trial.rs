@@ -3,7 +3,7 @@
 use limiter_common::{
     decide::{Action, Reason, Verdict},
     layout::Cpu,
-    packet::{Packet, parse},
+    packet::{Packet, parse_for},
 };
 
 use super::ranking::{Ranking, Source};
@@ -63,7 +63,7 @@ impl Trial {
     #[inline]
     pub fn expect(&self, record: &Record) {
         let mut packet = Packet::default();
-        if parse(record, &mut packet).is_ok() {
+        if parse_for(&|_| false, record, &mut packet).is_ok() {
             self.model.prefetch(&packet);
         }
     }

@@ -1,5 +1,6 @@
 //! The kinds of traffic that get limits of their own.
 
+pub use limiter_common::kind::{ACK, RST, SYN};
 use std::fmt;
 
 use limiter_common::{
@@ -7,10 +8,6 @@ use limiter_common::{
     packet::Packet,
 };
 use serde::{Serialize, Serializer, ser::SerializeStruct};
-
-pub const SYN: u8 = 0x02;
-pub const RST: u8 = 0x04;
-pub const ACK: u8 = 0x10;
 
 pub fn opens(flags: u8) -> bool {
     flags & (SYN | ACK) == SYN

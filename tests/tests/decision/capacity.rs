@@ -58,6 +58,28 @@ fn the_largest_policy_loads_and_decides(backend: Backend) {
 }
 
 #[test]
+fn a_policy_that_uses_every_feature_passes_the_verifier() {
+    let policy = [
+        allow(
+            "replies",
+            "only = 'replies'; source-port = 123; length = '60-200'; from = '192.0.2.0/24'; to = '198.51.100.1'",
+        ),
+        deny("unsolicited", "only = 'unsolicited'; port = 1"),
+        limit(
+            "quic",
+            "only = 'quic-initial'; payload-prefix = 'c0'; per = ['source', 'destination']; rate = '5MB/s'; ban = '1h'",
+        ),
+        limit(
+            "tls",
+            "only = 'new-connections'; per = 'port'; rate = '10/s'; action = 'challenge'; reserve = '30%'; known = '192.0.2.1'",
+        ),
+    ];
+    let scene = with_table(Backend::Kernel, &policy.concat(), SMALL_TABLE);
+    let syn = limiter_user::lab::packet::syn().port(2);
+    assert_eq!([scene.drain(&syn), scene.drain(&syn.from("192.0.2.1"))], [7, 3]);
+}
+
+#[test]
 fn a_ninth_limit_on_one_packet_is_refused_with_its_line() {
     let with_ninth = |keys: &str| {
         let ninth = limit("ninth", &format!("per = 'total'; rate = '1/s'; {keys}"));

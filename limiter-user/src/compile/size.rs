@@ -1,0 +1,38 @@
+//! The sizes of the LRU maps.
+
+use limiter_common::layout;
+use serde::{Deserialize, Serialize};
+
+/// How many source and prefix buckets have entries of their own. A power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableSize(u32);
+
+impl Default for TableSize {
+    fn default() -> Self {
+        Self(1 << 18)
+    }
+}
+
+impl TableSize {
+    pub const RANGE: std::ops::RangeInclusive<u32> = 1024..=1 << 24;
+
+    /// Rounds up to a power of two.
+    pub fn new(keys: u32) -> Option<Self> {
+        Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
+    }
+
+    pub fn clients(self, roll: layout::Roll) -> u32 {
+        match roll {
+            layout::Roll::Known => self.0,
+            layout::Roll::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
+        }
+    }
+
+    pub fn entries(self, table: layout::Table) -> u32 {
+        match table {
+            layout::Table::Sources => self.0,
+            layout::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
+            layout::Table::Offenders => (self.0 / 8).max(*Self::RANGE.start()),
+        }
+    }
+}
