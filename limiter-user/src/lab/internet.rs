@@ -31,9 +31,13 @@ pub fn wire() -> Result<Wire> {
 
     let gateways = [IpAddr::from(peer.ipv4), peer.ipv6.into()];
     for ((gateway, clients), forged) in gateways.into_iter().zip(CLIENTS).zip(FORGED) {
-        let (mac, device) = (Side::Peer.mac_text(), &host.name);
+        // IPv6 cannot solicit a neighbour from a client's address, which is on no device.
+        for (end, other, side) in [(host, peer, Side::Peer), (peer, host, Side::Host)] {
+            let (address, mac) = (other.address_like(gateway), side.mac_text());
+            end.namespace
+                .ip(&format!("neighbour replace {address} lladdr {mac} dev {}", end.name))?;
+        }
         peer.namespace.ip(&format!("route add local {clients} dev lo"))?;
-        host.namespace.ip(&format!("neighbour add {gateway} lladdr {mac} dev {device}"))?;
         host.namespace.ip(&format!("route add {clients} via {gateway}"))?;
         host.namespace.ip(&format!("route add {forged} via {gateway}"))?;
     }

@@ -1,0 +1,129 @@
+//! A host that faces a make-believe internet, with a policy in force.
+
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::ops::Deref;
+use std::os::fd::AsRawFd;
+use std::thread;
+use std::time::Duration;
+
+use limiter_tests::daemon::{Instance, PATIENCE, Running, wait_until};
+use limiter_user::lab::dns::{Dig, Nsd};
+use limiter_user::lab::internet::{self, ipv4_client, ipv6_client};
+use limiter_user::lab::packet::Packet;
+use limiter_user::lab::web::{Curl, Nginx};
+use limiter_user::lab::{End, Flood};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
+
+/// How long to wait for an answer that must not come.
+pub const BRIEFLY: Duration = Duration::from_secs(1);
+
+pub struct Host {
+    _daemon: Running,
+    instance: Instance,
+}
+
+/// A host that is ready for challenges, and has no limiter yet.
+pub fn bare() -> Instance {
+    let instance = Instance::on(internet::wire().unwrap());
+    instance.wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
+    instance
+}
+
+/// One client in each family.
+pub fn clients(number: u16) -> [IpAddr; 2] {
+    [ipv4_client(number), ipv6_client(number)]
+}
+
+/// Does `work` in three different seconds, which is how a client becomes known.
+pub fn for_three_seconds(mut work: impl FnMut()) {
+    for pause in [0, 1100, 1100] {
+        thread::sleep(Duration::from_millis(pause));
+        work();
+    }
+}
+
+impl Host {
+    pub fn enforcing(policy: &str) -> Self {
+        let instance = bare();
+        Self { _daemon: instance.enforce(policy), instance }
+    }
+
+    pub fn near(&self) -> &End {
+        &self.wire.host
+    }
+
+    pub fn far(&self) -> &End {
+        &self.wire.peer
+    }
+
+    pub fn nginx(&self) -> Nginx {
+        Nginx::start(self.near()).unwrap()
+    }
+
+    pub fn nsd(&self) -> Nsd {
+        Nsd::start(self.near()).unwrap()
+    }
+
+    pub fn curl(&self, nginx: &Nginx, from: IpAddr) -> Curl {
+        nginx.client(self.far(), from)
+    }
+
+    pub fn dig(&self, nsd: &Nsd, from: IpAddr) -> Dig {
+        nsd.client(self.far(), from)
+    }
+
+    pub fn listen(&self, port: u16) -> TcpListener {
+        self.near().namespace.run(|| TcpListener::bind(("::", port))).unwrap()
+    }
+
+    pub fn bind(&self, port: u16) -> UdpSocket {
+        let socket = self.near().namespace.run(|| UdpSocket::bind(("::", port))).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    }
+
+    /// Opens a connection to the host's `port` from the address `from`.
+    pub fn connect(&self, from: IpAddr, port: u16) -> TcpStream {
+        let family = if from.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let open = || socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
+        let stream = TcpStream::from(self.far().namespace.run(open).unwrap());
+        // On Linux this bounds `connect` too.
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let address = |ip, port| SockaddrStorage::from(SocketAddr::new(ip, port));
+        socket::bind(stream.as_raw_fd(), &address(from, 0)).unwrap();
+        socket::connect(stream.as_raw_fd(), &address(self.near().address_like(from), port))
+            .unwrap();
+        stream
+    }
+
+    /// Sends `count` of `packet` from random sources, and returns how many the limiter dropped.
+    pub fn flood(&self, packet: &Packet, count: u64) -> u64 {
+        self.dropped_of(&Flood::of(packet).random_sources(count), count)
+    }
+
+    /// Sends `count` of `packet` as it is, and returns how many the limiter dropped.
+    pub fn repeat(&self, packet: &Packet, count: u64) -> u64 {
+        self.dropped_of(&Flood::of(packet), count)
+    }
+
+    pub fn dropped_of(&self, flood: &Flood, count: u64) -> u64 {
+        let before = self.status();
+        flood.send(self.far(), count).unwrap();
+        let mut dropped = 0;
+        wait_until("the limiter has judged the flood", || {
+            let after = self.status();
+            dropped = after.total("dropped") - before.total("dropped");
+            after.total("packets") - before.total("packets") >= count
+        });
+        dropped
+    }
+}
+
+impl Deref for Host {
+    type Target = Instance;
+
+    fn deref(&self) -> &Instance {
+        &self.instance
+    }
+}

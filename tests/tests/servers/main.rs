@@ -1,0 +1,9 @@
+//! Real servers and their real clients, told apart from a spoofed flood.
+//!
+//! Limits here refill by the day, so a bucket that a flood has emptied stays empty.
+
+mod challenge;
+mod examples;
+mod host;
+mod reserve;
+mod sockets;
