@@ -5,6 +5,7 @@ mod packets;
 mod reload;
 mod replay;
 mod rig;
+mod scenes;
 mod score;
 mod watching;
 mod wire;
@@ -39,6 +40,8 @@ enum Part {
     Wire,
     /// Reading a capture, beside tcpdump
     Replay,
+    /// Real clients of nginx and NSD under a flood, beside nftables and no limiter
+    Scenes,
 }
 
 impl Part {
@@ -49,6 +52,7 @@ impl Part {
             Self::Replay => replay::measure(),
             Self::Reload => reload::measure(),
             Self::Watching => watching::measure(),
+            Self::Scenes => scenes::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }

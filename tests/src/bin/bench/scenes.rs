@@ -1,0 +1,197 @@
+//! Real clients of real servers under attack: undefended, behind nftables, and behind the limiter.
+
+mod stage;
+
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::Result;
+use limiter_user::lab::dns::{self, Nsd};
+use limiter_user::lab::internet::{crowd, ipv4_client};
+use limiter_user::lab::packet::{syn, tcp};
+use limiter_user::lab::web::{self, Download, Nginx};
+use limiter_user::report::figures::{grouped, scaled};
+
+use self::stage::{Defence, SHARED_RATE, SOURCE_RATE, Stage};
+use crate::score::{Score, Target};
+
+/// A client whose first packet is lost sends the next after this long.
+const SECOND: Duration = Duration::from_secs(1);
+const VISITS: u16 = 100;
+const PACE: Duration = Duration::from_millis(30);
+
+pub fn measure() -> Result<Vec<Score>> {
+    let mut scores = Vec::new();
+    for scene in [new_tls_clients, download, known_dns_clients] {
+        for defence in Defence::ALL {
+            scores.extend(scene(&Stage::new(defence)?)?);
+        }
+    }
+    scores.extend(greedy_client()?);
+    Ok(scores)
+}
+
+fn new_tls_clients(stage: &Stage) -> Result<Vec<Score>> {
+    let nginx = Nginx::start(stage.host())?;
+    let visit = |number| nginx.client(stage.peer(), ipv4_client(number)).get(SECOND);
+    let (visits, flood) = stage.flooded(&[syn().port(web::PORT)], || {
+        crowd(VISITS, PACE, visit).into_iter().collect::<Result<Vec<_>>>()
+    })?;
+    let sheet = Sheet { scene: "SYN flood", defence: stage.defence };
+    Ok(vec![
+        sheet.share("new TLS clients done in 1 s", visits.iter().flatten().count(), VISITS, 99.0),
+        sheet.flood(flood),
+    ])
+}
+
+fn download(stage: &Stage) -> Result<Vec<Score>> {
+    const STEPS: u16 = 64;
+    let nginx = Nginx::start(stage.host())?;
+    let mut download = nginx.client(stage.peer(), ipv4_client(0)).download(20 * SECOND)?;
+    download.advance(1)?;
+
+    let resets = || stage.host().namespace.counter("Tcp", "OutRsts");
+    // The flood bypasses the peer's stack, which therefore counts only the download's segments.
+    let forged = || -> Result<u64> {
+        let received = stage.host().namespace.counter("Tcp", "InSegs")?;
+        Ok(received.saturating_sub(stage.peer().namespace.counter("Tcp", "OutSegs")?))
+    };
+    let before = resets()?;
+    let packets = [syn().port(web::PORT), tcp().port(web::PORT)];
+    let (longest_wait, flood) = stage.flooded(&packets, || {
+        let mut longest_wait = Duration::ZERO;
+        // The last step waits until the resets are counted, since closing can cause one.
+        for _ in 1..STEPS {
+            thread::sleep(PACE);
+            let start = Instant::now();
+            download.advance(Download::BYTES / u64::from(STEPS))?;
+            longest_wait = longest_wait.max(start.elapsed());
+        }
+        Ok(longest_wait)
+    })?;
+    // A forged ACK that reaches the listener earns a reset, and a forged SYN a half-open socket.
+    let (resets, sockets) = (resets()? - before, stage.host().namespace.half_open_sockets()?);
+    let received = download.advance(u64::MAX)?;
+
+    let sheet = Sheet { scene: "SYN and ACK flood", defence: stage.defence };
+    Ok(vec![
+        sheet.score(
+            "download received",
+            format!("longest wait {} ms", longest_wait.as_millis()),
+            100.0 * received as f64 / Download::BYTES as f64,
+            "%",
+            Target::AtLeast(100.0),
+        ),
+        sheet.score("flood that reached TCP", String::new(), forged()? as f64, "", Target::None),
+        sheet.score(
+            "sockets and resets it caused",
+            format!("{} + {}", grouped(sockets), grouped(resets)),
+            (sockets + resets) as f64,
+            "",
+            Target::AtMost(0.0),
+        ),
+        sheet.flood(flood),
+    ])
+}
+
+fn known_dns_clients(stage: &Stage) -> Result<Vec<Score>> {
+    const RESOLVERS: u16 = 25;
+    let nsd = Nsd::start(stage.host())?;
+    let ask = |number| nsd.client(stage.peer(), ipv4_client(number % RESOLVERS)).ask(SECOND);
+    // Each resolver asks once a second, four times over.
+    let round = || -> Result<Vec<_>> {
+        crowd(VISITS, SECOND / RESOLVERS.into(), ask).into_iter().collect()
+    };
+    round()?;
+    let (answers, flood) = stage.flooded(&[dns::query()], round)?;
+
+    let answered = answers.into_iter().filter(|&answered| answered).count();
+    let sheet = Sheet { scene: "UDP flood", defence: stage.defence };
+    Ok(vec![sheet.share("known DNS clients answered", answered, VISITS, 99.0), sheet.flood(flood)])
+}
+
+fn greedy_client() -> Result<Vec<Score>> {
+    const OTHERS: u16 = 8;
+    let (mut scores, mut undefended) = (Vec::new(), None);
+    for defence in Defence::ALL {
+        let stage = Stage::new(defence)?;
+        let nginx = Nginx::start(stage.host())?;
+        let client = |number| nginx.client(stage.peer(), ipv4_client(number));
+
+        let (start, idle) = (Instant::now(), nginx.cpu_time()?);
+        let greedy = client(OTHERS).hammer()?;
+        let others = crowd(OTHERS, SECOND / 2, |number| client(number).get(SECOND));
+        drop(greedy);
+        let seconds = start.elapsed().as_secs_f64();
+        let load = (nginx.cpu_time()? - idle).as_secs_f64() / seconds;
+
+        let served = others.into_iter().collect::<Result<Vec<_>>>()?.iter().flatten().count();
+        let accepted = stage.host().namespace.counter("Tcp", "PassiveOpens")? - served as u64;
+        let sheet = Sheet { scene: "greedy TLS client", defence };
+        scores.extend([
+            sheet.score(
+                "its connections / its limit",
+                format!("{} in {seconds:.1} s", grouped(accepted)),
+                accepted as f64 / (SOURCE_RATE as f64 * (1.0 + seconds)),
+                "×",
+                Target::AtMost(1.0),
+            ),
+            sheet.score(
+                "fall in nginx's CPU time",
+                format!("{:.1}% of a CPU", 100.0 * load),
+                *undefended.get_or_insert(load) / load,
+                "×",
+                Target::AtLeast(10.0),
+            ),
+            sheet.share("other clients done in 1 s", served, OTHERS, 100.0),
+        ]);
+    }
+    Ok(scores)
+}
+
+/// Scores one defence in one scene. Only the limiter is held to the targets.
+struct Sheet {
+    scene: &'static str,
+    defence: Defence,
+}
+
+impl Sheet {
+    fn score(
+        &self,
+        what: &str,
+        measured: String,
+        value: f64,
+        unit: &'static str,
+        target: Target,
+    ) -> Score {
+        let target = if self.defence == Defence::Limiter { target } else { Target::None };
+        Score::new(format!("{self}: {what}"), measured, value, unit, target)
+    }
+
+    fn share(&self, what: &str, served: usize, of: u16, least: f64) -> Score {
+        let percent = 100.0 * served as f64 / f64::from(of);
+        self.score(what, format!("{served} of {of}"), percent, "%", Target::AtLeast(least))
+    }
+
+    /// A scene counts only if its flood was strong enough, whatever the defence.
+    fn flood(&self, per_second: f64) -> Score {
+        Score::new(
+            format!("{self}: flood / limit"),
+            format!("{}/s / {SHARED_RATE}/s", scaled(per_second)),
+            per_second / SHARED_RATE as f64,
+            "×",
+            Target::AtLeast(100.0),
+        )
+    }
+}
+
+impl fmt::Display for Sheet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let defence = match self.defence {
+            Defence::None => "no limiter",
+            Defence::Nftables => "nftables",
+            Defence::Limiter => "limiter",
+        };
+        write!(f, "{}, {defence}", self.scene)
+    }
+}
