@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::lab::{Bpffs, End, Process, output_of};
@@ -19,6 +19,15 @@ pub struct Limiter {
     // Fields drop in order: the daemon goes before the places it writes to.
     daemon: Process,
     home: Home,
+}
+
+/// The packets that a limiter has kept from the host since it started.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct Stopped {
+    #[serde(rename(serialize = "dropped_in_xdp"))]
+    pub dropped: u64,
+    #[serde(default)]
+    pub challenged: u64,
 }
 
 struct Home {
@@ -52,15 +61,9 @@ impl Limiter {
         Ok(limiter)
     }
 
-    /// The packets dropped since it started.
-    pub fn dropped(&self) -> Result<u64> {
-        #[derive(Deserialize)]
-        struct Status {
-            dropped: u64,
-        }
+    pub fn stopped(&self) -> Result<Stopped> {
         let json = output_of(self.home.command("status")?.arg("--json"))?;
-        let status: Status = serde_json::from_str(&json).context("cannot read the status")?;
-        Ok(status.dropped)
+        serde_json::from_str(&json).context("cannot read the status")
     }
 }
 

@@ -1,17 +1,28 @@
 //! What the demo saw, as a table or as JSON, and whether that is good enough.
 
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::client::Visit;
+use super::limiter::Stopped;
 use crate::lab::Sent;
+use crate::report::figures::grouped;
+
+pub struct Visit {
+    pub requests: u64,
+    /// One for each request that got the right answer.
+    pub latencies: Vec<Duration>,
+}
 
 #[derive(Serialize)]
 pub struct Report {
+    pub scene: &'static str,
     pub quiet: Scene,
     pub unprotected: Scene,
+    /// A limit that cannot tell clients from the flood, in a scene where that matters.
+    pub plain_limit: Option<Scene>,
     pub protected: Scene,
 }
 
@@ -21,7 +32,8 @@ pub struct Scene {
     flood_per_second: u64,
     /// By the count of the server's kernel, not the limiter's.
     flood_reached_server: u64,
-    pub dropped_in_xdp: u64,
+    #[serde(flatten)]
+    pub stopped: Stopped,
     requests: u64,
     served: u64,
     /// Among the requests that were served.
@@ -41,7 +53,7 @@ impl Scene {
             flood_sent: flood.packets,
             flood_per_second: (flood.packets as f64 / flood.elapsed.as_secs_f64()) as u64,
             flood_reached_server,
-            dropped_in_xdp: 0,
+            stopped: Stopped::default(),
             requests,
             served: latencies.len() as u64,
             median_latency_ms: percentile(50),
@@ -55,7 +67,7 @@ impl Report {
     /// drops everything.
     pub fn verdict(&self) -> Result<()> {
         let Scene { flood_sent: sent, flood_reached_server: reached, .. } = self.protected;
-        let Scene { dropped_in_xdp: dropped, requests, served, .. } = self.protected;
+        let Scene { stopped: Stopped { dropped, .. }, requests, served, .. } = self.protected;
         ensure!(
             dropped * 10 > sent * 9 && reached * 10 < sent,
             "the limiter did not stop the flood: of {sent} packets it dropped {dropped}, \
@@ -71,28 +83,26 @@ impl Report {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scenes = [&self.quiet, &self.unprotected, &self.protected];
-        let rows = [
-            ("flood sent", scenes.map(|scene| grouped(scene.flood_sent))),
-            ("  per second", scenes.map(|scene| grouped(scene.flood_per_second))),
-            ("  dropped in native XDP", scenes.map(|scene| grouped(scene.dropped_in_xdp))),
-            ("  reached the server", scenes.map(|scene| grouped(scene.flood_reached_server))),
-            ("client requests served", scenes.map(|s| format!("{} of {}", s.served, s.requests))),
-            ("  median latency", scenes.map(|scene| milliseconds(scene.median_latency_ms))),
-            ("  99th percentile", scenes.map(|scene| milliseconds(scene.p99_latency_ms))),
-        ];
-        write!(f, "{:24}{:>16}{:>16}{:>16}", "", "no flood", "flood", "flood, limiter")?;
-        for (label, [quiet, unprotected, protected]) in rows {
-            write!(f, "\n{label:24}{quiet:>16}{unprotected:>16}{protected:>16}")?;
-        }
-        Ok(())
-    }
-}
+        let mut columns = vec![("no flood", &self.quiet), ("flood", &self.unprotected)];
+        columns.extend(self.plain_limit.iter().map(|scene| ("plain limit", scene)));
+        columns.push(("flood, limiter", &self.protected));
 
-fn grouped(number: u64) -> String {
-    match number / 1000 {
-        0 => number.to_string(),
-        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+        write!(f, "{:24}", "")?;
+        columns.iter().try_for_each(|(heading, _)| write!(f, "{heading:>16}"))?;
+        let mut row = |label: &str, cell: fn(&Scene) -> String| {
+            write!(f, "\n{label:24}")?;
+            columns.iter().try_for_each(|(_, scene)| write!(f, "{:>16}", cell(scene)))
+        };
+        row("flood sent", |scene| grouped(scene.flood_sent))?;
+        row("  per second", |scene| grouped(scene.flood_per_second))?;
+        row("  reached the server", |scene| grouped(scene.flood_reached_server))?;
+        row("dropped in native XDP", |scene| grouped(scene.stopped.dropped))?;
+        if self.protected.stopped.challenged > 0 {
+            row("  answered with a cookie", |scene| grouped(scene.stopped.challenged))?;
+        }
+        row("client requests served", |scene| format!("{} of {}", scene.served, scene.requests))?;
+        row("  median latency", |scene| milliseconds(scene.median_latency_ms))?;
+        row("  99th percentile", |scene| milliseconds(scene.p99_latency_ms))
     }
 }
 
@@ -104,16 +114,17 @@ fn milliseconds(latency: Option<f64>) -> String {
 mod tests {
     use super::*;
 
-    fn verdict(dropped_in_xdp: u64, served: u64) -> Result<()> {
+    fn verdict(dropped: u64, served: u64) -> Result<()> {
         let protected = Scene {
             flood_sent: 10_000,
-            flood_reached_server: 10_000 - dropped_in_xdp,
-            dropped_in_xdp,
+            flood_reached_server: 10_000 - dropped,
+            stopped: Stopped { dropped, challenged: 0 },
             requests: 100,
             served,
             ..Scene::default()
         };
-        Report { quiet: Scene::default(), unprotected: Scene::default(), protected }.verdict()
+        let (quiet, unprotected) = Default::default();
+        Report { scene: "", quiet, unprotected, plain_limit: None, protected }.verdict()
     }
 
     #[test]

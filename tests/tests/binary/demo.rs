@@ -1,16 +1,38 @@
 //! `limiter demo`, from start to end and cut short.
 
-use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 use limiter_tests::daemon::{Instance, binary, wait_until};
 use nix::sys::signal::Signal::SIGINT;
 
 #[test]
-fn the_demo_drops_the_flood_and_serves_the_client() {
+fn the_demo_serves_tls_clients_that_a_plain_limit_loses() {
     let host = Instance::new();
     let report = host.spawn_command(demo(&host).arg("--json")).wait().json();
+    assert_eq!(report["scene"], "tls", "nginx, curl and openssl must be installed");
+    let count = |scene: &str, name: &str| report[scene][name].as_u64().unwrap();
+
+    assert_eq!(count("quiet", "flood_sent"), 0);
+    assert!(count("unprotected", "flood_reached_server") * 2 > count("unprotected", "flood_sent"));
+    assert!(count("plain_limit", "served") < count("protected", "served"), "{report}");
+    assert_eq!(count("plain_limit", "challenged"), 0);
+    assert!(count("protected", "challenged") * 2 > count("protected", "flood_sent"), "{report}");
+    assert_eq!(leftovers(&host), [""; 0]);
+}
+
+#[test]
+fn without_nginx_the_demo_drops_a_udp_flood_and_serves_the_client() {
+    let host = Instance::new();
+    let path = env::var_os("PATH").unwrap();
+    let ip = env::split_paths(&path).map(|directory| directory.join("ip")).find(|ip| ip.is_file());
+    symlink(ip.expect("`ip` is installed"), host.directory().join("ip")).unwrap();
+    let outcome =
+        host.spawn_command(demo(&host).arg("--json").env("PATH", host.directory())).wait();
+    assert!(outcome.stderr.contains("With nginx and curl"), "{}", outcome.stderr);
+    let report = outcome.json();
     let count = |scene: &str, name: &str| report[scene][name].as_u64().unwrap();
 
     assert_eq!(count("quiet", "flood_sent"), 0);

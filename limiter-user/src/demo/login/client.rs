@@ -7,17 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{joined, service};
+use super::service;
+use crate::demo::joined;
+use crate::demo::report::Visit;
 
 const PACE: Duration = Duration::from_millis(10);
 /// How long after its last request the client still listens.
 const PATIENCE: Duration = Duration::from_millis(500);
-
-pub struct Visit {
-    pub requests: u64,
-    /// One for each request that got the right answer.
-    pub latencies: Vec<Duration>,
-}
 
 /// Sends requests on a connected `socket` for `duration`, or until `stop` is set.
 pub fn visit(socket: &UdpSocket, duration: Duration, stop: &AtomicBool) -> io::Result<Visit> {

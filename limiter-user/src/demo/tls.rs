@@ -1,0 +1,74 @@
+//! The TLS scene: strangers fetch a page from nginx while forged addresses flood it with SYNs.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::joined;
+use super::limiter::Limiter;
+use super::report::{Report, Scene, Visit};
+use crate::lab::packet::syn;
+use crate::lab::web::{Nginx, PORT};
+use crate::lab::{Flood, Wire, internet};
+
+const POLICY: &str = include_str!("tls.toml");
+const CLIENTS: u16 = 50;
+const PACE: Duration = Duration::from_millis(40);
+/// A client whose SYN is lost sends the next after this long.
+const PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_FLOOD: Duration = Duration::from_secs(20);
+
+pub fn play_all(interrupted: &AtomicBool) -> Result<Report> {
+    eprintln!("{CLIENTS} new clients each give nginx a second to serve a page over TLS.");
+    let quiet = play(Duration::ZERO, None, interrupted)?;
+
+    eprintln!("Now forged addresses flood it with SYNs, as fast as one CPU can send.");
+    let unprotected = play(LONGEST_FLOOD, None, interrupted)?;
+
+    eprintln!("The same flood, with a plain limit that drops every SYN past its rate.");
+    let plain = POLICY.replace("challenge", "drop");
+    let plain_limit = Some(play(LONGEST_FLOOD, Some(&plain), interrupted)?);
+
+    eprintln!("And with a limiter that answers those SYNs with a cookie:\n\n{POLICY}");
+    let protected = play(LONGEST_FLOOD, Some(POLICY), interrupted)?;
+    Ok(Report { scene: "tls", quiet, unprotected, plain_limit, protected })
+}
+
+/// On a wire of its own, so that no flood leaves sockets behind for the next.
+fn play(flood_for: Duration, policy: Option<&str>, interrupted: &AtomicBool) -> Result<Scene> {
+    let Wire { host, peer } = &internet::wire()?;
+    // Linux has 1 by default, and challenges need 2.
+    host.namespace.sysctl("net.ipv4.tcp_syncookies", if policy.is_some() { "2" } else { "1" })?;
+    let nginx = Nginx::start(host)?;
+    let limiter = policy.map(|policy| Limiter::start(host, policy)).transpose()?;
+
+    let over = AtomicBool::new(false);
+    let flood = Flood::of(&syn().port(PORT)).random_sources(1).until(&over);
+    let fetch = |number| match interrupted.load(Ordering::Relaxed) {
+        true => Ok(None),
+        false => nginx.client(peer, internet::ipv4_client(number)).get(PATIENCE),
+    };
+    let (pages, sent) = thread::scope(|scope| {
+        let flood = scope.spawn(|| flood.send_for(peer, flood_for));
+        let pages = internet::crowd(CLIENTS, PACE, fetch);
+        over.store(true, Ordering::Relaxed);
+        (pages, joined(flood))
+    });
+    ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
+    let latencies = pages.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+
+    // The flood bypasses the peer's stack, which therefore counts only the clients' packets. Their
+    // SYNs are left in where the limiter takes them out: a few may pass, and count as flood.
+    let mut clients = peer.namespace.counter("Tcp", "OutSegs")?;
+    if limiter.is_some() {
+        clients -= peer.namespace.counter("Tcp", "ActiveOpens")?;
+    }
+    let reached = host.namespace.counter("Tcp", "InSegs")?.saturating_sub(clients);
+    let mut scene = Scene::new(sent?, reached, Visit { requests: CLIENTS.into(), latencies });
+    if let Some(limiter) = limiter {
+        scene.stopped = limiter.stopped()?;
+    }
+    Ok(scene)
+}
