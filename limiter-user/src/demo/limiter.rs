@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::lab::{Bpffs, End, Process, output_of};
+use crate::lab::{Bpffs, End, Namespace, Process, output_of};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -31,21 +31,23 @@ pub struct Stopped {
 }
 
 struct Home {
-    device: End,
+    namespace: Namespace,
     pins: Bpffs,
     files: TempDir,
 }
 
 impl Limiter {
-    /// Returns once `policy` is enforced on `device`, in native XDP.
-    pub fn start(device: &End, policy: &str) -> Result<Self> {
+    /// Returns once `policy` is enforced on `devices`, which share a namespace, in native XDP.
+    pub fn start(devices: &[&End], policy: &str) -> Result<Self> {
         let files = TempDir::with_prefix("limiter-demo-")?;
         let (policy_file, log) = (files.path().join("policy.toml"), files.path().join("log"));
         fs::write(&policy_file, policy)?;
-        let home = Home { device: device.clone(), pins: Bpffs::mount()?, files };
+        let namespace = devices[0].namespace.clone();
+        let home = Home { namespace, pins: Bpffs::mount()?, files };
 
         let mut run = home.command("run")?;
-        run.args(["--interface", &device.name, "--xdp-mode", "native", "--policy"]);
+        run.args(devices.iter().flat_map(|device| ["--interface", &device.name]));
+        run.args(["--xdp-mode", "native", "--policy"]);
         // In a process group of its own, Ctrl-C reaches it only by way of the demo.
         run.arg(policy_file).stderr(File::create(&log)?).process_group(0);
         let mut limiter = Self { daemon: Process::spawn(&mut run)?, home };
@@ -70,7 +72,7 @@ impl Limiter {
 impl Home {
     fn command(&self, subcommand: &str) -> Result<Command> {
         let binary = env::current_exe().context("cannot find this program's own file")?;
-        let mut command = self.device.namespace.command(binary);
+        let mut command = self.namespace.command(binary);
         command
             .arg(subcommand)
             .env("LIMITER_SOCKET", self.files.path().join("socket"))

@@ -15,7 +15,7 @@ use crate::lab::{Flood, Wire, internet};
 
 const POLICY: &str = include_str!("tls.toml");
 const CLIENTS: u16 = 50;
-const PACE: Duration = Duration::from_millis(40);
+const PACE: Duration = Duration::from_millis(60);
 /// A client whose SYN is lost sends the next after this long.
 const PATIENCE: Duration = Duration::from_secs(1);
 const LONGEST_FLOOD: Duration = Duration::from_secs(20);
@@ -36,13 +36,15 @@ pub fn play_all(interrupted: &AtomicBool) -> Result<Report> {
     Ok(Report { scene: "tls", quiet, unprotected, plain_limit, protected })
 }
 
-/// On a wire of its own, so that no flood leaves sockets behind for the next.
+/// On a host of its own, so that no flood leaves sockets behind for the next.
 fn play(flood_for: Duration, policy: Option<&str>, interrupted: &AtomicBool) -> Result<Scene> {
-    let Wire { host, peer } = &internet::wire()?;
+    let wire = internet::wire()?;
+    let (Wire { host, peer }, flooded) = (&wire, internet::wire_for_floods(&wire)?);
     // Linux has 1 by default, and challenges need 2.
     host.namespace.sysctl("net.ipv4.tcp_syncookies", if policy.is_some() { "2" } else { "1" })?;
     let nginx = Nginx::start(host)?;
-    let limiter = policy.map(|policy| Limiter::start(host, policy)).transpose()?;
+    let limiter =
+        policy.map(|policy| Limiter::start(&[host, &flooded.host], policy)).transpose()?;
 
     let over = AtomicBool::new(false);
     let flood = Flood::of(&syn().port(PORT)).random_sources(1).until(&over);
@@ -51,7 +53,7 @@ fn play(flood_for: Duration, policy: Option<&str>, interrupted: &AtomicBool) -> 
         false => nginx.client(peer, internet::ipv4_client(number)).get(PATIENCE),
     };
     let (pages, sent) = thread::scope(|scope| {
-        let flood = scope.spawn(|| flood.send_for(peer, flood_for));
+        let flood = scope.spawn(|| flood.send_for(&flooded.peer, flood_for));
         let pages = internet::crowd(CLIENTS, PACE, fetch);
         over.store(true, Ordering::Relaxed);
         (pages, joined(flood))
@@ -62,6 +64,7 @@ fn play(flood_for: Duration, policy: Option<&str>, interrupted: &AtomicBool) -> 
     // The flood bypasses the peer's stack, which therefore counts only the clients' packets. Their
     // SYNs are left in where the limiter takes them out: a few may pass, and count as flood.
     let mut clients = peer.namespace.counter("Tcp", "OutSegs")?;
+    clients += peer.namespace.counter("Tcp", "RetransSegs")?;
     if limiter.is_some() {
         clients -= peer.namespace.counter("Tcp", "ActiveOpens")?;
     }

@@ -7,9 +7,9 @@ use std::{panic, thread};
 
 use anyhow::Result;
 
-use super::Wire;
 use super::offload::Offload;
 use super::wire::Side;
+use super::{Wire, WireOptions};
 
 const CLIENTS: [&str; 2] = ["100.64.0.0/10", "3fff::/20"];
 /// Where [`Flood::random_sources`](super::Flood::random_sources) draws from.
@@ -18,30 +18,46 @@ const FORGED: [&str; 2] = ["10.0.0.0/8", "2001:db8::/32"];
 /// A wire between two new namespaces. The peer forwards nothing, and has no other device.
 pub fn wire() -> Result<Wire> {
     let wire = Wire::new()?;
-    let Wire { host, peer } = &wire;
-    for end in [host, peer] {
+    for end in [&wire.host, &wire.peer] {
         end.namespace.sysctl("net.ipv4.ip_forward", "0")?;
         end.namespace.sysctl("net.ipv6.conf.all.forwarding", "0")?;
-        // A veth leaves checksums unfinished, which no packet from a real link has.
-        Offload::Checksums.set(end, false)?;
     }
+    wire.peer.namespace.sysctl("net.ipv6.ip_nonlocal_bind", "1")?;
+    for clients in CLIENTS {
+        wire.peer.namespace.ip(&format!("route add local {clients} dev lo"))?;
+    }
+    carry(&wire, &[CLIENTS, FORGED])?;
+    Ok(wire)
+}
+
+/// A second wire beside `first`, for a flood at full speed and the answers to it.
+///
+/// Such a flood fills any veth, whose queue is emptied by whichever CPU last found it idle. On the
+/// clients' wire it would be a saturated link, which no limiter can mend.
+pub fn wire_for_floods(first: &Wire) -> Result<Wire> {
+    let wire = Wire::between(&first.host.namespace, &first.peer.namespace, WireOptions::default())?;
+    carry(&wire, &[FORGED])?;
+    Ok(wire)
+}
+
+/// Makes `wire` the host's way to `ranges`, each a prefix in either family.
+fn carry(Wire { host, peer }: &Wire, ranges: &[[&str; 2]]) -> Result<()> {
     // A veth takes what XDP sends back only while it polls, which GRO makes it do.
     Offload::Gro.set(peer, true)?;
-    peer.namespace.sysctl("net.ipv6.ip_nonlocal_bind", "1")?;
-
-    let gateways = [IpAddr::from(peer.ipv4), peer.ipv6.into()];
-    for ((gateway, clients), forged) in gateways.into_iter().zip(CLIENTS).zip(FORGED) {
+    for (end, other, side) in [(host, peer, Side::Peer), (peer, host, Side::Host)] {
+        // A veth leaves checksums unfinished, which no packet from a real link has.
+        Offload::Checksums.set(end, false)?;
         // IPv6 cannot solicit a neighbour from a client's address, which is on no device.
-        for (end, other, side) in [(host, peer, Side::Peer), (peer, host, Side::Host)] {
-            let (address, mac) = (other.address_like(gateway), side.mac_text());
-            end.namespace
-                .ip(&format!("neighbour replace {address} lladdr {mac} dev {}", end.name))?;
+        for address in [IpAddr::from(other.ipv4), other.ipv6.into()] {
+            let (mac, device) = (side.mac_text(), &end.name);
+            end.namespace.ip(&format!("neighbour replace {address} lladdr {mac} dev {device}"))?;
         }
-        peer.namespace.ip(&format!("route add local {clients} dev lo"))?;
-        host.namespace.ip(&format!("route add {clients} via {gateway}"))?;
-        host.namespace.ip(&format!("route add {forged} via {gateway}"))?;
     }
-    Ok(wire)
+    for [ipv4, ipv6] in ranges {
+        host.namespace.ip(&format!("route replace {ipv4} via {}", peer.ipv4))?;
+        host.namespace.ip(&format!("route replace {ipv6} via {}", peer.ipv6))?;
+    }
+    Ok(())
 }
 
 /// An address that the peer can use, in a /24 that no other `number` shares.

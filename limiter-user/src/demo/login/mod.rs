@@ -33,7 +33,7 @@ pub fn play_all(interrupted: &AtomicBool) -> Result<Report> {
     let unprotected = play(&wire, true, interrupted)?;
 
     eprintln!("The same flood again, with the limiter on {}:\n\n{POLICY}", wire.host.name);
-    let limiter = Limiter::start(&wire.host, POLICY)?;
+    let limiter = Limiter::start(&[&wire.host], POLICY)?;
     let mut protected = play(&wire, true, interrupted)?;
     protected.stopped = limiter.stopped()?;
     Ok(Report { scene: "login", quiet, unprotected, plain_limit: None, protected })

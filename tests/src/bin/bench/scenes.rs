@@ -18,7 +18,7 @@ use crate::score::{Score, Target};
 /// A client whose first packet is lost sends the next after this long.
 const SECOND: Duration = Duration::from_secs(1);
 const VISITS: u16 = 100;
-const PACE: Duration = Duration::from_millis(30);
+const PACE: Duration = Duration::from_millis(50);
 
 pub fn measure() -> Result<Vec<Score>> {
     let mut scores = Vec::new();
@@ -45,7 +45,7 @@ fn new_tls_clients(stage: &Stage) -> Result<Vec<Score>> {
 }
 
 fn download(stage: &Stage) -> Result<Vec<Score>> {
-    const STEPS: u16 = 64;
+    const STEPS: u16 = 32;
     let nginx = Nginx::start(stage.host())?;
     let mut download = nginx.client(stage.peer(), ipv4_client(0)).download(20 * SECOND)?;
     download.advance(1)?;
@@ -54,7 +54,8 @@ fn download(stage: &Stage) -> Result<Vec<Score>> {
     // The flood bypasses the peer's stack, which therefore counts only the download's segments.
     let forged = || -> Result<u64> {
         let received = stage.host().namespace.counter("Tcp", "InSegs")?;
-        Ok(received.saturating_sub(stage.peer().namespace.counter("Tcp", "OutSegs")?))
+        let sent = |counter| stage.peer().namespace.counter("Tcp", counter);
+        Ok(received.saturating_sub(sent("OutSegs")? + sent("RetransSegs")?))
     };
     let before = resets()?;
     let packets = [syn().port(web::PORT), tcp().port(web::PORT)];

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use limiter_tests::daemon::{Instance, Running};
 use limiter_user::lab::packet::Packet;
-use limiter_user::lab::{End, Flood, cpus, internet, output_of, pin_to_cpu};
+use limiter_user::lab::{End, Flood, Wire, cpus, internet, output_of, pin_to_cpu};
 
 /// Packets a second, and the burst, for all sources together and for each.
 pub const SHARED_RATE: u64 = 200;
@@ -32,11 +32,13 @@ pub struct Stage {
     pub defence: Defence,
     _daemon: Option<Running>,
     instance: Instance,
+    flooded: Wire,
 }
 
 impl Stage {
     pub fn new(defence: Defence) -> Result<Self> {
         let instance = Instance::on(internet::wire()?);
+        let flooded = internet::wire_for_floods(&instance.wire)?;
         // Linux by default sends cookies of its own once a listener's queue is full. The limiter
         // needs them always on, and nftables gets the same help.
         let cookies = if defence == Defence::None { "1" } else { "2" };
@@ -53,9 +55,12 @@ impl Stage {
                 output_of(instance.command("nft").args(["--file", "rules.nft"]))?;
                 None
             }
-            Defence::Limiter => Some(instance.enforce(&with_rates(include_str!("policy.toml")))),
+            Defence::Limiter => {
+                let policy = with_rates(include_str!("policy.toml"));
+                Some(instance.enforce_with(&policy, &format!("--interface {}", flooded.host.name)))
+            }
         };
-        Ok(Self { defence, _daemon: daemon, instance })
+        Ok(Self { defence, _daemon: daemon, instance, flooded })
     }
 
     pub fn host(&self) -> &End {
@@ -73,7 +78,7 @@ impl Stage {
         packets: &[Packet],
         work: impl FnOnce() -> Result<T> + Send,
     ) -> Result<(T, f64)> {
-        let open = |(packet, seed)| Flood::of(packet).random_sources(seed).open(self.peer());
+        let open = |(packet, seed)| Flood::of(packet).random_sources(seed).open(&self.flooded.peer);
         let mut senders = packets.iter().zip(1..).map(open).collect::<Result<Vec<_>>>()?;
         let over = AtomicBool::new(false);
         // A client that took the flood's CPU would send in the very pause that it caused.
