@@ -9,7 +9,7 @@ use crate::{
     ban,
     bucket::{LONGEST_WAIT_NS, Shortfall},
     host::Host,
-    known::is_known,
+    known::is_pardoned,
     layout::{Bucket, Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, UNSET, Who},
     opaque::{at, at_mut, opaque},
     word::Word,
@@ -187,7 +187,7 @@ impl Refusal {
         if rule.bans(host)
             && !self.is_ban()
             && ban::count(host, claim)
-            && !is_known(host, &desk.packet, claim.now)
+            && !is_pardoned(host, &desk.packet, claim.now)
         {
             ban::start(host, rule, claim, &desk.packet);
         }

@@ -138,7 +138,9 @@ fn enter(plan: &mut Plan, tables: &Tables, seat: usize, muted: bool) {
     if !rule.is(Rule::ANSWERS) {
         push(if muted { Plan::MUTED } else { Plan::ENFORCED });
     }
-    if !muted && !rule.is(Rule::CHALLENGES) {
+    // A flood that is challenged must not drain a limit that other traffic shares.
+    if !muted && !rule.is(Rule::CHALLENGES) && rule.is(Rule::ANSWERS | Rule::BY_SOURCE | Rule::SYNS)
+    {
         push(Plan::CHALLENGED);
     }
 }

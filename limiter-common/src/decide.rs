@@ -156,8 +156,8 @@ fn challenges(host: &impl Host, flags: u32) -> bool {
 
 /// The enforced limits come first. Then one of two things follows.
 ///
-/// A SYN that a `challenger` refused may still become a connection, so it pays the limits that
-/// drop, and those on answers. Otherwise the muted rules have their turn. They act among
+/// A SYN that a `challenger` refused may still become a connection, so it pays the limits on
+/// its source, on SYNs and on answers. Otherwise the muted rules have their turn. They act among
 /// themselves as they would if enforced, so what they count is what enforcing them would drop.
 #[inline(always)]
 fn limit(

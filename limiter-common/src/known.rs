@@ -1,7 +1,8 @@
 //! Which clients the host knows: those listed, those that completed a TCP handshake, and those
 //! that kept sending while there was room.
 //!
-//! Nothing is learned during overload, so a flood can neither become known nor evict those who are.
+//! Nothing is learned during overload, so a flood over the limit can neither become known nor evict
+//! those who are.
 
 use crate::{
     classify::address_row,
@@ -29,11 +30,24 @@ pub fn key(packet: &Packet) -> u64 {
 
 #[inline(always)]
 pub fn is_known(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    is_listed(host, packet) || host.uses(Field::Learning) && is_learned(host, packet, now)
+}
+
+/// A reserve that is only in shadow changes no ban.
+#[inline(always)]
+pub fn is_pardoned(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    is_listed(host, packet) || host.uses(Field::Pardon) && is_learned(host, packet, now)
+}
+
+#[inline(always)]
+fn is_listed(host: &impl Host, packet: &Packet) -> bool {
     host.uses(Field::Listed) && address_row(host, KNOWN_ROOT, packet, &packet.source) != 0
-        || host.uses(Field::Learning)
-            && host
-                .client(Roll::Known, key(packet))
-                .is_some_and(|seen| now < seen.load().wrapping_add(MEMORY_NS))
+}
+
+#[inline(always)]
+fn is_learned(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    host.client(Roll::Known, key(packet))
+        .is_some_and(|seen| now < seen.load().wrapping_add(MEMORY_NS))
 }
 
 /// Written ten times a second at most, so that CPUs under a flood share the word only to read it.
@@ -84,16 +98,17 @@ pub fn sight(host: &impl Host, desk: &mut Desk) {
 #[inline(always)]
 fn stranger_in_calm(host: &impl Host, desk: &mut Desk) -> Option<u64> {
     let now = desk.now(host, 0);
-    if now < host.overload().load() {
-        return None;
+    if let Some(seen) = host.client(Roll::Known, key(&desk.packet)) {
+        match now.saturating_sub(seen.load()) {
+            ..LONGEST_GAP_NS => return None,
+            LONGEST_GAP_NS..MEMORY_NS => {
+                seen.store(now);
+                return None;
+            }
+            _ => {}
+        }
     }
-    let Some(seen) = host.client(Roll::Known, key(&desk.packet)) else { return Some(now) };
-    match now.saturating_sub(seen.load()) {
-        MEMORY_NS.. => return Some(now),
-        LONGEST_GAP_NS.. => seen.store(now),
-        _ => {}
-    }
-    None
+    (now >= host.overload().load()).then_some(now)
 }
 
 #[inline(always)]

@@ -48,6 +48,8 @@ pub enum Field {
     /// Some are listed as known.
     Listed = 2048,
     Challenge = 4096,
+    /// A reserve is enforced, so clients that have become known are spared bans.
+    Pardon = 8192,
 }
 
 impl Field {
@@ -183,6 +185,8 @@ impl Rule {
     pub const RESERVES: u32 = 128;
     /// It is a part of another rule, whose counters it shares.
     pub const PART: u32 = 256;
+    /// It matches only SYNs.
+    pub const SYNS: u32 = 512;
 
     #[inline(always)]
     pub fn is(&self, flag: u32) -> bool {
@@ -358,7 +362,7 @@ impl Plan {
 
     pub const ENFORCED: usize = 0;
     pub const MUTED: usize = 1;
-    /// What a challenged SYN pays: the enforced limits that drop, and the limits on answers.
+    /// What a challenged SYN pays: the limits on answers, and those that drop by source or drop SYNs.
     pub const CHALLENGED: usize = 2;
 }
 

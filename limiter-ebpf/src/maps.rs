@@ -76,6 +76,8 @@ pub static SCRIPTED: Global<u32> = Global::new(0);
 static HEADS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
 
 #[btf_map]
+static COOKIES: PerCpuArray<u64, 256> = PerCpuArray::new();
+#[btf_map]
 static QUIET: PerCpuArray<u64, 1> = PerCpuArray::new();
 
 /// A value in an ELF section of its own. It becomes a map that user space writes and that the
@@ -123,6 +125,12 @@ pub fn this_cpu() -> Option<&'static mut Cpu> {
 pub fn head_buffer() -> Option<&'static mut [u8; MAX_READ]> {
     // SAFETY: as in `this_cpu`.
     unsafe { HEADS.get_ptr_mut(0)?.as_mut() }
+}
+
+#[inline(always)]
+pub fn recent_cookie(index: u8) -> Option<&'static mut u64> {
+    // SAFETY: as in `this_cpu`.
+    unsafe { COOKIES.get_ptr_mut(index.into())?.as_mut() }
 }
 
 #[inline(always)]

@@ -5,8 +5,8 @@
 
 use aya_ebpf::{
     bindings::{
-        BPF_F_CURRENT_NETNS, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV,
-        BPF_TCP_SYN_RECV, BPF_TCP_TIME_WAIT, bpf_sock, xdp_md,
+        BPF_F_CURRENT_NETNS, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock,
+        xdp_md,
     },
     helpers::generated::{
         bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie,
@@ -56,15 +56,13 @@ extern "C" fn limiter_socket(context: *mut xdp_md, packet: *const Packet) -> u32
         Some(Transport::Tcp { flags }) => match Found::new::<true>(context, packet) {
             None => Socket::None,
             Some(found) => match found.state() {
-                BPF_TCP_LISTEN
-                    if flags & (SYN | RST | ACK) == ACK && found.takes_cookie(context, packet) =>
-                {
-                    Socket::Established
+                BPF_TCP_LISTEN if flags & (SYN | RST | ACK) == ACK => {
+                    found.by_cookie(context, packet)
                 }
                 BPF_TCP_LISTEN => Socket::None,
                 BPF_TCP_ESTABLISHED => Socket::Established,
-                // Anybody can forge the SYN that leads to the first two.
-                BPF_TCP_NEW_SYN_RECV | BPF_TCP_SYN_RECV | BPF_TCP_TIME_WAIT => Socket::Open,
+                BPF_TCP_TIME_WAIT => Socket::Open,
+                // Half-open ones too: a handshake's last ACK finds one.
                 _ => Socket::Connected,
             },
         },
@@ -195,19 +193,36 @@ impl Found {
         unsafe { (*self.0).state }
     }
 
+    /// What an ACK is to this listener.
+    ///
+    /// A cookie holds only for a connection's first byte, and the segments after that may come in
+    /// the same batch, before the stack has made a socket. So each CPU remembers its latest cookies.
     #[inline(always)]
-    fn takes_cookie(&self, context: *mut xdp_md, packet: &Packet) -> bool {
-        let Some(Headers { ip, tcp, .. }) = Headers::copy(context, packet) else { return false };
+    fn by_cookie(&self, context: *mut xdp_md, packet: &Packet) -> Socket {
+        let Some(Headers { ip, tcp, .. }) = Headers::copy(context, packet) else {
+            return Socket::None;
+        };
+        let cookie = u32::from_ne_bytes([tcp[8], tcp[9], tcp[10], tcp[11]]);
+        let parts = [packet.source[0], packet.source[1], packet.ends, cookie.into()];
+        let hash = parts.into_iter().fold(0_u64, |hash, part| {
+            (hash.rotate_left(29) ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        });
+        let Some(recent) = maps::recent_cookie((hash >> 56) as u8) else { return Socket::None };
         // SAFETY: the socket is held, and both buffers are as long as stated.
-        unsafe {
+        let error = unsafe {
             bpf_tcp_check_syncookie(
                 self.0.cast(),
                 ip.as_mut_ptr().cast(),
                 IP_HEADER as u32,
                 tcp.as_mut_ptr().cast(),
                 TCP_HEADER as u32,
-            ) == 0
+            )
+        };
+        if error == 0 {
+            *recent = hash | 1;
+            return Socket::Established;
         }
+        if *recent == hash | 1 { Socket::Connected } else { Socket::None }
     }
 }
 

@@ -6,11 +6,12 @@ use aya::util::KernelVersion;
 
 use crate::{
     kernel::require_privilege,
-    policy::{Only, Policy, Rule, printable},
+    policy::{Effect, Mode, Only, Policy, Rule, printable},
     report::{Finding, Health},
 };
 
 const SYN_COOKIES: &str = "net.ipv4.tcp_syncookies";
+const LOOSE_TRACKING: &str = "net.netfilter.nf_conntrack_tcp_loose";
 
 fn good(check: &'static str, message: impl Into<String>) -> Finding {
     Finding { check, health: Health::Good, message: message.into(), remedy: None }
@@ -73,8 +74,18 @@ pub fn for_policy(policy: &Policy) -> Vec<Finding> {
             ),
         });
     }
+    let strict = sysctl(LOOSE_TRACKING) == Some(0);
+    findings.extend(policy.rules.iter().find(|rule| strict && challenges(rule)).map(|rule| {
+        let message = format!("connection tracking never sees the SYNs that \"{}\" answers, and will call those connections invalid", rule.name);
+        lacking("conntrack", message, format!("run `sysctl -w {LOOSE_TRACKING}=1`"))
+    }));
+    let in_shadow = |rule: &Rule| {
+        rule.effect == Effect::Deny(Mode::Shadow)
+            || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow)
+    };
     let sweeping = |rule: &&Rule| {
-        (challenges(rule) || rule.matches.only == Some(Only::Unsolicited))
+        !in_shadow(rule)
+            && (challenges(rule) || rule.matches.only == Some(Only::Unsolicited))
             && rule.matches.port.is_none()
             && rule.matches.to.is_none()
     };

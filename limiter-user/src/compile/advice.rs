@@ -40,6 +40,8 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
             found.push(("path-mtu", adviser.path_mtu(rule, bit)));
             found.push(("spoofing", adviser.spoofing(rule, bit)));
             found.push(("forged-ban", forged_ban(rule)));
+            found.push(("pardon", adviser.pardon(rule)));
+            found.push(("soft-limit", soft_limit(rule)));
             found.push(("broad-list", broad_list(rule)));
             if !fragments_told && let Some(advice) = adviser.fragments(rule) {
                 fragments_told = true;
@@ -183,6 +185,22 @@ impl Adviser<'_> {
         })
     }
 
+    fn pardon(&self, rule: &Rule) -> Advice {
+        rule.limit()?.ban?;
+        let reserves = |other: &&Rule| {
+            other
+                .limit()
+                .is_some_and(|limit| limit.reserve.is_some() && limit.mode == Mode::Enforce)
+        };
+        let other = self.rules.iter().map(|(other, _)| *other).find(reserves)?;
+        rule.matches.protocols.as_ref().is_none_or(|protocols| protocols.contains(&kind::TCP)).then(|| {
+            (
+                format!("\"{}\" will limit real clients and never ban them: under the reserve of \"{}\", a TCP handshake makes a client known", rule.name, other.name),
+                "rely on its rate, or ban them with `limiter ban` or fail2ban",
+            )
+        })
+    }
+
     fn fragments(&self, rule: &Rule) -> Advice {
         rule.limit().filter(|_| needs_ports(rule))?;
         let limited = |protocol| {
@@ -202,6 +220,17 @@ impl Adviser<'_> {
             )
         })
     }
+}
+
+fn soft_limit(rule: &Rule) -> Advice {
+    rule.limit().filter(|limit| limit.challenge.is_some())?.per.source?;
+    Some((
+        format!(
+            "\"{}\" holds back no real client, since a real client passes every challenge",
+            rule.name
+        ),
+        "let limits per source drop, and challenge in a shared one",
+    ))
 }
 
 fn forged_ban(rule: &Rule) -> Advice {

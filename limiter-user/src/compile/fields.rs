@@ -18,7 +18,7 @@ use super::{
     space::Space,
     trie::{self, Family, Step},
 };
-use crate::policy::{Addresses, Effect, Limit, Match, Only, Payload, Ranges, Rule, Unit};
+use crate::policy::{Addresses, Effect, Limit, Match, Mode, Only, Payload, Ranges, Rule, Unit};
 
 pub struct Fields {
     /// [`Field`]s, as bits.
@@ -160,6 +160,7 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Learning, reserves),
             (Field::Listed, limit(|it| it.known.is_some())),
             (Field::Challenge, challenges),
+            (Field::Pardon, limit(|it| it.reserve.is_some() && it.mode == Mode::Enforce)),
         ]
     };
     rules

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use limiter_common::layout;
 
-use crate::policy::{Effect, Limit, Per, PrefixLengths, Rate, Rule, Unit};
+use crate::policy::{Effect, Limit, Only, Per, PrefixLengths, Rate, Rule, Unit};
 
 /// A rule as the decision has it: one of the policy's, or a part of one.
 pub struct Piece<'a> {
@@ -30,6 +30,9 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
         if let Effect::Limit(limit) = &rule.effect {
             purpose |= limit.challenge.map_or(0, |_| layout::Rule::CHALLENGES)
                 | limit.reserve.map_or(0, |_| layout::Rule::RESERVES);
+            if rule.matches.only == Some(Only::NewConnections) {
+                purpose |= layout::Rule::SYNS;
+            }
             let mut part = |name, per, (rate, burst), purpose| {
                 let limit = Limit {
                     per,

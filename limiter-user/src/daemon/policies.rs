@@ -95,13 +95,6 @@ impl Policies {
             .into_iter()
             .map(|warning| format!("{}; {}", warning.message, warning.remedy))
             .collect();
-        for finding in doctor::for_policy(&compiled.policy) {
-            match finding.health {
-                Health::Good => {}
-                Health::Unsafe => bail!("{finding}"),
-                Health::Lacking => warnings.push(finding.to_string()),
-            }
-        }
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
         for name in &self.options.interfaces {
             match Interface::find(name) {
@@ -116,6 +109,13 @@ impl Policies {
             .history
             .latest()
             .is_some_and(|latest| digest::of_bundle(latest) == compiled.digest);
+        for finding in doctor::for_policy(&compiled.policy) {
+            match finding.health {
+                Health::Good => {}
+                Health::Unsafe if !proven && !reload.force => bail!("{finding}"),
+                Health::Unsafe | Health::Lacking => warnings.push(finding.to_string()),
+            }
+        }
         let lifelines =
             guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
         let lifelines =

@@ -113,6 +113,10 @@ impl Snapshot<'_> {
             (.., Some(refusal)) => (Fate::WouldDrop, refusal),
             _ => (Fate::Pass, (Cause::Admitted, None)),
         };
+        // As in the counters, a part's doing is its rule's.
+        let rule = rule
+            .and_then(|name| self.manifest.rule(name.as_str()))
+            .map(|rule| self.manifest.whole(rule).name.clone());
         let rules = filter.into_iter().chain(enforced).chain(answering).chain(muted).collect();
         Ok(Explanation { packet: probe, verdict, reason, rule, off, known, rules, bans })
     }

@@ -8,7 +8,6 @@ use limiter_common::layout::{Plan, RuleSet, Switches};
 use super::Lifeline;
 use crate::{
     compile::{Classifier, Compiled, Manifest, TableSize},
-    explain::Probe,
     policy::{Prefix, printable},
 };
 
@@ -77,11 +76,10 @@ fn plans(
     classifier: &Classifier,
     muted: &RuleSet,
 ) -> impl Iterator<Item = Plan> {
-    lifeline.probes.iter().map(|probe| {
-        // What a host cannot do without is the answers to its own requests.
-        let answer = Probe { connected: Some(true), ..*probe };
-        classifier.plan(&probe.packet(), answer.standing(false), muted)
-    })
+    lifeline
+        .probes
+        .iter()
+        .map(|probe| classifier.plan(&probe.packet(), probe.standing(false), muted))
 }
 
 impl fmt::Display for LockOut {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use limiter_common::kind::ACK;
 
 use crate::explain::{Probe, Sketch};
-use crate::policy::TcpFlags;
+use crate::policy::{Only, TcpFlags};
 
 /// Two ports that a client may have drawn, so that a rule about either one alone is no alarm.
 const EPHEMERAL: [u16; 2] = [40_009, 50_021];
@@ -83,7 +83,8 @@ impl Lifeline {
         } else {
             ("DHCPv6", 547, 546)
         };
-        let answer = |&server| Probe { length: 342, ..udp(server, source_port, own, port) };
+        let answer =
+            |&server| Probe { length: 342, connected: None, ..udp(server, source_port, own, port) };
         let keys = format!("protocol = \"udp\"\nsource-port = {source_port}\nport = {port}");
         Self {
             what: name.into(),
@@ -122,12 +123,19 @@ fn between(source_port: u16, to: Option<IpAddr>, port: u16) -> Sketch {
 }
 
 fn udp(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
-    probe(from, Sketch { protocol: Some("udp".into()), ..between(source_port, to, port) })
+    probe(
+        from,
+        Sketch {
+            protocol: Some("udp".into()),
+            only: Some(Only::Replies),
+            ..between(source_port, to, port)
+        },
+    )
 }
 
 fn established(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
     let tcp_flags = Some(TcpFlags { set: ACK, clear: 0 });
-    probe(from, Sketch { tcp_flags, ..between(source_port, to, port) })
+    probe(from, Sketch { tcp_flags, only: Some(Only::Replies), ..between(source_port, to, port) })
 }
 
 #[cfg(test)]

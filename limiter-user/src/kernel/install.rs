@@ -215,6 +215,12 @@ impl Change<'_> {
         }
         state.cap(&manifest.caps(&meters, &self.manifests(), self.now()), || self.now())?;
         self.earlier.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
-        state.unshelve(|shelf| manifest.limits().any(|(_, buckets)| buckets.shelf == shelf))
+        // Shelves filled by a reload that was cut short are the first to be filled again.
+        let retired = self
+            .earlier
+            .iter()
+            .flat_map(|old| old.manifest.limits())
+            .filter(|(_, old)| manifest.limit(old.id).is_none());
+        state.unshelve(&retired.map(|(_, old)| old.shelf).collect::<Vec<_>>())
     }
 }

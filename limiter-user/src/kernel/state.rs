@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use limiter_common::{
-    layout::{Count, Counters, Cpu, Entry, RuleCounts, SLOTS, Table, Totals},
+    layout::{Count, Counters, Cpu, Entry, RuleCounts, Table, Totals},
     sample::{RING, Sample, Samples},
     trie::Node,
 };
@@ -175,12 +175,8 @@ impl State {
         .context("cannot allocate the limits' cells; use fewer limits or a smaller --table-size")
     }
 
-    /// Frees all cells but those on the shelves that are `kept`.
-    pub(super) fn unshelve(&self, kept: impl Fn(u32) -> bool) -> Result<()> {
-        let held = |&shelf: &u32| !kept(shelf) && matches!(self.shelves.get(shelf), Ok(Some(_)));
-        together(&(0..SLOTS as u32).filter(held).collect::<Vec<_>>(), |&shelf| {
-            Ok(self.shelves.remove(shelf).map(drop)?)
-        })
+    pub(super) fn unshelve(&self, shelves: &[u32]) -> Result<()> {
+        together(shelves, |&shelf| Ok(self.shelves.remove(shelf).map(drop)?))
     }
 
     pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
@@ -190,13 +186,11 @@ impl State {
 
     /// Caps the cells, and evicts the entries that owe too much so that they start again from
     /// their cells. Rewriting an entry from here could undo a packet's payment.
-    pub(super) fn cap(&self, caps: &[(Buckets, Cap)], now: impl Fn() -> u64) -> Result<()> {
+    pub(super) fn cap(&self, caps: &[(Buckets, Cap)], now: impl Fn() -> u64 + Sync) -> Result<()> {
         if caps.is_empty() {
             return Ok(());
         }
-        for (buckets, cap) in caps {
-            cap.apply(&self.cells(buckets)?, &now);
-        }
+        together(caps, |(buckets, cap)| self.cells(buckets).map(|cells| cap.apply(&cells, &now)))?;
         for table in &self.tables[..Table::Offenders as usize] {
             let mut over = Vec::new();
             table.scan(|&key, entry| {
@@ -216,7 +210,8 @@ fn slot_offset(slot: u32) -> usize {
     offset_of!(Counters, rules) + slot as usize * size_of::<RuleCounts>()
 }
 
-/// Each write to a map of maps waits out an RCU grace period. Threads wait it out together.
+/// Each write to a map of maps waits out an RCU grace period, and on Linux 6.1 each read does
+/// too. Threads wait it out together.
 fn together<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
     const THREADS: usize = 128;
     thread::scope(|scope| {

@@ -27,7 +27,12 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
     // Entries of retired rules stay until they are evicted, and are in nobody's way.
     let limits: HashMap<_, _> = manifest
         .limits()
-        .filter(|(rule, _)| selection.rule.as_ref().is_none_or(|name| *name == rule.name))
+        .filter(|(rule, _)| {
+            selection
+                .rule
+                .as_ref()
+                .is_none_or(|name| *name == rule.name || *name == manifest.whole(rule).name)
+        })
         .map(|limit| (limit.1.id, limit))
         .collect();
 

@@ -69,7 +69,7 @@ impl Refusals {
 
     fn learn_names(&mut self) -> Result<()> {
         let (generation, state) = self.pins.live()?;
-        self.rules.extend(generation.manifest.rules.into_iter().map(|rule| (rule.slot, rule.name)));
+        self.rules.extend(generation.manifest.written().map(|rule| (rule.slot, rule.name.clone())));
         let links = self.pins.links()?.into_iter();
         self.interfaces.extend(links.filter_map(|link| Some((link.index?, link.interface))));
         (self.state, self.named) = (state, Instant::now());

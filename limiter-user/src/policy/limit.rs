@@ -59,6 +59,13 @@ pub fn read(
     let (rate, default_burst) = rule.require("rate", "100/s")?.parse(Rate::with_default_burst)?;
     let burst = rule.read("burst", |it| it.parse(|text| rate.parse_burst(text)))?;
     let ban = rule.read("ban", |it| ban(it, per))?;
+    if challenges && ban.is_some() {
+        let mistake = Mistake::new(
+            "a limit cannot both challenge and ban",
+            "ban in a limit per source, and challenge in a shared one",
+        );
+        return Err(rule.require("ban", "10m")?.blame_key(mistake));
+    }
     let reserve = rule.read("reserve", |it| reserve(it, per))?;
     let known = rule.read("known", |it| match reserve.is_some() || ban.is_some() {
         true => addresses(it, lists),

@@ -9,6 +9,7 @@ use limiter_tests::{
 use limiter_user::{compile::TableSize, lab::packet::udp};
 
 on_both!(
+    a_reserve_in_shadow_changes_no_ban,
     strangers_cannot_use_the_reserve_and_known_clients_can_use_it_all,
     a_client_that_kept_sending_is_served_through_a_flood,
     a_flood_neither_becomes_known_nor_evicts_those_who_are,
@@ -112,4 +113,14 @@ fn a_reserve_keeps_its_counters_and_debts_across_a_reload(backend: Backend) {
     assert_eq!(strangers(&scene, 0..100), 70);
     scene.reload(&shared("").replace("30%", "20%"));
     assert_eq!([strangers(&scene, 0..100), scene.drain(&udp().from("192.0.2.1"))], [10, 20]);
+}
+
+fn a_reserve_in_shadow_changes_no_ban(backend: Backend) {
+    let scene = backend.scene(
+        &(shared("; mode = 'shadow'") + &limit("each", "per = 'source'; rate = '5/s'; ban = '1h'")),
+    );
+    befriend(&scene, "192.0.2.1");
+    assert_eq!(scene.send(&udp().from("192.0.2.1"), 50), 5);
+    scene.advance(SECOND);
+    assert_eq!(scene.send(&udp().from("192.0.2.1"), 50), 0);
 }

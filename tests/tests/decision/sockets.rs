@@ -10,6 +10,7 @@ use limiter_common::{
     packet::{Packet, parse},
 };
 use limiter_tests::{
+    daemon::wait_until,
     on_both,
     scene::{Backend, rules::*},
 };
@@ -19,6 +20,7 @@ use limiter_user::lab::{
 };
 
 on_both!(
+    a_challenged_flood_drains_no_limit_that_other_traffic_shares,
     a_challenged_syn_still_meets_the_limits_that_drop,
     answers_are_limited_per_prefix_and_in_all,
     a_shadow_rule_challenges_nobody
@@ -84,6 +86,17 @@ fn answers_are_limited_per_prefix_and_in_all(backend: Backend) {
     });
 }
 
+fn a_challenged_flood_drains_no_limit_that_other_traffic_shares(backend: Backend) {
+    on_a_server(|_| {
+        let scene = backend.scene(
+            &(challenge("; port = 443")
+                + &limit("tcp", "protocol = 'tcp'; per = 'total'; rate = '20/s'")),
+        );
+        assert_eq!([scene.send(&syn().port(443), 100), scene.tally().challenged], [5, 95]);
+        assert_eq!(scene.drain(&tcp().port(22)), 15);
+    });
+}
+
 fn a_shadow_rule_challenges_nobody(backend: Backend) {
     on_a_server(|_| {
         let scene = backend.scene(&challenge("; mode = 'shadow'"));
@@ -141,6 +154,48 @@ fn packets_are_told_apart_by_the_socket_that_they_would_reach() {
                 assert_eq!([rules[0].matched, rules[1].matched], expected, "{packet:?}");
             }
         }
+    });
+}
+
+#[test]
+fn the_segments_right_behind_a_valid_cookie_are_not_unsolicited() {
+    on_a_server(|Wire { host, peer }| {
+        // A real handshake yields a cookie, which the client's first segment then carries.
+        let filter = "tcp[tcpflags] == tcp-ack";
+        let directory = tempfile::tempdir().unwrap();
+        let (capture, log) = (directory.path().join("ack.pcap"), directory.path().join("log"));
+        let mut tcpdump = host.namespace.command("tcpdump");
+        tcpdump
+            .args(["-Z", "root", "-c", "1", "--immediate-mode", "-i", &host.name, "-w"])
+            .arg(&capture)
+            .arg(filter);
+        let mut tcpdump =
+            limiter_user::lab::Process::spawn(tcpdump.stderr(std::fs::File::create(&log).unwrap()))
+                .unwrap();
+        wait_until("tcpdump listens", || {
+            std::fs::read_to_string(&log).unwrap().contains("listening")
+        });
+        let client = peer.namespace.run(|| std::net::TcpStream::connect((host.ipv4, 443)).unwrap());
+        tcpdump.wait().unwrap();
+        // Resetting the connection leaves the host with its listener alone, as XDP would find it.
+        nix::sys::socket::setsockopt(
+            &client,
+            nix::sys::socket::sockopt::Linger,
+            &libc::linger { l_onoff: 1, l_linger: 0 },
+        )
+        .unwrap();
+        drop(client);
+
+        let first = std::fs::read(&capture).unwrap().split_off(40);
+        let changed =
+            |byte: usize| [&first[..byte], &[first[byte] ^ 0x40], &first[byte + 1..]].concat();
+        let (second, forged) = (changed(38), changed(42));
+        let scene = Backend::Kernel.scene(&deny("unsolicited", "only = 'unsolicited'"));
+        wait_until("the connection is gone", || !scene.passes(&second));
+        assert_eq!(
+            [&first, &second, &forged].map(|frame| scene.passes(frame)),
+            [true, true, false]
+        );
     });
 }
 

@@ -71,6 +71,10 @@ fn what_this_version_cannot_do_is_refused() {
 fn keys_for_telling_clients_apart_are_refused_where_they_cannot_work() {
     for (keys, words) in [
         ("per = 'total'\naction = 'challenge'", "only a SYN"),
+        (
+            "per = 'source'\nonly = 'new-connections'\naction = 'challenge'\nban = '1h'",
+            "both challenge and ban",
+        ),
         ("per = 'total'\nchallenge-rate = '5/s'", "no effect"),
         (
             "per = 'total'\nonly = 'new-connections'\naction = 'challenge'\nchallenge-rate = '5MB/s'",
