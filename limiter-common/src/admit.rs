@@ -20,20 +20,16 @@ pub const INSERT_INTERVAL_NS: u64 = 20_000;
 pub const INSERT_BURST: u64 = 4096;
 
 /// The limit that had no room.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Refusal {
     /// Among the [`Limits`].
     position: usize,
-    cause: Cause,
-    /// Another CPU took the last token after a narrower limit had been paid.
-    pub raced: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
-    Dry(Shortfall),
-    /// Until this time.
-    Banned(u64),
+    shortfall: u64,
+    /// Zero, unless the key is banned.
+    banned_until: u64,
+    /// Not zero if another CPU took the last token after a narrower limit had been paid.
+    raced: u64,
 }
 
 impl Desk {
@@ -95,12 +91,12 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
         if rule.bans(host)
             && let Some(until) = ban::running(host, claim)
         {
-            return Err(Refusal { position, cause: Cause::Banned(until), raced: false });
+            return Err(Refusal { position, banned_until: until, ..Refusal::default() });
         }
         if position > 0
             && let Err(shortfall) = read(host, rule, claim)
         {
-            return Err(Refusal { position, cause: Cause::Dry(shortfall), raced: false });
+            return Err(Refusal { position, shortfall: shortfall.0, ..Refusal::default() });
         }
     }
     for position in 0..MAX_LIMITS {
@@ -109,7 +105,12 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
         }
         let rule = limits.rule(host, position);
         if let Err(shortfall) = pay(host, desk, rule, position) {
-            return Err(Refusal { position, cause: Cause::Dry(shortfall), raced: position > 0 });
+            return Err(Refusal {
+                position,
+                shortfall: shortfall.0,
+                banned_until: 0,
+                raced: (position > 0).into(),
+            });
         }
         if rule.bans(host) {
             ban::count(host, at(&desk.claims, position));
@@ -144,9 +145,9 @@ fn pay(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) -> Resul
             let paid = claim.charge.pay(cell)?;
             let (key, now) = (claim.key, claim.now);
             if desk.may_insert(now) {
-                let entry =
+                desk.entry =
                     Entry { who: rule.who(&desk.packet), rule: rule.id, ..Entry::default() };
-                host.insert(rule.table(), key, &entry);
+                host.insert(rule.table(), key, &desk.entry);
             }
             // If another CPU copied the cell before our payment, we pay the entry too.
             match host.bucket(rule.table(), key) {
@@ -176,8 +177,13 @@ impl Refusal {
     }
 
     #[inline(always)]
+    pub fn raced(&self) -> bool {
+        self.raced != 0
+    }
+
+    #[inline(always)]
     pub fn is_ban(&self) -> bool {
-        matches!(self.cause, Cause::Banned(_))
+        self.banned_until != 0
     }
 
     /// Bans the key, if its rule does that and the key alone is to blame. Known clients are spared.
@@ -198,16 +204,14 @@ impl Refusal {
     pub fn remember(&self, host: &impl Host, desk: &Desk, limits: &Limits, dry: &mut Dry) {
         let (rule, packet) = (limits.rule(host, self.position), &desk.packet);
         let now = at(&desk.claims, self.position).now;
-        (dry.until, dry.flags) = match self.cause {
-            Cause::Banned(until) => {
-                (until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags | Dry::BANNED)
-            }
+        (dry.until, dry.flags) = if self.is_ban() {
+            (self.banned_until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags | Dry::BANNED)
+        } else if rule.bans(host) {
             // Each of its refusals counts towards a ban.
-            Cause::Dry(_) if rule.bans(host) => return,
-            Cause::Dry(shortfall) => (
-                now.wrapping_add(at(host.meters(), limits.seat(self.position)).wait(shortfall)),
-                rule.flags,
-            ),
+            return;
+        } else {
+            let meter = at(host.meters(), limits.seat(self.position));
+            (now.wrapping_add(meter.wait(Shortfall(self.shortfall))), rule.flags)
         };
         dry.slot = rule.slot;
         dry.length = if rule.is(Rule::BYTES) { packet.length.into() } else { 0 };

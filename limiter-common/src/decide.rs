@@ -1,9 +1,8 @@
 //! The verdict on one frame, and the counters that record it.
 
 use crate::{
-    admit::admit,
     ban,
-    classify::{classify, draw},
+    classify::classify,
     frame::Frame,
     host::Host,
     known,
@@ -116,7 +115,7 @@ fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
         || H::BUILT_FOR != Field::COMMON && (plan.class[1] != class[1] || plan.class[2] != class[2])
     {
         (plan.class, plan.epoch) = (class, switches.epoch);
-        draw(host, &switches.muted, afresh(plan));
+        host.draw(plan);
     }
 
     if banned && plan.filter != Plan::ALLOWED {
@@ -167,7 +166,7 @@ fn limit(
     mut ledger: Ledger<impl Host>,
     mut challenger: u32,
 ) -> Verdict {
-    // A loop that the optimiser cannot unroll keeps `admit` in the program once.
+    // A loop that the optimiser cannot unroll keeps what follows in the program once.
     for round in 0..opaque(2) {
         let list = if challenger != NOBODY { Plan::CHALLENGED } else { opaque(round) % 2 };
         if list == Plan::MUTED && plan.filter == Plan::MUTED_DENY {
@@ -175,7 +174,8 @@ fn limit(
             return ledger.spare(Reason::Denied(plan.filter_slot));
         }
         let limits = &plan.limits[list];
-        let Err(refusal) = admit(host, desk, limits) else {
+        let admitted = if limits.count == 0 { Ok(()) } else { host.admit(desk, limits) };
+        let Err(refusal) = admitted else {
             if challenger == NOBODY {
                 continue;
             }
@@ -190,7 +190,7 @@ fn limit(
         let reason =
             if refusal.is_ban() { Reason::BannedBy(rule.slot) } else { Reason::Limited(rule.slot) };
         refusal.punish(host, desk, limits);
-        if refusal.raced {
+        if refusal.raced() {
             ledger.counters.totals.raced.add(ledger.length);
         }
         if host.uses(Field::Learning) && rule.is(Rule::RESERVES) {

@@ -3,8 +3,12 @@
 use core::ops::Deref;
 
 use crate::{
+    admit::{Refusal, admit},
+    classify::draw,
     decide::Verdict,
-    layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
+    layout::{
+        Bucket, Desk, Entry, Field, Limits, Meters, Plan, Roll, Socket, Switches, Table, Tables,
+    },
     packet::Packet,
     sample::Samples,
     trie::Node,
@@ -22,7 +26,20 @@ pub trait Rules {
 }
 
 /// A loaded policy with its buckets and a clock.
-pub trait Host: Rules {
+pub trait Host: Rules + Sized {
+    /// [`draw`]. This and the next are here so that the XDP program can call them as functions,
+    /// whose loops the verifier walks only once.
+    #[inline]
+    fn draw(&self, plan: &mut Plan) {
+        draw(self, &self.switches().muted, plan);
+    }
+
+    /// [`admit`].
+    #[inline]
+    fn admit(&self, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
+        admit(self, desk, limits)
+    }
+
     fn meters(&self) -> &Meters;
     fn switches(&self) -> &Switches;
 

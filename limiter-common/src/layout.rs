@@ -421,6 +421,9 @@ pub struct Desk {
     pub cookie: u64,
     pub _reserved: [u64; 3],
     pub claims: [Claim; MAX_LIMITS],
+    /// One that is about to be inserted. The stack has no room for it on Linux 6.1.
+    pub entry: Entry,
+    pub _padding: [u64; 7],
 }
 
 /// All that one CPU has to itself.

@@ -7,16 +7,19 @@ use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
 };
 use limiter_common::{
+    admit::Refusal,
     decide::{Action, Verdict},
     host::{Host, Rules},
-    layout::{Bucket, Entry, Field, Meters, Roll, Socket, Switches, Table, Tables},
+    layout::{
+        Bucket, Desk, Entry, Field, Limits, Meters, Plan, Roll, Socket, Switches, Table, Tables,
+    },
     packet::Packet,
     sample::Samples,
     trie::Node,
     word::Word,
 };
 
-use crate::{log, maps, sample, socket};
+use crate::{apart, log, maps, sample, socket};
 
 /// `FIELDS` are those that this copy of the program is built for.
 #[derive(Clone, Copy)]
@@ -49,6 +52,24 @@ impl<const FIELDS: u32> Rules for Kernel<FIELDS> {
 }
 
 impl<const FIELDS: u32> Host for Kernel<FIELDS> {
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn draw(&self, plan: &mut Plan) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { apart::limiter_draw(plan) };
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn admit(&self, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
+        let mut refusal = Refusal::default();
+        // SAFETY: the pointers come from references.
+        match unsafe { apart::limiter_admit(desk, limits, &raw mut refusal) } {
+            0 => Ok(()),
+            _ => Err(refusal),
+        }
+    }
+
     #[inline(always)]
     fn meters(&self) -> &Meters {
         maps::METERS.get()

@@ -4,6 +4,7 @@
 #![feature(asm_experimental_arch)]
 
 mod answer;
+mod apart;
 mod frame;
 mod host;
 mod log;

@@ -78,6 +78,8 @@ static HEADS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
 #[btf_map]
 static COOKIES: PerCpuArray<u64, 256> = PerCpuArray::new();
 #[btf_map]
+static DRAFTS: PerCpuArray<Entry, 1> = PerCpuArray::new();
+#[btf_map]
 static QUIET: PerCpuArray<u64, 1> = PerCpuArray::new();
 
 /// A value in an ELF section of its own. It becomes a map that user space writes and that the
@@ -178,8 +180,14 @@ pub fn insert(table: Table, key: u64, entry: &Entry) {
         Table::Services => &SERVICES,
         Table::Offenders => &OFFENDERS,
     };
+    // Linux 6.1 takes a value from the stack or from a map, and not from a function's argument.
+    // SAFETY: as in `this_cpu`.
+    let Some(draft) = DRAFTS.get_ptr_mut(0).and_then(|draft| unsafe { draft.as_mut() }) else {
+        return;
+    };
+    *draft = *entry;
     // After a failure the key goes on using its cell.
-    let _ = map.insert(key, entry, BPF_NOEXIST.into());
+    let _ = map.insert(key, &*draft, BPF_NOEXIST.into());
 }
 
 #[inline(always)]

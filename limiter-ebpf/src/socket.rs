@@ -20,7 +20,7 @@ use limiter_common::{
     packet::Packet,
 };
 
-use crate::maps;
+use crate::{apart::doubted, maps};
 
 const IP_HEADER: usize = 40;
 const TCP_HEADER: usize = 20;
@@ -40,11 +40,10 @@ pub fn cookie(context: *mut xdp_md, packet: &Packet) -> Option<u64> {
     u64::try_from(limiter_cookie(context, packet)).ok()
 }
 
-/// The verifier takes an exported function's pointers to be possibly null.
 #[inline(always)]
 fn checked<'a>(packet: *const Packet) -> Option<&'a Packet> {
     // SAFETY: both callers pass a reference that outlives the call.
-    unsafe { (opaque(packet as usize) as *const Packet).as_ref() }
+    unsafe { doubted(packet).as_ref() }
 }
 
 #[inline(never)]
