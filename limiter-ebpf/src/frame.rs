@@ -5,7 +5,7 @@ use aya_ebpf::{
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use limiter_common::{frame::Frame, layout::Field, opaque::opaque, packet::MAX_READ};
+use limiter_common::{frame::Frame, opaque::opaque, packet::MAX_READ};
 
 use crate::maps;
 

@@ -187,7 +187,7 @@ pub fn insert(table: Table, key: u64, entry: &Entry) {
     };
     *draft = *entry;
     // After a failure the key goes on using its cell.
-    let _ = map.insert(key, &*draft, BPF_NOEXIST.into());
+    let _ = map.insert(key, draft, BPF_NOEXIST.into());
 }
 
 #[inline(always)]

@@ -32,22 +32,28 @@ const CURL: Tool = Tool { program: "curl", package: "curl" };
 const OPENSSL: Tool = Tool { program: "openssl", package: "openssl" };
 const NSD: Tool = Tool { program: "nsd", package: "nsd" };
 const DIG: Tool = Tool { program: "dig", package: "bind9-dnsutils" };
+const ETCD: Tool = Tool { program: "etcd", package: "etcd-server" };
+const ETCDCTL: Tool = Tool { program: "etcdctl", package: "etcd-client" };
+const REDIS: Tool = Tool { program: "redis-server", package: "redis-server" };
+const WRK: Tool = Tool { program: "wrk", package: "wrk" };
+const PROTOC: Tool = Tool { program: "protoc", package: "protobuf-compiler" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
-pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL];
+pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
 pub const TEST: &[Tool] = &[
     IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL, OPENSSL,
-    NSD, DIG,
+    NSD, DIG, ETCD, ETCDCTL, REDIS,
 ];
-pub const BENCH: &[Tool] = &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG];
+pub const BENCH: &[Tool] =
+    &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];
 pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.
 const BPF_LINKER: &str = "0.10.4";
 
-/// Installs `tools`, and what it takes to build the XDP program.
+/// Installs `tools`, and what it takes to build.
 pub fn install(tools: &[Tool]) -> Result<()> {
-    packages(tools)?;
+    packages(&[tools, &[PROTOC]].concat())?;
     rust_source()?;
     bpf_linker()
 }
