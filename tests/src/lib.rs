@@ -1,6 +1,7 @@
 //! What the tests and benchmarks share.
 
 pub mod daemon;
+pub mod everything;
 pub mod killer;
 pub mod scene;
 pub mod scraper;

@@ -1,9 +1,11 @@
 //! `cargo xtask`: each task installs what it lacks, builds, and runs.
 
 mod fuzz;
+mod guest;
 mod root;
 mod setup;
 mod shell;
+mod test;
 
 use std::process::ExitCode;
 
@@ -20,7 +22,9 @@ enum Task {
     /// Flood a private network, without the limiter and with it
     Demo(Passed),
     /// Run the tests; arguments go to `cargo test`
-    Test(Passed),
+    Test(test::Test),
+    /// Run a command on one of Debian's kernels, in QEMU
+    Guest(guest::Guest),
     /// Check formatting and lints, the XDP program's too
     Lint,
     /// Measure a release build; arguments go to the benchmark
@@ -37,11 +41,12 @@ struct Passed {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
-        Task::Setup => {
-            setup::install(&[setup::DEMO, setup::TEST, setup::BENCH, setup::FUZZ].concat())
-        }
+        Task::Setup => setup::install(
+            &[setup::DEMO, setup::TEST, setup::BENCH, setup::FUZZ, setup::GUEST].concat(),
+        ),
         Task::Demo(passed) => demo(&passed.arguments),
-        Task::Test(passed) => test(&passed.arguments),
+        Task::Test(test) => test.run(),
+        Task::Guest(guest) => guest.run(),
         Task::Lint => lint(),
         Task::Bench(passed) => bench(&passed.arguments),
         Task::Fuzz(fuzz) => fuzz.run(),
@@ -53,8 +58,14 @@ fn main() -> ExitCode {
 
 /// clap swallows a leading `--`, which `cargo test -- --nocapture` needs to see.
 fn keeping_separator(mut words: Vec<String>) -> Vec<String> {
-    if matches!(&words[..], [_, task, separator, ..] if task == "test" && separator == "--") {
-        words.insert(2, "--".into());
+    let is_own = |at: usize| {
+        words[at] == "--quick" || words[at].starts_with("--kernel") || words[at - 1] == "--kernel"
+    };
+    if words.get(1).is_some_and(|task| task == "test")
+        && let Some(first) = (2..words.len()).find(|&at| !is_own(at))
+        && words[first] == "--"
+    {
+        words.insert(first, "--".into());
     }
     words
 }
@@ -65,13 +76,6 @@ fn demo(arguments: &[String]) -> Result<()> {
         .args(["--bin", "limiter", "--", "demo"])
         .args(arguments)
         .finish()
-}
-
-fn test(arguments: &[String]) -> Result<()> {
-    setup::install(setup::TEST)?;
-    // The tests that run the binary are in another package, so cargo would not build it for them.
-    cargo("build --bin limiter").run()?;
-    root::cargo("test", "the tests")?.args(arguments).finish()
 }
 
 fn lint() -> Result<()> {

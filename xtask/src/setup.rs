@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::root;
 use crate::shell::{Run, cargo, is_installed};
 
-/// A program that a task runs, and the Debian package that has it.
+/// A program that a task runs, or a file that it reads, and the Debian package that has it.
 #[derive(Clone, Copy)]
 pub struct Tool {
     program: &'static str,
@@ -37,6 +37,12 @@ const ETCDCTL: Tool = Tool { program: "etcdctl", package: "etcd-client" };
 const REDIS: Tool = Tool { program: "redis-server", package: "redis-server" };
 const WRK: Tool = Tool { program: "wrk", package: "wrk" };
 const PROTOC: Tool = Tool { program: "protoc", package: "protobuf-compiler" };
+const PROTO_FILES: Tool =
+    Tool { program: "/usr/include/google/protobuf/descriptor.proto", package: "libprotobuf-dev" };
+const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x86" };
+const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
+const CPIO: Tool = Tool { program: "cpio", package: "cpio" };
+const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
@@ -46,6 +52,7 @@ pub const TEST: &[Tool] = &[
 ];
 pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];
+pub const GUEST: &[Tool] = &[QEMU, BUSYBOX, CPIO, DEPMOD];
 pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.
@@ -53,12 +60,12 @@ const BPF_LINKER: &str = "0.10.4";
 
 /// Installs `tools`, and what it takes to build.
 pub fn install(tools: &[Tool]) -> Result<()> {
-    packages(&[tools, &[PROTOC]].concat())?;
+    packages(&[tools, &[PROTOC, PROTO_FILES]].concat())?;
     rust_source()?;
     bpf_linker()
 }
 
-fn packages(tools: &[Tool]) -> Result<()> {
+pub fn packages(tools: &[Tool]) -> Result<()> {
     let missing = tools.iter().filter(|tool| !is_installed(tool.program));
     let missing = Vec::from_iter(missing.map(|tool| tool.package).collect::<BTreeSet<_>>());
     if missing.is_empty() {

@@ -1,9 +1,9 @@
 //! Finding and running other programs.
 
-use std::env;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -21,8 +21,28 @@ pub fn search_path() -> Vec<PathBuf> {
     env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into()]).collect()
 }
 
+pub fn find(program: &str) -> Option<PathBuf> {
+    search_path().iter().map(|directory| directory.join(program)).find(|path| path.is_file())
+}
+
 pub fn is_installed(program: &str) -> bool {
-    search_path().iter().any(|directory| directory.join(program).is_file())
+    find(program).is_some()
+}
+
+/// A program that may be in an sbin directory.
+pub fn tool(program: &str) -> Command {
+    Command::new(find(program).unwrap_or(program.into()))
+}
+
+/// Where cargo builds, wherever it has been told to: this program is `debug/xtask` in it.
+pub fn target_dir() -> PathBuf {
+    let own = env::current_exe().expect("a program can find its own file");
+    own.ancestors().nth(2).expect("cargo built this").into()
+}
+
+pub fn only_file_in(directory: &Path) -> Result<PathBuf> {
+    let entry = fs::read_dir(directory).ok().and_then(|mut entries| entries.next()?.ok());
+    Ok(entry.with_context(|| format!("{} holds nothing", directory.display()))?.path())
 }
 
 pub trait Run {

@@ -1,13 +1,14 @@
 //! A veth pair between two namespaces, addressed from the ranges set aside for benchmarks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::net::if_::if_nametoindex;
 
-use super::Namespace;
+use super::{Namespace, output_of};
 
 /// A link between the `host` under test and the `peer` that sends to it.
 ///
@@ -63,7 +64,22 @@ impl Wire {
         };
         let (near, far) = (device(Side::Host), device(Side::Peer));
         host.ip(&format!("link add {near} type veth peer {far} netns {}", peer.path()))?;
+        Self::raise(host, peer, number)
+    }
 
+    /// Moves two devices that are cabled to each other, and to nothing else, into new namespaces.
+    pub fn of_devices(near: &str, far: &str) -> Result<Self> {
+        let (host, peer) = (Namespace::new()?, Namespace::new()?);
+        let number = host.number_wire_to(&peer);
+        for (device, namespace, side) in [(near, &host, Side::Host), (far, &peer, Side::Peer)] {
+            let (path, name, mac) = (namespace.path(), side.name(number), side.mac_text());
+            let words = ["link", "set", device, "netns", &path, "name", &name, "address", &mac];
+            output_of(Command::new("ip").args(words))?;
+        }
+        Self::raise(&host, &peer, number)
+    }
+
+    fn raise(host: &Namespace, peer: &Namespace, number: u8) -> Result<Self> {
         let host = End::raise(host, Side::Host, number)?;
         let peer = End::raise(peer, Side::Peer, number)?;
         host.await_carrier()?;

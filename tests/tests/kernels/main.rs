@@ -1,0 +1,5 @@
+//! What differs from one kernel to the next. `cargo xtask test --kernel VERSION` runs these in QEMU.
+
+mod stack;
+mod verifier;
+mod virtio;

@@ -1,0 +1,67 @@
+//! The largest policy on a real driver: the two virtio-net cards that share the guest's hub.
+
+use std::{
+    fs,
+    net::{TcpListener, TcpStream},
+};
+
+use limiter_tests::{
+    daemon::{Hook, Instance, PATIENCE, program_id, wait_until},
+    everything,
+};
+use limiter_user::lab::{
+    Flood, Wire,
+    packet::{Packet, syn, udp},
+};
+use nix::sys::signal::Signal;
+
+/// Takes the guest's cards for good, so one test has to tell the whole story.
+fn guest() -> Instance {
+    let command_line = fs::read_to_string("/proc/cmdline").unwrap();
+    assert!(command_line.contains("limiter.guest"), "this is for `cargo xtask test --kernel`");
+    Instance::on(Wire::of_devices("eth0", "eth1").unwrap())
+}
+
+/// Sends `count` of `packet`, and returns how many were dropped. A card receives in its own time.
+fn dropped(host: &Instance, packet: &Packet, count: u64) -> u64 {
+    let before = host.status();
+    Flood::of(packet).send(&host.wire.peer, count).unwrap();
+    let since = |counter| host.status().total(counter) - before.total(counter);
+    wait_until("the packets have arrived", || since("packets") >= count);
+    since("dropped")
+}
+
+#[test]
+#[ignore = "needs the guest of `cargo xtask test --kernel`"]
+fn the_largest_policy_guards_a_virtio_card() {
+    let (host, policy) = (guest(), everything::largest());
+    let Wire { host: near, peer: far } = &host.wire;
+    near.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
+    let daemon = host.enforce_with(&policy, "--table-size 1024");
+    assert_eq!(Hook::of(near), Hook::Native);
+
+    assert_eq!(dropped(&host, &udp().port(53), 100), 90);
+    assert_eq!(dropped(&host, &udp().from("2001:db8::1").port(53), 100), 90);
+    assert_eq!(dropped(&host, &udp().port(1500), 100), 100);
+    assert_eq!(dropped(&host, &udp().port(1), 100), 100);
+    assert_eq!(dropped(&host, &udp().port(2), 100), 0);
+
+    // The limit is spent, so this handshake goes through a cookie that the card sends back.
+    assert_eq!(dropped(&host, &syn().from("203.0.113.1").port(443), 20), 13);
+    let _listener = near.namespace.run(|| TcpListener::bind(("::", 443))).unwrap();
+    let before = host.status().total("challenged");
+    far.namespace.run(|| TcpStream::connect_timeout(&(near.ipv4, 443).into(), PATIENCE)).unwrap();
+    assert!(host.status().total("challenged") > before);
+    wait_until("the host has the connection", || {
+        near.namespace.counter("Tcp", "PassiveOpens").unwrap() == 1
+    });
+
+    let first = program_id(near);
+    daemon.stop(Signal::SIGKILL);
+    assert_eq!(dropped(&host, &udp().port(53), 100), 100);
+    let daemon = host.enforce(&policy);
+    assert_ne!(program_id(near), first);
+    assert_eq!(dropped(&host, &udp().port(53), 100), 100);
+    daemon.stop(Signal::SIGINT).success();
+    assert_eq!(Hook::of(near), Hook::Empty);
+}

@@ -1,0 +1,86 @@
+//! Debian's kernels, unpacked under `target/` and never installed.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, only_file_in, target_dir, tool};
+
+pub struct Kernel {
+    /// Such as `6.1.0-37-amd64`.
+    pub release: String,
+    root: PathBuf,
+}
+
+impl Kernel {
+    /// The newest that apt knows of a series such as `6.12`, or the one fetched before.
+    pub fn fetch(series: &str) -> Result<Self> {
+        let root = target_dir().join("kernels").join(series);
+        if !root.exists() {
+            let staging = root.with_added_extension("partial");
+            let _ = fs::remove_dir_all(&staging);
+            fs::create_dir_all(&staging)?;
+            let release = newest(series)?;
+            eprintln!("xtask: unpacking Linux {release} into {}", root.display());
+            Command::new("apt-get")
+                .args(["-qq", "download", &format!("linux-image-{release}")])
+                .current_dir(&staging)
+                .run()
+                .context("the package lists may be stale: run `apt-get update`")?;
+            let package = only_file_in(&staging)?;
+            Command::new("dpkg-deb").arg("--extract").args([&package, &staging]).run()?;
+            fs::remove_file(package)?;
+            if !staging.join("lib").exists() {
+                fs::rename(staging.join("usr/lib"), staging.join("lib"))?;
+            }
+            tool("depmod").arg("--basedir").arg(&staging).arg(release).run()?;
+            fs::rename(staging, &root)?;
+        }
+        let modules = only_file_in(&root.join("lib/modules"))?;
+        Ok(Self { release: modules.file_name().unwrap_or_default().display().to_string(), root })
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.root.join("lib/modules")
+    }
+
+    /// The files that these modules need, in the order in which to load them.
+    pub fn files_of(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
+        let steps = tool("modprobe")
+            .args(["--show-depends", "--all", "--set-version", &self.release, "--dirname"])
+            .arg(&self.root)
+            .args(modules)
+            .read()?;
+        let mut files = Vec::new();
+        for file in steps.lines().filter_map(|step| step.strip_prefix("insmod ")) {
+            let file = PathBuf::from(file.trim());
+            if !files.contains(&file) {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+}
+
+/// Of the plain flavour: the cloud one cannot mount the host's files.
+fn newest(series: &str) -> Result<String> {
+    let pattern = format!(
+        r"^linux-image-{}\.[0-9]+(-[0-9]+|\+[a-z0-9.+]+)-amd64$",
+        series.replace('.', r"\.")
+    );
+    let found = Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
+    let numbers = |release: &&str| -> Vec<u32> {
+        release.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
+    };
+    let releases =
+        found.lines().filter_map(|line| line.split(' ').next()?.strip_prefix("linux-image-"));
+    releases.max_by_key(numbers).map(String::from).with_context(|| {
+        format!("apt knows no Linux {series} for amd64; Debian 12 has 6.1 and 6.12, after `apt-get update`")
+    })
+}
