@@ -3,8 +3,8 @@
 //!
 //! Imports run one way. First come the modules that need no root: `policy`, `compile`, `model`,
 //! `explain`, `capture`, `report`, `replay` and `suggest`. Then `kernel`, `guard`, `doctor`,
-//! `store`, `api`, `live`, `http`, `top`, `daemon` and `cli`. `lab` makes the private networks of
-//! `demo` and of the tests.
+//! `store`, `api`, `live`, `fleet`, `http`, `top`, `daemon` and `cli`. `lab` makes the private
+//! networks of `demo` and of the tests.
 
 pub mod api;
 pub mod capture;
@@ -14,6 +14,7 @@ pub mod daemon;
 pub mod demo;
 pub mod doctor;
 pub mod explain;
+pub mod fleet;
 pub mod guard;
 pub mod http;
 pub mod kernel;

@@ -5,6 +5,7 @@ mod change;
 mod check;
 mod doctor;
 mod drops;
+mod fleet;
 mod home;
 mod inspect;
 mod output;
@@ -79,6 +80,9 @@ enum Command {
     Enable { rule: Option<RuleName> },
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
+    /// Publish policies to many hosts, and see how they fare
+    #[command(subcommand)]
+    Fleet(fleet::Fleet),
     /// Say what this host lacks, and how to mend it
     Doctor(doctor::Doctor),
     /// Flood a server in private namespaces, without the limiter and with it
@@ -130,6 +134,7 @@ pub fn main() -> ExitCode {
         Command::Disable { rule } => make(Change::Disable { rule }),
         Command::Enable { rule } => make(Change::Enable { rule }),
         Command::Detach => make(Change::Detach),
+        Command::Fleet(fleet) => fleet.run(output),
         Command::Doctor(doctor) => doctor.run(output),
         Command::Demo => crate::demo::run(json),
     };

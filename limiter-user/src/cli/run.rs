@@ -5,16 +5,21 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::Result;
 
 use super::{Home, Sizing, change::Safety};
-use crate::{daemon, kernel::XdpMode};
+use crate::{
+    daemon::{self, Membership},
+    fleet::{Access, Name},
+    kernel::XdpMode,
+};
 
 #[derive(clap::Args)]
+#[command(mut_arg("fleet", |fleet| Access::optional(fleet).requires("name")))]
 pub struct Run {
     /// The interfaces to guard; they share their buckets
     #[arg(long, short, required = true, num_args = 1.., value_delimiter = ',', value_name = "IF")]
     interface: Vec<String>,
-    /// The policy to enforce
-    #[arg(long, value_name = "FILE")]
-    policy: PathBuf,
+    /// The policy to enforce; in a fleet, only until one is pushed
+    #[arg(long, value_name = "FILE", required_unless_present = "fleet")]
+    policy: Option<PathBuf>,
     /// Count what would be dropped, and drop nothing at all
     #[arg(long)]
     shadow: bool,
@@ -27,6 +32,14 @@ pub struct Run {
     /// Serve /metrics and /healthz here, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    access: Option<Access>,
+    /// This host's name in the fleet
+    #[arg(long, requires = "fleet", value_name = "HOST")]
+    name: Option<Name>,
+    /// The groups of hosts that this one belongs to, for `fleet push --cohort`
+    #[arg(long, requires = "fleet", value_delimiter = ',', value_name = "NAME")]
+    cohort: Vec<Name>,
     #[command(flatten)]
     safety: Safety,
     #[command(flatten)]
@@ -45,6 +58,11 @@ impl Run {
             force: self.safety.force,
             group: self.group,
             metrics: self.metrics,
+            fleet: self.access.zip(self.name).map(|(access, name)| Membership {
+                access,
+                name,
+                cohorts: self.cohort,
+            }),
             store: home.store(),
             pins: home.pins(),
             socket: home.socket.clone(),

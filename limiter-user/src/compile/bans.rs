@@ -16,6 +16,9 @@ pub struct Ban {
     pub since: Timestamp,
     pub by: String,
     pub reason: Option<String>,
+    /// Made with `--fleet`, and so lifted when the store no longer has it.
+    #[serde(default)]
+    pub fleet: bool,
 }
 
 impl Ban {
@@ -107,6 +110,7 @@ mod tests {
                     since: Timestamp::UNIX_EPOCH,
                     by: String::new(),
                     reason: None,
+                    fleet: false,
                 };
                 bans.0.insert(Prefix::new(address, length), ban);
             }

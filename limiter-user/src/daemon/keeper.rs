@@ -14,7 +14,7 @@ use anyhow::Result;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
-use super::{Options, Vitals, activity::Activity, heap, policies::Policies};
+use super::{Options, Vitals, activity::Activity, heap, policies::Policies, source::Source};
 use crate::{
     api::{Caller, Change},
     compile::Compiled,
@@ -35,6 +35,8 @@ pub enum Job {
     },
     /// Some interface has changed. No more of these are posted until this is dropped.
     Interfaces(Arc<()>),
+    /// What the store has asked for.
+    Fleet(Box<dyn FnOnce(&mut Keeper) + Send>),
     /// Leave the policy in force, and go.
     Stop,
 }
@@ -53,10 +55,10 @@ pub fn relay(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
 }
 
 pub struct Keeper {
-    operator: Operator,
-    policies: Policies,
+    pub operator: Operator,
+    pub policies: Policies,
     activity: Activity,
-    vitals: Arc<Vitals>,
+    pub vitals: Arc<Vitals>,
     /// The interfaces that are known to be unguarded, and have been logged as such.
     unguarded: BTreeSet<String>,
 }
@@ -65,6 +67,7 @@ impl Keeper {
     pub fn start(
         options: Options,
         vitals: Arc<Vitals>,
+        source: Source,
         compiled: Compiled,
         bundle: Bundle,
     ) -> Result<Self> {
@@ -73,7 +76,7 @@ impl Keeper {
         let place = format!("on {} in {} XDP", options.interfaces.join(", "), options.mode.name());
         let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
         let caller = Caller::this_process();
-        let (policies, outcome) = Policies::start(options, compiled, bundle, &caller)?;
+        let (policies, outcome) = Policies::start(options, source, compiled, bundle, &caller)?;
         log(&operator.audited(outcome, &caller, None), &caller);
         // An earlier daemon may have made bans that it could not store.
         if let Err(error) = operator.save_bans() {
@@ -113,6 +116,7 @@ impl Keeper {
                     drop(waiting);
                     self.guard_interfaces();
                 }
+                Ok(Job::Fleet(work)) => work(&mut self),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     info!("stopping; the policy stays in force until `limiter detach`");
                     return Ok(());
@@ -129,7 +133,7 @@ impl Keeper {
         }
     }
 
-    fn apply(&mut self, change: Change, caller: &Caller) -> Result<Outcome> {
+    pub fn apply(&mut self, change: Change, caller: &Caller) -> Result<Outcome> {
         let mut outcome = match change {
             Change::Reload(reload) if reload.dry_run => {
                 return self.policies.reload(&reload, caller);
@@ -198,7 +202,7 @@ impl Keeper {
     }
 }
 
-fn log(outcome: &Outcome, caller: &Caller) {
+pub fn log(outcome: &Outcome, caller: &Caller) {
     info!("{}, by {}", outcome.changed.summary(), printable(&caller.name));
     outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
 }

@@ -5,7 +5,9 @@
 mod activity;
 mod heap;
 mod keeper;
+mod member;
 mod policies;
+mod source;
 
 use std::{
     net::SocketAddr,
@@ -21,6 +23,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use keeper::{Job, Keeper};
+use member::Member;
+pub use member::Membership;
+use source::Source;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{Mutex, oneshot},
@@ -29,7 +34,7 @@ use tokio::{
 
 use crate::{
     api::{Answer, Caller, Change, Query, Reload, Request, Server},
-    compile::{Compiled, TableSize},
+    compile::TableSize,
     http::Exporter,
     kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
     live,
@@ -37,7 +42,9 @@ use crate::{
 };
 
 pub struct Options {
-    pub policy: PathBuf,
+    /// `None` only in a fleet.
+    pub policy: Option<PathBuf>,
+    pub fleet: Option<Membership>,
     pub interfaces: Vec<String>,
     pub mode: XdpMode,
     pub shadow: bool,
@@ -65,7 +72,9 @@ pub async fn run(options: Options) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
 
     // All that can be wrong with the request comes before anything is touched.
-    let (compiled, bundle) = Compiled::read(&options.policy)?;
+    let (source, compiled, bundle) = Source::open(&options)?;
+    let (jobs, inbox) = mpsc::channel();
+    let member = Member::of(&options, &source, &jobs).await?;
     kernel::require_privilege()?;
     options.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
     let pins = options.pins.clone();
@@ -78,11 +87,13 @@ pub async fn run(options: Options) -> Result<()> {
 
     let events = InterfaceEvents::subscribe()?;
     let vitals = Arc::new(Vitals::default());
-    let keeper = Keeper::start(options, vitals.clone(), compiled, bundle)?;
+    let keeper = Keeper::start(options, vitals.clone(), source, compiled, bundle)?;
     if let Some(exporter) = exporter {
         exporter.start(pins.clone(), move || vitals.reload_failures.load(Relaxed));
     }
-    let (jobs, inbox) = mpsc::channel();
+    if let Some(member) = member {
+        member.start();
+    }
     let mut keeping = spawn_blocking(move || keeper.work(inbox));
     let wake = jobs.clone();
     thread::spawn(move || keeper::relay(|| events.wait().is_ok(), &wake));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
 
-use super::Options;
+use super::{Options, source::Source};
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, advise, digest},
@@ -18,6 +18,7 @@ use crate::{
 
 pub struct Policies {
     options: Options,
+    pub source: Source,
     /// Confirmed ones only. Held in memory too, so that going back needs no disk.
     history: History,
     /// Whether a confirmed policy has been in force since the interfaces were last bare.
@@ -32,6 +33,7 @@ pub struct Policies {
 impl Policies {
     pub fn start(
         options: Options,
+        source: Source,
         compiled: Compiled,
         bundle: Bundle,
         caller: &Caller,
@@ -52,8 +54,15 @@ impl Policies {
         };
         let bans = options.store.bans()?;
         let (history, lost) = options.store.history();
-        let mut policies =
-            Self { options, history, has_fallback, on_trial: None, harmful: false, log: None };
+        let mut policies = Self {
+            options,
+            source,
+            history,
+            has_fallback,
+            on_trial: None,
+            harmful: false,
+            log: None,
+        };
         let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
         outcome.warnings.extend(lost);
         if adopted
@@ -75,14 +84,14 @@ impl Policies {
                 let live = self.options.pins.live()?.0.manifest.digest;
                 let other = self.history.iter().find(|bundle| digest::of_bundle(bundle) != live);
                 let bundle = other.context("there is no previous policy to go back to")?.clone();
-                (Compiled::from_bundle(&bundle)?, bundle)
+                (self.source.compile(&bundle)?, bundle)
             }
-            false => Compiled::read(reload.policy.as_ref().unwrap_or(&self.options.policy))?,
+            false => self.source.read(reload.policy.as_deref())?,
         };
         self.load(&compiled, bundle, reload, Bans::default(), caller)
     }
 
-    fn load(
+    pub fn load(
         &mut self,
         compiled: &Compiled,
         bundle: Bundle,
@@ -108,7 +117,8 @@ impl Policies {
         let proven = self
             .history
             .latest()
-            .is_some_and(|latest| digest::of_bundle(latest) == compiled.digest);
+            .is_some_and(|latest| digest::of_bundle(latest) == compiled.digest)
+            || self.source.has_proven(compiled);
         for finding in doctor::for_policy(&compiled.policy) {
             match finding.health {
                 Health::Good => {}
@@ -170,6 +180,7 @@ impl Policies {
         self.flush_kernel_log();
         self.log = Some(installed.log);
         self.harmful = harmful;
+        self.source.note_in_force(compiled, &bundle);
         self.on_trial = Some((bundle, deadline.unwrap_or(0)));
         if deadline.is_none() {
             warnings.extend(self.confirm());
@@ -206,7 +217,7 @@ impl Policies {
         let Some(bundle) = self.history.latest().filter(|_| self.has_fallback).cloned() else {
             return Ok(None);
         };
-        let compiled = Compiled::from_bundle(&bundle)?;
+        let compiled = self.source.compile(&bundle)?;
         let reload = Reload { force: true, previous: true, ..Reload::default() };
         self.load(&compiled, bundle, &reload, Bans::default(), &Caller::named("the daemon"))
             .map(Some)

@@ -7,6 +7,7 @@ mod bpffs;
 mod checksum;
 mod cpu;
 pub mod dns;
+pub mod etcd;
 mod flood;
 pub mod internet;
 mod namespace;

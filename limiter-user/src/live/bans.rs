@@ -16,7 +16,7 @@ use crate::{
     report::{BanList, Changed, ListedBan, Outcome},
 };
 
-fn manual(state: &State) -> Result<Bans> {
+pub(super) fn manual(state: &State) -> Result<Bans> {
     let mut bans = state.bans()?.unwrap_or_default();
     bans.expire(kernel::now());
     Ok(bans)
@@ -50,7 +50,7 @@ pub fn list(pins: &Pins) -> Result<BanList> {
         seconds_left: (ban.deadline != Ban::FOREVER).then(|| seconds_until(ban.deadline)),
         rule: None,
         enforced: on,
-        by: Some(ban.by),
+        by: Some(if ban.fleet { ban.by + " (fleet)" } else { ban.by }),
         reason: ban.reason,
     });
     let automatic =
@@ -88,7 +88,8 @@ impl Operator {
         let deadline = time.map_or(Ban::FOREVER, |time| {
             kernel::now().saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX))
         });
-        let ban = Ban { deadline, since: Timestamp::now(), by: caller.name.clone(), reason };
+        let by = caller.name.clone();
+        let ban = Ban { deadline, since: Timestamp::now(), by, reason, fleet: false };
         bans.0.extend(prefixes.iter().map(|&prefix| (prefix, ban.clone())));
         ensure!(
             bans.0.len() <= Bans::MOST,
@@ -131,7 +132,7 @@ impl Operator {
     }
 
     /// The kernel comes first, so that a full disk cannot stop a ban.
-    fn publish(&self, state: &State, bans: &Bans) -> Result<Vec<String>> {
+    pub(super) fn publish(&self, state: &State, bans: &Bans) -> Result<Vec<String>> {
         state.set_bans(bans)?;
         self.pins.flip(|manifest, old| {
             manifest.mute(Switches { banning: bans.0.len() as u64, ..old }, |rule| {

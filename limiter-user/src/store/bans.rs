@@ -28,6 +28,8 @@ struct Stored {
     until: Option<Timestamp>,
     by: String,
     reason: Option<String>,
+    #[serde(default)]
+    fleet: bool,
 }
 
 impl Store {
@@ -35,7 +37,7 @@ impl Store {
         let stored = self.read(FILE, versioned::<File>)?.map_or(Vec::new(), |file| file.bans);
         let (date, now) = (Timestamp::now(), kernel::now());
         let running =
-            stored.into_iter().filter_map(|Stored { prefix, since, until, by, reason }| {
+            stored.into_iter().filter_map(|Stored { prefix, since, until, by, reason, fleet }| {
                 let deadline = match until {
                     // A clock that has yet to be set must not make a ban longer than it was.
                     Some(until) => now.saturating_add(
@@ -43,7 +45,7 @@ impl Store {
                     ),
                     None => Ban::FOREVER,
                 };
-                Some((prefix, Ban { deadline, since, by, reason }))
+                Some((prefix, Ban { deadline, since, by, reason, fleet }))
             });
         Ok(Bans(running.collect()))
     }
@@ -51,10 +53,10 @@ impl Store {
     pub fn save_bans(&self, bans: &Bans) -> Result<()> {
         let (date, now) = (Timestamp::now(), kernel::now());
         let stored = bans.0.iter().map(|(&prefix, ban)| {
-            let Ban { deadline, since, by, reason } = ban.clone();
+            let Ban { deadline, since, by, reason, fleet } = ban.clone();
             let until = (deadline != Ban::FOREVER)
                 .then(|| date + Duration::from_nanos(deadline.saturating_sub(now)));
-            Stored { prefix, since, until, by, reason }
+            Stored { prefix, since, until, by, reason, fleet }
         });
         let file = File { version: VERSION, bans: stored.collect() };
         self.replace(FILE, |out| Ok(serde_json::to_writer_pretty(out, &file)?))

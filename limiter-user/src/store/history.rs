@@ -2,6 +2,8 @@
 //!
 //! A line of JSON comes first. The lists' bytes follow it, in the order in which it names them.
 
+use std::io::{self, Write};
+
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
@@ -54,21 +56,7 @@ impl Store {
     /// A file that cannot be read is set aside, with a warning: it serves only to undo, and must
     /// not keep a host unprotected.
     pub fn history(&self) -> (History, Option<String>) {
-        let parse = |bytes: &[u8]| {
-            let (head, mut rest) = bytes.split_at(
-                bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1),
-            );
-            let bundles = versioned::<Head>(head)?.policies.into_iter().map(
-                |Stored { file_name, text, lists }| {
-                    let lists = lists
-                        .into_iter()
-                        .map(|(name, length)| Some((name, rest.split_off(..length)?.to_vec())));
-                    Some(Bundle { file_name, text, lists: lists.collect::<Option<_>>()? })
-                },
-            );
-            bundles.collect::<Option<_>>().map(History).context("it is cut short")
-        };
-        match self.read(FILE, parse) {
+        match self.read(FILE, |bytes| unpack(bytes).map(History)) {
             Ok(history) => (history.unwrap_or_default(), None),
             Err(error) => {
                 let aside = self.directory.join(format!("{FILE}.unread"));
@@ -84,19 +72,37 @@ impl Store {
     }
 
     pub fn save_history(&self, history: &History) -> Result<()> {
-        let stored = history.iter().map(|Bundle { file_name, text, lists }| Stored {
-            file_name: file_name.clone(),
-            text: text.clone(),
-            lists: lists.iter().map(|(name, bytes)| (name.clone(), bytes.len())).collect(),
-        });
-        let head = Head { version: VERSION, policies: stored.collect() };
-        self.replace(FILE, |out| {
-            serde_json::to_writer(&mut *out, &head)?;
-            out.write_all(b"\n")?;
-            history
-                .iter()
-                .flat_map(|bundle| bundle.lists.values())
-                .try_for_each(|bytes| out.write_all(bytes))
-        })
+        self.replace(FILE, |out| pack(&history.0, out))
     }
+}
+
+pub fn pack(bundles: &[Bundle], out: &mut dyn Write) -> io::Result<()> {
+    let stored = bundles.iter().map(|Bundle { file_name, text, lists }| Stored {
+        file_name: file_name.clone(),
+        text: text.clone(),
+        lists: lists.iter().map(|(name, bytes)| (name.clone(), bytes.len())).collect(),
+    });
+    serde_json::to_writer(&mut *out, &Head { version: VERSION, policies: stored.collect() })?;
+    out.write_all(b"\n")?;
+    bundles
+        .iter()
+        .flat_map(|bundle| bundle.lists.values())
+        .try_for_each(|bytes| out.write_all(bytes))
+}
+
+pub fn unpack(bytes: &[u8]) -> Result<Vec<Bundle>> {
+    let (head, mut rest) = first_line(bytes);
+    let bundles =
+        versioned::<Head>(head)?.policies.into_iter().map(|Stored { file_name, text, lists }| {
+            let lists = lists
+                .into_iter()
+                .map(|(name, length)| Some((name, rest.split_off(..length)?.to_vec())));
+            Some(Bundle { file_name, text, lists: lists.collect::<Option<_>>()? })
+        });
+    bundles.collect::<Option<_>>().context("it is cut short")
+}
+
+/// And what follows it.
+pub(super) fn first_line(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1))
 }

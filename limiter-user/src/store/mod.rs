@@ -5,6 +5,7 @@
 
 mod audit;
 mod bans;
+mod fleet;
 mod history;
 
 use std::{
@@ -19,10 +20,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-pub use history::History;
+pub use history::{History, pack, unpack};
 use serde::{Deserialize, de::DeserializeOwned};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -102,7 +103,7 @@ impl Store {
 }
 
 /// Reads JSON, once sure that it is of the version that we know.
-fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+pub fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -187,6 +187,7 @@ impl Scene {
     /// Makes these the manual bans, each for its time from now.
     pub fn ban(&mut self, bans: &[(&str, Duration)]) {
         let ban = |time| Ban {
+            fleet: false,
             deadline: nanoseconds(self.now() + time),
             since: Default::default(),
             by: String::new(),

@@ -1,0 +1,67 @@
+//! The daemon as one host of a fleet: the tasks that talk to the store.
+//!
+//! They change nothing themselves. They post to the keeper, as sockets and signals do.
+
+use std::sync::mpsc;
+
+use anyhow::{Result, anyhow};
+use tokio::sync::{oneshot, watch};
+
+use super::{
+    Options,
+    keeper::{Job, Keeper},
+    source::Source,
+};
+use crate::{
+    fleet::{Access, Etcd, Name},
+    kernel::Pins,
+};
+
+#[derive(Clone)]
+pub struct Membership {
+    pub access: Access,
+    pub name: Name,
+    pub cohorts: Vec<Name>,
+}
+
+/// What each of the tasks is given.
+#[derive(Clone)]
+pub struct Member {
+    pub etcd: Etcd,
+    pub name: Name,
+    pub pins: Pins,
+    /// The fleet's version of the policy in force, or `None` for a local one. It is sent anew
+    /// after every load.
+    pub version: watch::Receiver<Option<u64>>,
+    jobs: mpsc::Sender<Job>,
+}
+
+impl Member {
+    /// `None` for a host on its own. Nothing is asked of the store yet.
+    pub async fn of(
+        options: &Options,
+        source: &Source,
+        jobs: &mpsc::Sender<Job>,
+    ) -> Result<Option<Self>> {
+        let Some(Membership { access, name, .. }) = &options.fleet else { return Ok(None) };
+        Ok(Some(Self {
+            etcd: Etcd::open(access).await?,
+            name: name.clone(),
+            pins: options.pins.clone(),
+            version: source.version(),
+            jobs: jobs.clone(),
+        }))
+    }
+
+    pub fn start(self) {}
+
+    /// Has the keeper do `work`, between its other jobs.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.jobs.send(Job::Fleet(Box::new(|keeper| drop(reply.send(work(keeper))))));
+        outcome.await.map_err(|_| anyhow!("the daemon is stopping"))?
+    }
+}

@@ -1,0 +1,109 @@
+//! A copy of part of the store that keeps itself current.
+//!
+//! Whatever ends a watch, be it a compaction, a dead member or a restored backup, the cure is the
+//! same: read everything again, and watch from there.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use etcd_client::{Error::WatchError, EventType, WatchOptions};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tracing::debug;
+
+use super::{
+    Entries, Entry, Etcd,
+    store::{CALL, LARGEST_ANSWER},
+};
+
+/// A watch that has been quiet for this long is asked for a sign of life.
+const QUIET: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Mirror(watch::Receiver<Entries>);
+
+impl Mirror {
+    pub(super) fn start(etcd: Etcd, prefix: String) -> Self {
+        let (copy, mirror) = watch::channel(Entries::new());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = copy.closed() => {}
+                () = keep(&etcd, &prefix, &copy) => {}
+            }
+        });
+        Self(mirror)
+    }
+
+    /// Returns once the store has first been read, and from then on when the copy may have changed.
+    /// Changes that come meanwhile count as one. It is safe to cancel.
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// As at one revision, and empty before the first read. Do not hold it across an `await`.
+    pub fn entries(&self) -> watch::Ref<'_, Entries> {
+        self.0.borrow()
+    }
+}
+
+async fn keep(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let start = Instant::now();
+        if let Err(error) = follow(etcd, prefix, copy).await {
+            debug!("the watch on {prefix} has ended: {error:#}");
+        }
+        pause = if start.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause * 2 };
+        pause = pause.min(LONGEST_PAUSE);
+        // At random, or a whole fleet would come back at once.
+        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}
+
+async fn follow(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) -> Result<()> {
+    let (entries, revision) = etcd.list(prefix).await?;
+    copy.send_replace(entries);
+
+    let mut lines = etcd.line();
+    let line = lines.borrow_and_update().clone();
+    let mut watches = line.client.watch_client().max_decoding_message_size(LARGEST_ANSWER);
+    let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+    let mut stream = etcd.on(&line, CALL, watches.watch(prefix, Some(options))).await?;
+    loop {
+        let next = async {
+            let message = match timeout(QUIET, stream.message()).await {
+                Ok(message) => message,
+                Err(_) => {
+                    stream.request_progress().await?;
+                    stream.message().await
+                }
+            };
+            message?.ok_or_else(|| WatchError("the member hung up".into()))
+        };
+        let message = tokio::select! {
+            message = etcd.on(&line, QUIET + CALL, next) => message?,
+            _ = lines.changed() => bail!("its member has failed another call"),
+        };
+        if message.canceled() {
+            bail!("the store has cancelled it: {:?}", message.cancel_reason());
+        }
+        copy.send_if_modified(|entries| {
+            for event in message.events() {
+                let Some((name, entry)) = event.kv().map(|pair| Entry::named(prefix, pair)) else {
+                    continue;
+                };
+                match event.event_type() {
+                    EventType::Put => entries.insert(name, entry),
+                    EventType::Delete => entries.remove(&name),
+                };
+            }
+            !message.events().is_empty()
+        });
+    }
+}

@@ -1,0 +1,1 @@
+//! What a host of a fleet needs to start with the store down.
