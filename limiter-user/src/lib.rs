@@ -19,6 +19,7 @@ pub mod guard;
 pub mod http;
 pub mod kernel;
 pub mod lab;
+pub mod lease;
 pub mod live;
 pub mod model;
 pub mod policy;
