@@ -51,14 +51,10 @@ impl Guest {
     fn boot(&self, kernel: &Kernel, scratch: &Path) -> Result<()> {
         let (initramfs, status) = (scratch.join("initramfs"), scratch.join("status"));
         self.pack(kernel, &scratch.join("root"), &initramfs)?;
-        let has_kvm = File::options().write(true).open("/dev/kvm").is_ok();
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-smp", "2", "-m", "3G"])
-            .args(if has_kvm {
-                ["-accel", "kvm", "-cpu", "host"]
-            } else {
-                ["-accel", "tcg", "-cpu", "qemu64"]
-            })
+            // Emulated, since many a virtual machine offers a /dev/kvm that hangs.
+            .args(["-accel", "tcg"])
             .args(["-append", COMMAND_LINE, "-kernel"])
             .arg(kernel.image())
             .arg("-initrd")
@@ -86,7 +82,8 @@ impl Guest {
     fn pack(&self, kernel: &Kernel, root: &Path, initramfs: &Path) -> Result<()> {
         fs::create_dir_all(root)?;
         fs::copy(find("busybox").context("busybox is missing")?, root.join("busybox"))?;
-        let (mut names, mut steps) = (vec!["busybox".to_owned(), "init".into()], Vec::new());
+        let mut names = vec!["busybox".to_owned(), "init".into()];
+        let mut steps = vec!["/busybox mkdir /bin; /busybox --install -s /bin".to_owned()];
         for (number, module) in kernel.files_of(&MODULES)?.iter().enumerate() {
             let name = format!("{number}.ko");
             fs::copy(module, root.join(&name))?;
@@ -124,7 +121,8 @@ impl Guest {
         let command = words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
         let directory = quoted(&env::current_dir()?.display().to_string());
         let session = format!(
-            "env --chdir={directory} {command} </dev/null 2>&1; echo $? >/dev/ttyS1; /busybox reboot -f"
+            "env --chdir={directory} {command} </dev/null 2>&1; echo $? >/dev/ttyS1; \
+             echo 0 >/proc/sys/kernel/printk; /busybox reboot -f"
         );
         Ok(vec![
             "stty -onlcr; mkdir /host /changes /new".into(),
