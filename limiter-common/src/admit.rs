@@ -52,17 +52,33 @@ impl Desk {
         }
         self.time
     }
+
+    /// Finds the packet's bucket under a limit, and returns the time.
+    #[inline(always)]
+    pub(crate) fn open_claim(&mut self, host: &impl Host, rule: &Rule, position: usize) -> u64 {
+        let now = self.now(host, rule.flags);
+        let claim = at_mut(&mut self.claims, position);
+        claim.key = rule.key(&self.packet);
+        claim.cell = rule.cell(claim.key, &self.packet).into();
+        claim.now = now;
+        now
+    }
 }
 
 impl Limits {
     #[inline(always)]
-    fn has(&self, position: usize) -> bool {
+    pub(crate) fn has(&self, position: usize) -> bool {
         position < opaque(self.count as usize)
     }
 
     #[inline(always)]
-    fn seat(&self, position: usize) -> usize {
+    pub(crate) fn seat(&self, position: usize) -> usize {
         usize::from(*at(&self.seats, position))
+    }
+
+    #[inline(always)]
+    pub(crate) fn position_of(&self, seat: usize) -> Option<usize> {
+        (0..MAX_LIMITS).find(|&position| self.has(position) && self.seat(position) == seat)
     }
 
     #[inline(always)]
@@ -71,6 +87,7 @@ impl Limits {
     }
 }
 
+/// The claims on limits that are [`Rule::STAKED`] are on the desk already.
 #[inline(always)]
 pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
     // Wide limits are read first: a flood that they refuse never reaches the table of sources.
@@ -81,13 +98,12 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
         }
         let position = (limits.count as usize).wrapping_sub(step + 1);
         let rule = limits.rule(host, position);
-        let now = desk.now(host, rule.flags);
-        let claim = at_mut(&mut desk.claims, position);
-        claim.key = rule.key(&desk.packet);
-        claim.cell = rule.cell(claim.key, &desk.packet).into();
-        claim.now = now;
-        claim.charge =
-            at(host.meters(), limits.seat(position)).charge(claim.now, rule.tokens(&desk.packet));
+        if !rule.is(Rule::STAKED) {
+            let now = desk.open_claim(host, rule, position);
+            at_mut(&mut desk.claims, position).charge =
+                at(host.meters(), limits.seat(position)).charge(now, rule.tokens(&desk.packet));
+        }
+        let claim = at(&desk.claims, position);
         if rule.bans(host)
             && let Some(until) = ban::running(host, claim)
         {
@@ -193,6 +209,7 @@ impl Refusal {
         if rule.bans(host)
             && !self.is_ban()
             && ban::count(host, claim)
+            && !(rule.is_staked(host) && claim.doubt != 0)
             && !is_pardoned(host, &desk.packet, claim.now)
         {
             ban::start(host, rule, claim, &desk.packet);
@@ -203,12 +220,14 @@ impl Refusal {
     #[inline(always)]
     pub fn remember(&self, host: &impl Host, desk: &Desk, limits: &Limits, dry: &mut Dry) {
         let (rule, packet) = (limits.rule(host, self.position), &desk.packet);
-        let now = at(&desk.claims, self.position).now;
+        let Claim { now, sure_until, .. } = *at(&desk.claims, self.position);
         (dry.until, dry.flags) = if self.is_ban() {
             (self.banned_until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags | Dry::BANNED)
         } else if rule.bans(host) {
             // Each of its refusals counts towards a ban.
             return;
+        } else if rule.is_staked(host) && sure_until != 0 {
+            (sure_until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags)
         } else {
             let meter = at(host.meters(), limits.seat(self.position));
             (now.wrapping_add(meter.wait(Shortfall(self.shortfall))), rule.flags)

@@ -28,7 +28,8 @@ pub fn deadline(until: u64) -> Node {
 /// When the ban that a rule has put on this key ends, if one is running.
 #[inline(always)]
 pub fn running(host: &impl Host, claim: &Claim) -> Option<u64> {
-    Some(host.bucket(Table::Offenders, claim.key)?.word.load()).filter(|&until| until > claim.now)
+    let ban = host.bucket(Table::Offenders, Rule::ban_key(claim.key))?;
+    Some(ban.word.load()).filter(|&until| until > claim.now)
 }
 
 /// Charges a packet to its key's own count, and tells whether that has run dry.
@@ -43,11 +44,11 @@ pub fn count(host: &impl Host, claim: &Claim) -> bool {
 
 #[inline(always)]
 pub fn start(host: &impl Host, rule: &Rule, claim: &Claim, packet: &Packet) {
-    let until = claim.now.wrapping_add(rule.ban);
-    match host.bucket(Table::Offenders, claim.key) {
+    let (key, until) = (Rule::ban_key(claim.key), claim.now.wrapping_add(rule.ban));
+    match host.bucket(Table::Offenders, key) {
         None => host.insert(
             Table::Offenders,
-            claim.key,
+            key,
             &Entry { word: until, who: rule.who(packet), rule: rule.id, ..Entry::default() },
         ),
         Some(ban) => {

@@ -25,7 +25,7 @@ pub struct Meter {
     /// When the line stood at `base`. A new rate starts where the old one had got to.
     pub origin: u64,
     pub base: u64,
-    /// Quanta per nanosecond, as 64.64 fixed point.
+    /// Quanta per nanosecond, as 64.64 fixed point. For windows, `whole` is the leap between two.
     pub whole: u64,
     pub fraction: u64,
     /// Quanta in one packet, or in one byte.
@@ -33,7 +33,29 @@ pub struct Meter {
     pub burst: u64,
     /// Nanoseconds per quantum, rounded down; under 2^40.
     pub pace: u64,
-    pub _reserved: u64,
+
+    // A plain token bucket reads nothing below.
+    /// The least that the level counts as, so that a burst that grows arrives empty.
+    pub floor: u64,
+    /// Nanoseconds. Zero for an even line.
+    pub window: u64,
+    /// The part of a parent's burst that is not for borrowing.
+    pub headroom: u64,
+    /// [`Meter::TOKEN_BUCKET`] or its like.
+    pub algorithm: u32,
+    /// What a packet, or a byte, weighs in tokens.
+    pub cost: u32,
+    /// The words that each key has.
+    pub lanes: u32,
+    /// From one lane's cell to the next's.
+    pub stride: u32,
+    /// How many of a log's lanes may be in use.
+    pub entries: u32,
+    /// The bits of time that a sliding window ignores, to keep its product in a word.
+    pub coarseness: u32,
+    /// A child's parent, by seat.
+    pub parent: u32,
+    pub _reserved: [u32; 5],
 }
 
 /// The quanta that a bucket lacks for a packet.
@@ -44,24 +66,25 @@ pub struct Shortfall(pub u64);
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Charge {
-    level: u64,
-    cost: u64,
-    ceiling: u64,
+    pub level: u64,
+    pub cost: u64,
+    pub ceiling: u64,
 }
 
 impl Meter {
     /// Where the line stands. A clock that reads before the origin earns nothing.
     #[inline(always)]
-    pub fn level(&self, now: u64) -> u64 {
+    pub(crate) fn line(&self, now: u64) -> u64 {
         let elapsed = now.saturating_sub(self.origin);
         self.base
             .wrapping_add(elapsed.wrapping_mul(self.whole))
             .wrapping_add(high_product(elapsed, self.fraction))
     }
 
+    /// A plain token bucket's [`stake`](Self::stake).
     #[inline(always)]
     pub fn charge(&self, now: u64, tokens: u64) -> Charge {
-        let level = self.level(now);
+        let level = self.line(now);
         Charge {
             level,
             cost: tokens.wrapping_mul(self.token),
@@ -79,6 +102,9 @@ impl Meter {
 }
 
 impl Charge {
+    /// Always has room, and changes nothing.
+    pub const FREE: Self = Self { level: 0, cost: 0, ceiling: u64::MAX };
+
     /// The word that a bucket holds after paying.
     #[inline(always)]
     pub fn on(&self, word: u64) -> Result<u64, Shortfall> {

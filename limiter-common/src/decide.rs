@@ -174,8 +174,14 @@ fn limit(
             return ledger.spare(Reason::Denied(plan.filter_slot));
         }
         let limits = &plan.limits[list];
+        if host.uses(Field::Stake) && plan.flags & u64::from(Rule::STAKED) != 0 {
+            host.stake_all(desk, limits);
+        }
         let admitted = if limits.count == 0 { Ok(()) } else { host.admit(desk, limits) };
         let Err(refusal) = admitted else {
+            if host.uses(Field::Lease) {
+                ledger.admitted(limits);
+            }
             if challenger == NOBODY {
                 continue;
             }

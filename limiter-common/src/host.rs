@@ -11,6 +11,8 @@ use crate::{
     },
     packet::Packet,
     sample::Samples,
+    stake::{self, Lane},
+    term::Term,
     trie::Node,
     word::Word,
 };
@@ -27,7 +29,7 @@ pub trait Rules {
 
 /// A loaded policy with its buckets and a clock.
 pub trait Host: Rules + Sized {
-    /// [`draw`]. This and the next are here so that the XDP program can call them as functions,
+    /// [`draw`]. This and the next few are here so that the XDP program can call them as functions,
     /// whose loops the verifier walks only once.
     #[inline]
     fn draw(&self, plan: &mut Plan) {
@@ -40,7 +42,35 @@ pub trait Host: Rules + Sized {
         admit(self, desk, limits)
     }
 
+    /// [`stake::stake_all`].
+    #[inline]
+    fn stake_all(&self, desk: &mut Desk, limits: &Limits) {
+        stake::stake_all(self, desk, limits);
+    }
+
+    /// [`stake::stake`].
+    #[inline]
+    fn stake(&self, desk: &mut Desk, limits: &Limits, position: usize) {
+        stake::stake(self, desk, limits, position);
+    }
+
+    /// [`stake::borrow`].
+    #[inline]
+    fn borrow(&self, desk: &mut Desk, limits: &Limits, child: usize) {
+        stake::borrow(self, desk, limits, child);
+    }
+
+    /// [`stake::held`].
+    #[inline]
+    fn held(&self, desk: &mut Desk, lane: Lane, horizon: u64) -> u64 {
+        stake::held(self, desk, lane, horizon)
+    }
+
     fn meters(&self) -> &Meters;
+
+    /// For a limit that is [`SCHEDULED`](crate::layout::Rule::SCHEDULED).
+    fn term(&self, seat: usize) -> Option<&Term>;
+
     fn switches(&self) -> &Switches;
 
     /// Monotonic nanoseconds.

@@ -1,6 +1,8 @@
 //! Which bucket of a limit a packet pays, and how much.
 
 use crate::{
+    algorithm::MAX_LANES,
+    bucket::Meter,
     host::Host,
     layout::{Field, Rule, Table, Who},
     packet::Packet,
@@ -53,6 +55,22 @@ impl Rule {
     }
 
     #[inline(always)]
+    pub fn lane_key(key: u64, lane: u32) -> u64 {
+        key ^ u64::from(lane)
+    }
+
+    #[inline(always)]
+    pub fn lane_cell(&self, meter: &Meter, cell: u32, lane: u32) -> u32 {
+        cell.wrapping_add(lane.wrapping_mul(meter.stride)) & self.cell_mask
+    }
+
+    /// The same for all the lanes of a key.
+    #[inline(always)]
+    pub fn ban_key(key: u64) -> u64 {
+        key | u64::from(MAX_LANES - 1)
+    }
+
+    #[inline(always)]
     pub fn table(&self) -> Table {
         if self.is(Self::BY_SOURCE) { Table::Sources } else { Table::Services }
     }
@@ -60,6 +78,11 @@ impl Rule {
     #[inline(always)]
     pub fn bans(&self, host: &impl Host) -> bool {
         host.uses(Field::Ban) && self.ban != 0
+    }
+
+    #[inline(always)]
+    pub fn is_staked(&self, host: &impl Host) -> bool {
+        host.uses(Field::Stake) && self.is(Self::STAKED)
     }
 
     /// What a packet costs, in the rule's unit.

@@ -50,6 +50,10 @@ pub enum Field {
     Challenge = 4096,
     /// A reserve is enforced, so clients that have become known are spared bans.
     Pardon = 8192,
+    /// Some limit is more than a plain token bucket.
+    Stake = 1 << 14,
+    /// Some limit's rate is leased, so what it admits is counted.
+    Lease = 1 << 15,
 }
 
 impl Field {
@@ -57,7 +61,7 @@ impl Field {
     // the live code in registers. So the program is compiled for each of these sets, too.
     pub const COMMON: u32 = Self::From as u32;
     /// All that needs neither sockets nor payloads.
-    pub const HEADERS: u32 = Self::Payload as u32 - 1;
+    pub const HEADERS: u32 = (Self::Payload as u32 - 1) | Self::Stake as u32 | Self::Lease as u32;
 }
 
 /// A set of rules, one bit each: allows first, then denies, then limits from narrow to wide.
@@ -187,6 +191,12 @@ impl Rule {
     pub const PART: u32 = 256;
     /// It matches only SYNs.
     pub const SYNS: u32 = 512;
+    /// It is more than a plain token bucket: see [`stake`](crate::stake).
+    pub const STAKED: u32 = 1 << 10;
+    /// Its meter is in a [`Schedule`](crate::term::Schedule).
+    pub const SCHEDULED: u32 = 1 << 11;
+    /// It borrows from a parent.
+    pub const CHILD: u32 = 1 << 12;
 
     #[inline(always)]
     pub fn is(&self, flag: u32) -> bool {
@@ -319,7 +329,9 @@ pub struct RuleCounts {
     pub banned: Count,
     /// Of `dropped`.
     pub challenged: Count,
-    pub _reserved: [Count; 3],
+    /// Paid to a limit whose rate is leased.
+    pub admitted: Count,
+    pub _reserved: [Count; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -401,7 +413,11 @@ pub struct Claim {
     pub now: u64,
     pub charge: Charge,
     pub cell: u64,
-    pub _reserved: [u64; 2],
+    // These two are set only for a limit that is [`Rule::STAKED`].
+    /// A refusal holds until this time at least.
+    pub sure_until: u64,
+    /// Not zero if another lane holds a debt that may be a stranger's.
+    pub doubt: u64,
 }
 
 /// A CPU's working space for the packet in hand.
@@ -438,5 +454,8 @@ pub struct Cpu {
 
 // Powers of two index with a shift, and neighbouring CPUs must not share a cache line.
 const _: () = assert!(
-    size_of::<Plan>() == 256 && size_of::<Rule>() == 128 && size_of::<Cpu>().is_multiple_of(64)
+    size_of::<Plan>() == 256
+        && size_of::<Meter>() == 128
+        && size_of::<Rule>() == 128
+        && size_of::<Cpu>().is_multiple_of(64)
 );

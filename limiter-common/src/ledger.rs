@@ -3,7 +3,7 @@
 use crate::{
     decide::{Action, Reason, Verdict},
     host::Host,
-    layout::{Count, Counters, RuleCounts},
+    layout::{Count, Counters, Limits, MAX_LIMITS, Rule, RuleCounts},
     opaque::at_mut,
     sample::Samples,
 };
@@ -25,6 +25,20 @@ impl<H: Host> Ledger<'_, H> {
     #[inline(always)]
     pub fn rule(&mut self, slot: u32, counter: impl Fn(&mut RuleCounts) -> &mut Count) {
         counter(at_mut(&mut self.counters.rules, slot as usize)).add(self.length);
+    }
+
+    /// What was matched overstates a host's demand by all that other limits have dropped.
+    #[inline(always)]
+    pub fn admitted(&mut self, limits: &Limits) {
+        for position in 0..MAX_LIMITS {
+            if !limits.has(position) {
+                break;
+            }
+            let rule = limits.rule(self.host, position);
+            if rule.flags & (Rule::SCHEDULED | Rule::PART) == Rule::SCHEDULED {
+                self.rule(rule.slot, |counts| &mut counts.admitted);
+            }
+        }
     }
 
     #[inline(always)]

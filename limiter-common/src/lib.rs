@@ -11,6 +11,7 @@
 )]
 
 pub mod admit;
+pub mod algorithm;
 pub mod answer;
 pub mod ban;
 pub mod bucket;
@@ -26,5 +27,7 @@ mod ledger;
 pub mod opaque;
 pub mod packet;
 pub mod sample;
+pub mod stake;
+pub mod term;
 pub mod trie;
 pub mod word;

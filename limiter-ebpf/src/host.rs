@@ -15,6 +15,8 @@ use limiter_common::{
     },
     packet::Packet,
     sample::Samples,
+    stake::Lane,
+    term::{Schedule, Term},
     trie::Node,
     word::Word,
 };
@@ -68,6 +70,39 @@ impl<const FIELDS: u32> Host for Kernel<FIELDS> {
             0 => Ok(()),
             _ => Err(refusal),
         }
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn stake_all(&self, desk: &mut Desk, limits: &Limits) {
+        // SAFETY: the pointers come from references.
+        unsafe { apart::limiter_stake_all(desk, limits) };
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn stake(&self, desk: &mut Desk, limits: &Limits, position: usize) {
+        // SAFETY: the pointers come from references.
+        unsafe { apart::limiter_stake(desk, limits, position) };
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn borrow(&self, desk: &mut Desk, limits: &Limits, child: usize) {
+        // SAFETY: the pointers come from references.
+        unsafe { apart::limiter_borrow(desk, limits, child) };
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn held(&self, desk: &mut Desk, lane: Lane, horizon: u64) -> u64 {
+        // SAFETY: the pointers come from references.
+        unsafe { apart::limiter_held(desk, lane.0, horizon) }
+    }
+
+    #[inline(always)]
+    fn term(&self, seat: usize) -> Option<&Term> {
+        maps::schedule(seat as u32).map(Schedule::term)
     }
 
     #[inline(always)]

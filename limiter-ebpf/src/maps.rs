@@ -17,6 +17,7 @@ use limiter_common::{
     layout::{Bucket, Cpu, Entry, Field, Meters, Roll, SLOTS, Switches, Table, Tables},
     opaque::opaque,
     packet::MAX_READ,
+    term::Schedule,
     trie::Node,
     word::Word,
 };
@@ -50,6 +51,9 @@ static CANDIDATES: LruHashMap<u64, u64, 1> = LruHashMap::new();
 
 #[btf_map]
 static NODES: Array<Node, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+/// By seat.
+#[btf_map]
+static SCHEDULES: Array<Schedule, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.tables")]
@@ -150,6 +154,11 @@ pub fn bans() -> Option<impl Fn(u32) -> Option<&'static Node>> {
 #[inline(always)]
 pub fn node(index: u32) -> Option<&'static Node> {
     NODES.get(index)
+}
+
+#[inline(always)]
+pub fn schedule(seat: u32) -> Option<&'static Schedule> {
+    SCHEDULES.get(seat)
 }
 
 #[inline(always)]

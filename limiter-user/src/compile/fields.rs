@@ -155,6 +155,8 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Payload, rule.matches.payloads.is_some()),
             (Field::Size, limit(|it| it.rate.unit == Unit::Bytes)),
             (Field::Ban, limit(|it| it.ban.is_some())),
+            (Field::Stake, limit(|it| !it.is_plain())),
+            (Field::Lease, limit(|it| it.fleet.is_some())),
             (Field::Socket, sockets || reserves || challenges),
             (Field::Standing, sockets || reserves),
             (Field::Learning, reserves),

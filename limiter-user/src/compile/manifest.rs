@@ -2,17 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use limiter_common::{
-    bucket::Meter,
-    layout::{Meters, SLOTS, Switches, Table},
-};
+use limiter_common::layout::{SLOTS, Switches, Table};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Buckets, Cap, Compiled, Placed, Role, TableSize, digest, meter, parts, placed::own_cells,
-    rows::Set,
+    Buckets, Compiled, Gauge, Placed, Role, Share, TableSize, Varies, digest, family, parts,
+    placed::own_cells, rows::Set,
 };
-use crate::policy::{Effect, Limit, Mode, Rate};
+use crate::policy::{Effect, Limit, Mode, RuleName};
 
 /// The rules that get cells at full size. More than this many share the same memory.
 const FULL_SHELVES: u32 = 16;
@@ -42,7 +39,7 @@ impl Manifest {
         live: Option<&Self>,
         loaded: &[&Self],
         table_size: TableSize,
-        mut secret: impl FnMut() -> u64,
+        mut secret: impl FnMut(&RuleName) -> u64,
     ) -> Option<Self> {
         let held = || loaded.iter().flat_map(|manifest| &manifest.rules);
         let mut slots = free(held().map(|rule| rule.slot));
@@ -63,27 +60,30 @@ impl Manifest {
                 Effect::Deny(mode) => (Role::Deny, *mode, None),
                 Effect::Limit(limit) => (Role::Limit, limit.mode, Some(limit)),
             };
-            let buckets = match (limit, before.and_then(|before| before.buckets)) {
-                (None, _) => None,
-                (Some(limit), Some(kept)) if kept.can_serve(limit) => {
-                    Some(Buckets { rate: limit.rate, burst: limit.burst, ban: limit.ban, ..kept })
-                }
-                (Some(&Limit { per, rate, burst, ban, .. }), _) => {
+            let carried = |limit: &Limit| {
+                let kept = before?.buckets.filter(|kept| kept.per == limit.per)?;
+                Some(Buckets { gauge: kept.gauge.carry(limit)?, ban: limit.ban, ..kept })
+            };
+            let buckets = match limit.map(|limit| (limit, carried(limit))) {
+                None => None,
+                Some((_, Some(carried))) => Some(carried),
+                Some((limit @ &Limit { per, ban, .. }, None)) => {
                     last_id += 1;
-                    let (shelf, cells) = (shelves.next()?, own_cells(per).unwrap_or(hashed_cells));
+                    let gauge = Gauge::new(limit);
                     Some(Buckets {
                         id: last_id,
-                        salt: secret() | 1,
-                        shelf,
-                        cells,
-                        token: meter::token(rate),
+                        salt: secret(&rule.name) | 1,
+                        shelf: shelves.next()?,
+                        cells: own_cells(per)
+                            .map_or(hashed_cells, |keys| keys * gauge.most_lanes()),
                         per,
-                        rate,
-                        burst,
+                        gauge,
                         ban,
                     })
                 }
             };
+            let reserve = parent.and_then(|parent| pieces[parent].rule.limit()?.reserve);
+            let percent = 100 - reserve.unwrap_or(0);
             let kept = parent
                 .map(|parent| &rules[parent])
                 .or(before.filter(|before| before.parent.is_none()));
@@ -100,6 +100,10 @@ impl Manifest {
                 bit,
                 slot,
                 buckets,
+                varies: limit.and_then(|limit| varies(limit, percent)),
+                percent,
+                borrows_from: limit.and_then(|limit| limit.parent.clone()),
+                headroom: family::headroom(&compiled.policy.rules, rule),
             });
         }
         let generation = loaded.iter().map(|manifest| manifest.generation).max().unwrap_or(0) + 1;
@@ -117,7 +121,7 @@ impl Manifest {
     /// A first load, with salts that are the same every time.
     pub fn seeded(compiled: &Compiled, table_size: TableSize) -> Self {
         let mut rng = fastrand::Rng::with_seed(0);
-        Self::plan(compiled, None, &[], table_size, || rng.u64(..))
+        Self::plan(compiled, None, &[], table_size, |_| rng.u64(..))
             .expect("one policy fits in the slots")
     }
 
@@ -143,47 +147,6 @@ impl Manifest {
         self.limits().find(|(_, buckets)| buckets.id == id)
     }
 
-    /// Each limit's meter, its line going on from where the earlier one stands `now`.
-    pub fn meters(&self, earlier: Option<(&Self, &Meters)>, now: u64) -> Box<Meters> {
-        let mut meters = bytemuck::zeroed_box::<Meters>();
-        for (rule, buckets) in self.limits() {
-            let (origin, base) = match earlier
-                .and_then(|(manifest, meters)| manifest.meter_of(buckets.id, meters))
-            {
-                Some((rate, old)) if rate == buckets.rate => (old.origin, old.base),
-                Some((_, old)) => (now.max(old.origin), old.level(now)),
-                None => (now, 0),
-            };
-            meters[rule.seat()] =
-                meter::meter(buckets.rate, buckets.burst, buckets.token, origin, base);
-        }
-        meters
-    }
-
-    /// Lifts each line to where the earlier one stands, once the earlier program has stopped. A
-    /// faster line ran ahead during the swap, and the buckets that it touched would owe the gap.
-    pub fn catch_up(&self, meters: &mut Meters, earlier: (&Self, &Meters), now: u64) {
-        for (rule, buckets) in self.limits() {
-            if let Some((_, old)) = earlier.0.meter_of(buckets.id, earlier.1) {
-                let meter = &mut meters[rule.seat()];
-                meter.base += old.level(now).saturating_sub(meter.level(now));
-            }
-        }
-    }
-
-    fn meter_of(&self, id: u32, meters: &Meters) -> Option<(Rate, Meter)> {
-        self.limit(id).map(|(rule, buckets)| (buckets.rate, meters[rule.seat()]))
-    }
-
-    /// The limits whose bursts are smaller than they were in any of `earlier`.
-    pub fn caps(&self, meters: &Meters, earlier: &[&Self], now: u64) -> Vec<(Buckets, Cap)> {
-        let shrank = |new: &Buckets| {
-            earlier.iter().filter_map(|old| old.limit(new.id)).any(|(_, old)| old.burst > new.burst)
-        };
-        let shrunk = self.limits().filter(|(_, buckets)| shrank(buckets));
-        shrunk.map(|(rule, buckets)| (*buckets, Cap::new(meters[rule.seat()], now))).collect()
-    }
-
     /// `switches` with the muted rules set: those in shadow, and those that are `disabled`.
     pub fn mute(&self, switches: Switches, disabled: impl Fn(&Placed) -> bool) -> Switches {
         let those = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
@@ -202,6 +165,12 @@ impl Manifest {
             ..switches
         }
     }
+}
+
+fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
+    let part = |share: Share| share.part(percent, limit.rate.unit);
+    let leased = |fallback| Varies::Leased(Share::of_fallback(fallback).map(part));
+    limit.fleet.map(leased).or_else(|| limit.calendar.clone().map(Varies::Calendar))
 }
 
 fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {

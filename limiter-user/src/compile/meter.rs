@@ -5,6 +5,7 @@ use limiter_common::{
     word::Word,
 };
 
+use super::Gauge;
 use crate::policy::{Rate, Unit};
 
 /// A new limit earns a quantum at least this often, which is how finely it tells time.
@@ -23,26 +24,29 @@ pub fn token(rate: Rate) -> u64 {
     (needed as u64).next_power_of_two().max(least)
 }
 
+/// How far a window's line leaps: enough for a far larger amount, and slow enough to last.
+pub fn leap(rate: Rate) -> u64 {
+    rate.amount.saturating_mul(1 << 20).min(4 * rate.period_ns).max(rate.amount)
+}
+
 /// Whether buckets that count in `token` can go on at this rate.
 pub fn fits(rate: Rate, token: u64) -> bool {
     u128::from(rate.amount) * u128::from(token) <= MAX_QUANTA_PER_NS * u128::from(rate.period_ns)
 }
 
-/// A meter whose line stands at `base` at the time `origin`.
-pub fn meter(rate: Rate, burst: u64, token: u64, origin: u64, base: u64) -> Meter {
+/// An even line, from zero.
+pub fn line(rate: Rate, burst: u64, token: u64) -> Meter {
     let (quanta, period) =
         (u128::from(rate.amount) * u128::from(token), u128::from(rate.period_ns));
     Meter {
-        origin,
-        base,
         whole: (quanta / period) as u64,
         // Rounded up, so that a token due at some nanosecond is there at that nanosecond. The
         // excess comes to a sixty-fourth of a quantum in nine years.
         fraction: ((quanta % period) << 64).div_ceil(period) as u64,
         token,
         burst: burst * token,
-        pace: ((period << PACE_BITS) / quanta).saturating_sub(1).min((1 << 40) - 1) as u64,
-        _reserved: 0,
+        pace: ((period << PACE_BITS) / quanta.max(1)).saturating_sub(1).min((1 << 40) - 1) as u64,
+        ..Meter::default()
     }
 }
 
@@ -50,8 +54,8 @@ fn tokens_per_packet(rate: Rate) -> u64 {
     if rate.unit == Unit::Bytes { FULL_FRAME } else { 1 }
 }
 
-pub fn needs_fine_clock(rate: Rate, burst: u64) -> bool {
-    let spare = burst.saturating_sub(tokens_per_packet(rate));
+pub fn needs_fine_clock(rate: Rate, burst: u64, cost: u32) -> bool {
+    let spare = burst.saturating_sub(tokens_per_packet(rate) * u64::from(cost));
     u128::from(spare) * u128::from(rate.period_ns) < u128::from(rate.amount) * COARSE_TICKS_NS
 }
 
@@ -60,8 +64,11 @@ pub fn needs_fine_clock(rate: Rate, burst: u64) -> bool {
 ///
 /// A cell is a queue with random arrivals, even service and room for `burst`. This solves
 /// its loss for the load.
-pub fn newcomer_capacity(rate: Rate, burst: u64, cells: u32) -> u64 {
-    let cost = tokens_per_packet(rate) as f64;
+/// A window or a log is taken for a bucket that holds one period, and a log has one entry to a cell.
+pub fn newcomer_capacity(gauge: &Gauge, cells: u32) -> u64 {
+    let Gauge { rate, burst, .. } = *gauge;
+    let cost = (tokens_per_packet(rate) * u64::from(gauge.cost)) as f64;
+    let cells = cells / gauge.lanes;
     let spare = (burst as f64 / cost - 1.0).max(0.0);
     let load_at = |decay: f64| decay / decay.exp_m1();
     let (mut gentle, mut steep) = (1e-6, 30.0);
@@ -97,13 +104,13 @@ pub struct Cap {
 
 impl Cap {
     pub fn new(meter: Meter, now: u64) -> Self {
-        Self { meter, ceiling: meter.level(now) + meter.burst }
+        Self { meter, ceiling: meter.bounds(now).ceiling }
     }
 
     /// Whether no packet under the new meter could have written this word. The clock is read after
     /// the word, since packets go on paying meanwhile.
     pub fn exceeded_by(&self, word: u64, now: impl Fn() -> u64) -> bool {
-        word > self.ceiling && word > self.meter.level(now()) + self.meter.burst
+        word > self.ceiling && word > self.meter.bounds(now()).ceiling
     }
 
     pub fn apply(&self, words: &[Word], now: impl Fn() -> u64) {

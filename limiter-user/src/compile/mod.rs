@@ -4,11 +4,16 @@ mod advice;
 mod bans;
 mod classifier;
 pub mod digest;
+mod family;
 mod fields;
+mod gauge;
+mod lease;
 mod manifest;
 mod meter;
+mod meters;
 mod parts;
 mod placed;
+pub mod quota;
 mod rows;
 mod size;
 mod space;
@@ -19,13 +24,16 @@ use std::{cmp::Reverse, path::Path};
 pub use advice::{Warning, advise};
 pub use bans::{Ban, Bans};
 pub use classifier::Classifier;
+pub use gauge::{Gauge, Moment};
+pub use lease::{Share, Terms};
 use limiter_common::{
     layout::{MAX_LIMITS, MAX_RULES, Tables, seat},
     trie::Node,
 };
 pub use manifest::Manifest;
 pub use meter::{Cap, newcomer_capacity};
-pub use placed::{Buckets, Placed, Role};
+pub use meters::{Metering, Schedules};
+pub use placed::{Buckets, Placed, Role, Varies};
 use rows::Set;
 pub use size::TableSize;
 use space::Space;
@@ -149,6 +157,7 @@ impl Compiled {
             }
         }
         drop(pieces);
+        family::check(&policy.rules, &bits, &fields.space)?;
         Ok(Self {
             policy,
             digest: 0,
@@ -180,7 +189,7 @@ fn seat_of(bit: usize) -> usize {
     seat(bit / 64, 1 << (bit % 64))
 }
 
-/// Allows, denies, then limits from the narrowest to the widest.
+/// Allows, denies, then limits from the narrowest to the widest, and children before parents.
 fn rank(rule: &Rule) -> impl Ord + use<> {
     let detail = |per: Per| {
         let parts =
@@ -190,7 +199,7 @@ fn rank(rule: &Rule) -> impl Ord + use<> {
     match &rule.effect {
         Effect::Allow => (0, None),
         Effect::Deny(_) => (1, None),
-        Effect::Limit(limit) => (2, Some(Reverse(detail(limit.per)))),
+        Effect::Limit(limit) => (2, Some(Reverse((detail(limit.per), limit.parent.is_some())))),
     }
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use limiter_common::layout;
 
-use crate::policy::{Effect, Limit, Only, Per, PrefixLengths, Rate, Rule, Unit};
+use crate::policy::{Effect, Limit, Only, Per, PrefixLengths, Rate, Rule};
 
 /// A rule as the decision has it: one of the policy's, or a part of one.
 pub struct Piece<'a> {
@@ -33,17 +33,8 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
             if rule.matches.only == Some(Only::NewConnections) {
                 purpose |= layout::Rule::SYNS;
             }
-            let mut part = |name, per, (rate, burst), purpose| {
-                let limit = Limit {
-                    per,
-                    rate,
-                    burst,
-                    mode: limit.mode,
-                    ban: None,
-                    reserve: None,
-                    known: None,
-                    challenge: None,
-                };
+            let mut part = |name, part: Limit, purpose| {
+                let limit = Limit { mode: limit.mode, ..part };
                 let rule = Rule {
                     name: rule.name.part(name),
                     line: rule.line,
@@ -58,12 +49,14 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
             };
             // Everybody pays the whole limit, and strangers pay this too.
             if let Some(percent) = limit.reserve {
-                part("unreserved", limit.per, share(limit, 100 - percent), purpose);
+                part("unreserved", share(limit, 100 - percent), purpose);
             }
             if let Some(challenge) = limit.challenge {
                 let per_prefix = Per { source: Some(PrefixLengths::PREFIX), ..Per::default() };
-                part("answers per prefix", per_prefix, challenge.per_prefix, layout::Rule::ANSWERS);
-                part("answers", Per::default(), challenge.total, layout::Rule::ANSWERS);
+                let answers = |per, (rate, burst)| Limit { per, ..Limit::new(rate, burst) };
+                let purpose = layout::Rule::ANSWERS;
+                part("answers per prefix", answers(per_prefix, challenge.per_prefix), purpose);
+                part("answers", answers(Per::default(), challenge.total), purpose);
             }
         }
         whole.push(Piece { rule: Cow::Borrowed(rule), parent: None, purpose });
@@ -72,9 +65,14 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     whole
 }
 
-fn share(&Limit { rate, burst, .. }: &Limit, percent: u8) -> (Rate, u64) {
-    let (amount, period) =
-        (u128::from(rate.amount) * u128::from(percent), u128::from(rate.period_ns) * 100);
+fn share(limit: &Limit, percent: u8) -> Limit {
+    let Limit { rate, burst, .. } = *limit;
+    let least = burst.min(rate.unit.least_burst() * u64::from(limit.cost));
+    let burst = ((u128::from(burst) * u128::from(percent) / 100) as u64).max(least);
+    let (amount, period) = match limit.algorithm.is_bucket() {
+        true => (u128::from(rate.amount) * u128::from(percent), u128::from(rate.period_ns) * 100),
+        false => (burst.into(), rate.period_ns.into()),
+    };
     // Only a rate written with twenty digits loses anything here.
     let excess = (u128::BITS - amount.max(period).leading_zeros()).saturating_sub(64);
     let rate = Rate {
@@ -82,6 +80,5 @@ fn share(&Limit { rate, burst, .. }: &Limit, percent: u8) -> (Rate, u64) {
         period_ns: ((period >> excess) as u64).max(1),
         ..rate
     };
-    let least = if rate.unit == Unit::Bytes { burst.min(1522) } else { 1 };
-    (rate, (burst * u64::from(percent) / 100).max(least))
+    Limit { rate, burst, reserve: None, known: None, challenge: None, ..limit.clone() }
 }

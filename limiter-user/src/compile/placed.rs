@@ -9,12 +9,12 @@ use limiter_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    meter,
+    Gauge, Share,
     rows::Set,
     seat_of,
     trie::{Family, halves},
 };
-use crate::policy::{Limit, Mode, Per, Prefix, Rate, RuleName, Unit};
+use crate::policy::{Algorithm, Calendar, Mode, Per, Prefix, RuleName, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -40,19 +40,33 @@ pub struct Placed {
     pub bit: usize,
     pub slot: u32,
     pub buckets: Option<Buckets>,
+    pub varies: Option<Varies>,
+    /// How much of its rule's lease a part gets.
+    pub percent: u8,
+    /// The limit that the policy names as this one's parent.
+    pub borrows_from: Option<RuleName>,
+    /// For a limit that others borrow from: the tokens that borrowers must leave.
+    pub headroom: Option<u64>,
 }
 
-/// A limit's buckets. They last as long as the rule keeps its name, its key and its unit.
+/// Why a limit's meter changes while its program runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Varies {
+    /// With the policy's fallback, as [`Terms`](super::Terms) has it.
+    Leased(Option<Share>),
+    Calendar(Calendar),
+}
+
+/// A limit's buckets. They last as long as the rule keeps its name, key, unit and algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Buckets {
     pub id: u32,
     pub salt: u64,
     pub shelf: u32,
     pub cells: u32,
-    pub token: u64,
     pub per: Per,
-    pub rate: Rate,
-    pub burst: u64,
+    pub gauge: Gauge,
     pub ban: Option<Duration>,
 }
 
@@ -68,10 +82,9 @@ pub fn own_cells(per: Per) -> Option<u32> {
 }
 
 impl Buckets {
-    pub(super) fn can_serve(&self, limit: &Limit) -> bool {
-        self.per == limit.per
-            && self.rate.unit == limit.rate.unit
-            && meter::fits(limit.rate, self.token)
+    /// From one lane's cell to the next's.
+    pub(super) fn stride(&self) -> u32 {
+        own_cells(self.per).unwrap_or(1)
     }
 
     /// The sources that a key stands for, if it has any.
@@ -88,7 +101,7 @@ impl Buckets {
     }
 
     pub fn uses_fine_clock(&self) -> bool {
-        meter::needs_fine_clock(self.rate, self.burst)
+        self.gauge.needs_fine_clock()
     }
 
     fn mask(&self, source_length: Option<u8>) -> Who {
@@ -119,8 +132,16 @@ impl Placed {
             return layout::Rule { slot: self.slot, ..Default::default() };
         };
         let source = buckets.per.source;
+        let is_plain = buckets.gauge.algorithm == Algorithm::TokenBucket
+            && buckets.gauge.cost == 1
+            && self.varies.is_none()
+            && self.borrows_from.is_none()
+            && self.headroom.is_none();
         let flags = [
-            (layout::Rule::BYTES, buckets.rate.unit == Unit::Bytes),
+            (layout::Rule::STAKED, !is_plain),
+            (layout::Rule::SCHEDULED, self.varies.is_some()),
+            (layout::Rule::CHILD, self.borrows_from.is_some()),
+            (layout::Rule::BYTES, buckets.gauge.rate.unit == Unit::Bytes),
             (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
             (layout::Rule::BY_SOURCE, source.is_some()),
             (

@@ -33,6 +33,12 @@ impl Space {
         Ok(None)
     }
 
+    /// Whether every packet that matches the rule `inner` matches `outer` too.
+    pub fn covers(&self, outer: usize, inner: usize) -> bool {
+        let outside: Set = [outer].into_iter().collect();
+        !Family::BOTH.into_iter().any(|family| self.escapes(family, |_| true, Some(inner), outside))
+    }
+
     /// Whether some packet of these kinds matches `rule`, if one is given, and none of `others`.
     /// Where that takes too long to tell, assumes so.
     pub fn escapes(

@@ -141,7 +141,7 @@ impl Policies {
         let live = pins.live().ok().map(|(generation, _)| generation);
         if reload.dry_run {
             let live = &live.context("no policy is in force")?.manifest;
-            let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, || 0)
+            let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, |_| 0)
                 .context("too many rules")?;
             return Ok(Outcome {
                 changed: Changed::Reloaded(Reloaded::new(Some(live), &planned, false)),
@@ -174,7 +174,7 @@ impl Policies {
             fallback: self.has_fallback,
             table_size,
             bans,
-            scripted_now: None,
+            ..Settings::default()
         };
         let installed = kernel::install(pins, compiled, &settings)?;
         self.flush_kernel_log();

@@ -4,15 +4,20 @@ mod probe;
 
 use anyhow::Result;
 use limiter_common::{
+    algorithm::MAX_LANES,
+    bucket::Meter,
     classify::address_row,
     host::Rules,
-    layout::{Field, KNOWN_ROOT, Limits, Meters, Plan, Rule, Switches},
+    layout::{Field, KNOWN_ROOT, Limits, Plan, Rule, Switches},
     packet::Packet,
 };
 pub use probe::{Probe, Sketch};
 
 use crate::{
-    compile::{Ban, Bans, Buckets, Classifier, Compiled, Manifest, Placed, Role, TableSize},
+    compile::{
+        Ban, Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role,
+        TableSize,
+    },
     policy::{Mode, RuleName},
     report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Standing},
 };
@@ -21,7 +26,7 @@ use crate::{
 pub struct Snapshot<'a> {
     pub manifest: &'a Manifest,
     pub classifier: &'a Classifier,
-    pub meters: &'a Meters,
+    pub metering: &'a Metering,
     pub switches: Switches,
     pub bans: &'a Bans,
     pub now: u64,
@@ -32,17 +37,22 @@ pub struct Snapshot<'a> {
 /// What a limit holds against one key.
 #[derive(Default)]
 pub struct Account {
-    pub word: u64,
+    /// By lane.
+    pub words: [u64; MAX_LANES as usize],
     pub banned_until: u64,
 }
+
+type Met<'a> = (&'a Placed, &'a Buckets, Account);
 
 /// What a policy that has only just been loaded would do.
 pub fn afresh(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
     let manifest = &Manifest::seeded(compiled, TableSize::default());
+    // Without its terms, a fleet's limit has the whole budget.
+    let Metering { meters, .. } = Metering::new(manifest, None, Moment::default(), None);
     let snapshot = Snapshot {
         manifest,
         classifier: &compiled.classifier(manifest),
-        meters: &manifest.meters(None, 0),
+        metering: &Metering { meters, terms: Default::default() },
         switches: manifest.mute(Switches::default(), |_| false),
         bans: &Bans::default(),
         now: 0,
@@ -72,14 +82,13 @@ impl Snapshot<'_> {
         let limits = |limits: &Limits| -> Result<Vec<MetRule>> {
             // The decision asks the widest first, and blames the first that refuses.
             let seats = limits.seats[..limits.count as usize].iter().rev();
-            seats
+            let met = seats
                 .filter_map(|&seat| {
                     self.manifest.limits().find(|(rule, _)| rule.seat() == usize::from(seat))
                 })
-                .map(|(rule, buckets)| {
-                    Ok(self.limit(rule, buckets, &packet, account(rule, buckets, &packet)?))
-                })
-                .collect()
+                .map(|(rule, buckets)| Ok((rule, buckets, account(rule, buckets, &packet)?)))
+                .collect::<Result<Vec<_>>>()?;
+            Ok(met.iter().map(|limit| self.limit(limit, &met, &packet)).collect())
         };
         let (enforced, muted) =
             (limits(&plan.limits[Plan::ENFORCED])?, limits(&plan.limits[Plan::MUTED])?);
@@ -161,24 +170,41 @@ impl Snapshot<'_> {
         }
     }
 
-    fn limit(
-        &self,
-        rule: &Placed,
-        buckets: &Buckets,
-        packet: &Packet,
-        account: Account,
-    ) -> MetRule {
-        let (entry, meter) = (rule.entry(), &self.meters[rule.seat()]);
-        let tokens = entry.tokens(packet);
-        let lacking =
-            meter.charge(self.now, tokens).on(account.word).err().map_or(0, |short| short.0);
+    fn limit(&self, limit: &Met, all: &[Met], packet: &Packet) -> MetRule {
+        let (rule, buckets, account) = limit;
+        let meter = self.metering.in_force(rule, self.now);
+        let (who, words) = (rule.entry().who(packet), &account.words);
         let banned = buckets.ban.is_some() && account.banned_until > self.now;
         MetRule {
-            bucket: Some(Balance::new(buckets, &entry.who(packet), meter, account.word, self.now)),
-            seconds_until_room: (tokens <= buckets.burst)
-                .then(|| lacking as f64 / meter.token as f64 / buckets.rate.per_second()),
+            bucket: Some(Balance::new(buckets, &who, meter, words, self.now)),
+            seconds_until_room: self.room_at(limit, all, packet).map(|at| self.seconds_until(at)),
             seconds_banned: banned.then(|| self.seconds_until(account.banned_until)),
             ..self.met(rule)
+        }
+    }
+
+    /// When a limit next has room. As in the decision, it is a child that answers for a parent
+    /// with nothing to lend.
+    fn room_at(&self, limit: &Met, all: &[Met], packet: &Packet) -> Option<u64> {
+        let room = |(rule, _, account): &Met, cost: u32, borrowing: bool| {
+            let meter = self.metering.in_force(rule, self.now);
+            let burst = meter.burst - if borrowing { meter.headroom } else { 0 };
+            let tokens = rule.entry().tokens(packet) * u64::from(cost.max(meter.cost));
+            Meter { burst, ..*meter }.room_at(self.now, tokens, |lane| account.words[lane as usize])
+        };
+        let is_child_of =
+            |child: &Met, parent: &Met| child.0.borrows_from.as_ref() == Some(&parent.0.name);
+        if limit.0.borrows_from.is_some() {
+            let parent = all.iter().find(|parent| is_child_of(limit, parent));
+            let borrowed = parent.map_or(Some(self.now), |it| room(it, limit.1.gauge.cost, true));
+            return room(limit, 1, false).into_iter().chain(borrowed).min();
+        }
+        let children: Vec<_> = all.iter().filter(|child| is_child_of(child, limit)).collect();
+        let guaranteed = children.iter().filter(|child| room(child, 1, false) == Some(self.now));
+        match guaranteed.map(|child| child.1.gauge.cost).max() {
+            Some(cost) => room(limit, cost, false),
+            None if children.is_empty() => room(limit, 1, true),
+            None => Some(self.now),
         }
     }
 

@@ -6,15 +6,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use aya::programs::ProgramInfo;
 use limiter_common::{
     layout::{Meters, Switches},
+    term::Schedule,
     trie::Node,
 };
 
-use super::{document, map::Map, pins::make_dir, program::Program, sys};
-use crate::compile::{Classifier, Manifest};
+use super::{document, map::Map, pins::make_dir, program::Program, schedules, sys};
+use crate::compile::{Classifier, Manifest, Metering, Moment, Terms, Varies};
 
 pub struct Generation {
     pub manifest: Manifest,
@@ -22,6 +23,7 @@ pub struct Generation {
     directory: PathBuf,
     program: OwnedFd,
     meters: Map<u32, Meters>,
+    schedules: Map<u32, Schedule>,
     switches: Map<u32, Switches>,
 }
 
@@ -37,6 +39,7 @@ impl Generation {
         program.tables.pin(&staging.join("tables"))?;
         program.nodes.pin(&staging.join("nodes"))?;
         program.meters.pin(&staging.join("meters"))?;
+        program.schedules.pin(&staging.join("schedules"))?;
         program.switches.pin(&staging.join("switches"))?;
         sys::pin(program.fd.as_fd(), &staging.join("program"))?;
 
@@ -53,6 +56,7 @@ impl Generation {
             directory: directory.into(),
             program: sys::open(&program)?,
             meters: Map::open(&directory.join("meters"))?,
+            schedules: Map::open(&directory.join("schedules"))?,
             switches: Map::open(&directory.join("switches"))?,
         })
     }
@@ -88,8 +92,29 @@ impl Generation {
         })
     }
 
-    pub fn meters(&self) -> Result<Box<Meters>> {
-        self.meters.only()
+    pub fn metering(&self) -> Result<Metering> {
+        let terms = schedules::read(&self.schedules, &self.manifest)?;
+        Ok(Metering { meters: self.meters.only()?, terms })
+    }
+
+    /// Puts a lease in force, whole, from one packet to the next. Only one thread may do this.
+    pub fn lease(&self, rule: &str, terms: &Terms, now: u64) -> Result<()> {
+        let leased = self.metering()?.lease(&self.manifest, rule, terms, now);
+        ensure!(!leased.is_empty(), "no limit named \"{rule}\" takes a lease");
+        schedules::write(&self.schedules, &leased)
+    }
+
+    /// The terms that a rule is under, if it takes a lease. A share is cut to the rule's own rate.
+    pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
+        let terms = schedules::read(&self.schedules, &self.manifest)?;
+        let rule =
+            self.manifest.rule(rule).filter(|it| matches!(it.varies, Some(Varies::Leased(_))));
+        Ok(rule.and_then(|rule| terms.get(&rule.seat())).map(Terms::of))
+    }
+
+    /// Renews the quotas whose periods have turned.
+    pub fn turn_calendars(&self, at: Moment) -> Result<()> {
+        schedules::write(&self.schedules, &self.metering()?.turn(&self.manifest, at))
     }
 
     pub(super) fn set_meters(&self, meters: &Meters) -> Result<()> {

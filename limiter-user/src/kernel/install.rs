@@ -10,8 +10,9 @@ use super::{
     Generation, Interface, KernelLog, Link, Pins, State, XdpMode,
     pins::{live_among, make_dir},
     program::Program,
+    schedules,
 };
-use crate::compile::{Bans, Compiled, Manifest, TableSize};
+use crate::compile::{Bans, Compiled, Manifest, Metering, Moment, TableSize};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -25,6 +26,8 @@ pub struct Settings {
     pub deadline: Option<u64>,
     /// Whether there is then a policy to go back to, for the next daemon to know.
     pub fallback: bool,
+    /// A fleet's limit that is new admits nothing before this time, unless it is given a lease.
+    pub closed_until: Option<u64>,
     /// This and `bans` are heeded only where nothing is pinned yet.
     pub table_size: TableSize,
     pub bans: Bans,
@@ -72,6 +75,10 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
+    fn moment(&self) -> Moment {
+        self.settings.scripted_now.map_or_else(super::moment, Moment::unix)
+    }
+
     fn now(&self) -> u64 {
         self.settings.scripted_now.unwrap_or_else(super::now)
     }
@@ -107,7 +114,7 @@ impl Change<'_> {
     fn plan(&self) -> Result<Manifest> {
         let live = self.earlier.last().map(|live| &live.manifest);
         let mut seeded = fastrand::Rng::with_seed(live.map_or(0, |live| live.generation.into()));
-        let secret = || match self.settings.scripted_now {
+        let secret = |_: &_| match self.settings.scripted_now {
             Some(_) => seeded.u64(..),
             None => getrandom::u64().expect("Linux has getrandom"),
         };
@@ -156,12 +163,11 @@ impl Change<'_> {
             }),
         )?;
 
-        let old = live.map(|live| anyhow::Ok((&live.manifest, live.meters()?))).transpose()?;
-        Ok(program.meters.set(
-            0,
-            &manifest
-                .meters(old.as_ref().map(|(manifest, meters)| (*manifest, &**meters)), self.now()),
-        )?)
+        let old = live.map(|live| anyhow::Ok((&live.manifest, live.metering()?))).transpose()?;
+        let old = old.as_ref().map(|(manifest, metering)| (*manifest, metering));
+        let metering = Metering::new(manifest, old, self.moment(), self.settings.closed_until);
+        program.meters.set(0, &metering.meters)?;
+        schedules::write(&program.schedules, &metering.terms)
     }
 
     /// What can fail goes first, and is undone by dropping it: new links are not pinned until the
@@ -208,12 +214,12 @@ impl Change<'_> {
     /// Clears up after the earlier programs, which no interface runs any more.
     fn settle(&self, state: &State, generation: &Generation) -> Result<()> {
         let manifest = &generation.manifest;
-        let mut meters = generation.meters()?;
+        let mut metering = generation.metering()?;
         if let Some(live) = self.earlier.last() {
-            manifest.catch_up(&mut meters, (&live.manifest, &*live.meters()?), self.now());
-            generation.set_meters(&meters)?;
+            metering.catch_up(manifest, (&live.manifest, &live.metering()?), self.now());
+            generation.set_meters(&metering.meters)?;
         }
-        state.cap(&manifest.caps(&meters, &self.manifests(), self.now()), || self.now())?;
+        state.cap(&metering.caps(manifest, &self.manifests(), self.now()), || self.now())?;
         self.earlier.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
         // Shelves filled by a reload that was cut short are the first to be filled again.
         let retired = self

@@ -17,6 +17,7 @@ mod map;
 mod pins;
 mod privilege;
 mod program;
+mod schedules;
 mod state;
 mod sys;
 
@@ -24,6 +25,7 @@ pub use generation::Generation;
 pub use install::{Installed, Settings, install};
 pub use interface::{Interface, InterfaceEvents};
 pub use link::{Link, XdpMode};
+pub use map::Words;
 pub use pins::{DEFAULT_PIN_DIR, Pins};
 pub use privilege::require_privilege;
 pub use program::KernelLog;
@@ -33,4 +35,10 @@ pub use state::State;
 pub fn now() -> u64 {
     let time = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
     std::time::Duration::from(time).as_nanos() as u64
+}
+
+/// That clock and the wall clock, together.
+pub fn moment() -> crate::compile::Moment {
+    let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    crate::compile::Moment { now: now(), unix: unix.as_nanos() as u64 }
 }

@@ -16,6 +16,7 @@ use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use limiter_common::{
     layout::{Field, Meters, Roll, Switches, Table, Tables},
+    term::Schedule,
     trie::Node,
 };
 
@@ -30,6 +31,7 @@ pub struct Program {
     pub tables: Map<u32, Tables>,
     pub nodes: Map<u32, Node>,
     pub meters: Map<u32, Meters>,
+    pub schedules: Map<u32, Schedule>,
     pub switches: Map<u32, Switches>,
     pub log: KernelLog,
 }
@@ -49,6 +51,8 @@ impl Program {
         let cpus =
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
         let scripted = u32::from(scripted);
+        let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
+        let last_scheduled = scheduled.map(|rule| rule.seat() as u32).max();
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
@@ -58,6 +62,7 @@ impl Program {
             .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
             .map_max_entries("OFFENDERS", manifest.table_size.entries(Table::Offenders))
             .map_max_entries("CPUS", cpus as u32)
+            .map_max_entries("SCHEDULES", last_scheduled.unwrap_or(0) + 1)
             .map_max_entries("NODES", compiled.nodes.len() as u32);
         for name in State::MAPS {
             loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
@@ -87,6 +92,7 @@ impl Program {
             tables: take(&mut object, ".bss.tables")?,
             nodes: take(&mut object, "NODES")?,
             meters: take(&mut object, ".bss.meters")?,
+            schedules: take(&mut object, "SCHEDULES")?,
             log: EbpfLogger::init(&mut object)?,
             switches: take(&mut object, ".bss.switches")?,
         };

@@ -3,9 +3,12 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use limiter_common::{known, layout::Table};
+use limiter_common::{
+    known,
+    layout::{Rule, Table},
+};
 
-use super::buckets::word;
+use super::buckets::Lanes;
 use crate::{
     explain::{Account, Probe, Snapshot},
     guard::Network,
@@ -16,10 +19,11 @@ use crate::{
 pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
     let (generation, state) = pins.live()?;
     let to = probe.to.or_else(|| own_address(pins, probe.from));
+    let metering = generation.metering()?;
     let snapshot = Snapshot {
         manifest: &generation.manifest,
         classifier: &generation.classifier()?,
-        meters: &*generation.meters()?,
+        metering: &metering,
         switches: generation.switches()?,
         bans: &state.bans()?.unwrap_or_default(),
         now: kernel::now(),
@@ -28,11 +32,10 @@ pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
             .is_some_and(|seen| kernel::now() < seen + known::MEMORY_NS),
     };
     snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
-        let key = rule.entry().key(packet);
-        let entry = state.entry(rule.entry().table(), key)?;
+        let ban = state.entry(Table::Offenders, Rule::ban_key(rule.entry().key(packet)))?;
         Ok(Account {
-            word: word(&state, (rule, buckets), key, entry.as_ref(), packet)?,
-            banned_until: state.entry(Table::Offenders, key)?.map_or(0, |ban| ban.word),
+            words: Lanes::new(&state, &metering, rule, buckets).of(packet, None)?.words,
+            banned_until: ban.map_or(0, |ban| ban.word),
         })
     })
 }

@@ -14,12 +14,15 @@ use limiter_common::{
         Tables,
     },
     packet::Packet,
+    term::Term,
     trie::Node,
     word::Word,
 };
 use table::Cache;
 
-use crate::compile::{Bans, Buckets, Compiled, Manifest, TableSize};
+use crate::compile::{
+    Bans, Buckets, Compiled, Manifest, Metering, Moment, TableSize, Terms, Varies,
+};
 
 /// What the kernel would hold. Threads may share it, each with a [`Cpu`] of its own.
 pub struct Model {
@@ -29,7 +32,7 @@ pub struct Model {
     tables: Box<Tables>,
     nodes: Vec<Node>,
     bans: Vec<Node>,
-    meters: Box<Meters>,
+    metering: Metering,
     caches: [Cache; 3],
     /// By [`Roll`], once a policy has a reserve.
     clients: Option<[Cache; 2]>,
@@ -38,6 +41,8 @@ pub struct Model {
     /// The first few limits that have a bucket for each source.
     scattered: Vec<Rule>,
     now: Word,
+    /// The Unix time at which `now` is zero.
+    epoch: u64,
     /// The resolution of the coarse clock, in nanoseconds.
     pub tick: u64,
 }
@@ -51,13 +56,14 @@ impl Model {
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
             bans: Vec::new(),
-            meters: bytemuck::zeroed_box(),
+            metering: Metering::default(),
             caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
             shelves: (0..SLOTS).map(|_| Box::default()).collect(),
             scattered: Vec::new(),
             clients: None,
             overload: Word::new(0),
             now: Word::new(now),
+            epoch: 0,
             tick: 1,
         };
         model.reload(compiled);
@@ -72,15 +78,15 @@ impl Model {
     pub fn reload(&mut self, compiled: &Compiled) {
         let (old, now) = (&self.manifest, self.now.load());
         let mut rng = fastrand::Rng::with_seed(old.generation.into());
-        let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, || rng.u64(..))
+        let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, |_| rng.u64(..))
             .expect("two policies fit in the slots");
-        self.meters = new.meters(Some((old, &self.meters)), now);
+        self.metering = Metering::new(&new, Some((old, &self.metering)), self.moment(), None);
         for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
             self.shelves[buckets.shelf as usize] =
                 bytemuck::zeroed_slice_box(buckets.cells as usize);
             memory::prefer_huge_pages(&self.shelves[buckets.shelf as usize]);
         }
-        for (buckets, cap) in new.caps(&self.meters, &[old], now) {
+        for (buckets, cap) in self.metering.caps(&new, &[old], now) {
             cap.apply(&self.shelves[buckets.shelf as usize], || now);
             for cache in &mut self.caches[..Table::Offenders as usize] {
                 cache.remove(buckets.id, |word| cap.exceeded_by(word, || now));
@@ -98,6 +104,34 @@ impl Model {
         let by_source = self.tables.rules.iter().filter(|rule| rule.is(Rule::BY_SOURCE));
         self.scattered = by_source.take(MAX_LIMITS).copied().collect();
         self.manifest = new;
+    }
+
+    fn moment(&self) -> Moment {
+        Moment { now: self.now(), unix: self.epoch.wrapping_add(self.now()) }
+    }
+
+    /// Before any packet: tells the date, and makes this host the whole of its fleet.
+    pub fn stand_alone(&mut self, unix: u64) {
+        self.epoch = unix.wrapping_sub(self.now());
+        self.metering = Metering::new(&self.manifest, None, self.moment(), None);
+        let rules = self.manifest.rules.iter();
+        for rule in rules.filter(|rule| matches!(rule.varies, Some(Varies::Leased(_)))) {
+            self.metering.terms.remove(&rule.seat());
+        }
+    }
+
+    pub fn lease(&mut self, rule: &str, terms: &Terms) {
+        let leased = self.metering.lease(&self.manifest, rule, terms, self.now());
+        self.metering.terms.extend(leased);
+    }
+
+    /// Renews the quotas whose periods have turned, as the daemon would.
+    #[inline]
+    pub fn turn_calendars(&mut self) {
+        if self.metering.terms.values().any(|term| term.ends <= self.now()) {
+            let turned = self.metering.turn(&self.manifest, self.moment());
+            self.metering.terms.extend(turned);
+        }
     }
 
     /// Starts loading the buckets that `packet` may need. A guess is cheaper than classifying it.
@@ -150,7 +184,11 @@ impl Rules for Model {
 
 impl Host for Model {
     fn meters(&self) -> &Meters {
-        &self.meters
+        &self.metering.meters
+    }
+
+    fn term(&self, seat: usize) -> Option<&Term> {
+        self.metering.terms.get(&seat)
     }
 
     fn switches(&self) -> &Switches {

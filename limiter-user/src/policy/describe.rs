@@ -6,8 +6,8 @@ use std::fmt;
 use super::text::series;
 use super::vocabulary::{ICMP_V4, ICMP_V6, flag_names};
 use super::{
-    Addresses, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Ranges, Rule, TcpFlags, Unit,
-    protocol_name,
+    Addresses, Algorithm, Calendar, Effect, Fallback, Limit, Match, Mode, Only, Per, PrefixLengths,
+    Ranges, Rule, TcpFlags, Unit, protocol_name,
 };
 
 /// The items of a list that are spelled out before the rest are counted.
@@ -37,10 +37,16 @@ impl Rule {
                     )
                 });
                 (
-                    [Some(allowance(limit)), ban, reserve, known, challenge]
-                        .into_iter()
-                        .flatten()
-                        .collect(),
+                    [
+                        Some(format!("{} {}", holder(limit.per), limit.allowance())),
+                        ban,
+                        reserve,
+                        known,
+                        challenge,
+                    ]
+                    .into_iter()
+                    .flatten()
+                    .collect(),
                     limit.mode,
                 )
             }
@@ -132,12 +138,36 @@ fn flags(flags: TcpFlags) -> String {
     format!("with {}", series(sides, "and"))
 }
 
-fn allowance(limit: &Limit) -> String {
-    let burst = match limit.rate.unit {
-        Unit::Packets => limit.burst.to_string(),
-        Unit::Bytes => Unit::Bytes.amount(limit.burst),
-    };
-    format!("{} {}, in bursts of {burst}", holder(limit.per), limit.rate.describe())
+impl Limit {
+    /// How much it lets through: "20 packets/s, in bursts of 40".
+    pub fn allowance(&self) -> String {
+        let Self { rate, burst, .. } = self;
+        let manner = match (self.algorithm, rate.unit) {
+            (Algorithm::TokenBucket, Unit::Packets) => format!("in bursts of {burst}"),
+            (Algorithm::TokenBucket, unit) => format!("in bursts of {}", unit.amount(*burst)),
+            (Algorithm::LeakyBucket, _) => "evenly spaced".into(),
+            (Algorithm::FixedWindow, _) => "counted in fixed windows".into(),
+            (Algorithm::SlidingWindow, _) => "counted in a sliding window".into(),
+            (Algorithm::SlidingLog, _) => "counted exactly in a sliding log".into(),
+        };
+        let amount = match &self.calendar {
+            Some(Calendar { cycle, timezone }) => {
+                format!("{} a calendar {cycle} ({timezone})", rate.unit.amount(rate.amount))
+            }
+            None => format!("{}, {manner}", rate.describe()),
+        };
+        let cost = (self.cost > 1).then(|| format!(", at a cost of {}", self.cost));
+        let parent = self.parent.as_ref().map(|it| format!(", and borrow more from \"{it}\""));
+        let fleet = self.fleet.map(|fallback| {
+            let alone = match fallback {
+                Fallback::Rate(rate, _) => rate.describe(),
+                Fallback::Open => "everything".into(),
+                Fallback::Closed => "nothing".into(),
+            };
+            format!(", over the whole fleet; a host on its own admits {alone}")
+        });
+        [Some(amount), cost, parent, fleet].into_iter().flatten().collect()
+    }
 }
 
 /// Who has a bucket, and the verb that suits them.

@@ -17,7 +17,6 @@ pub const MAX_RULES: usize = 1024;
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";
-const UNSUPPORTED_KEYS: [&str; 2] = ["scope", "fallback"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -31,7 +30,7 @@ impl Kind {
         let own: &[&str] = match self {
             Self::Allow => &[],
             Self::Deny => &["mode", "action"],
-            Self::Limit => &limit::KEYS,
+            Self::Limit => &limit::keys(),
         };
         [&["name"], &matches::KEYS[..], own].concat()
     }
@@ -166,11 +165,9 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
         return Ok(());
     };
     let key = field.key();
-    Err(field.blame_key(if UNSUPPORTED_KEYS.contains(&key) {
-        Mistake::unsupported(&format!("the key \"{key}\""), "remove it")
-    } else if key == "version" {
+    Err(field.blame_key(if key == "version" {
         Mistake::new("the key \"version\" is inside a rule", "move it to the top of the file")
-    } else if limit::KEYS.contains(&key) {
+    } else if limit::keys().contains(&key) {
         let rule = if kind == Kind::Allow { "an [[allow]]" } else { "a [[deny]]" };
         let message = format!("{rule} rule cannot have the key \"{key}\"");
         Mistake::new(message, "remove it, or make the rule a [[limit]]")
@@ -182,7 +179,6 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
 fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect, Error> {
     const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("shadow", Mode::Shadow)];
     const ACTIONS: [&str; 3] = ["reject", "mark", "redirect"];
-    const ALGORITHMS: [&str; 4] = ["leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
 
     let actions = [("drop", false), ("challenge", true)];
     let challenge =
@@ -191,7 +187,6 @@ fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect
                 .blame(Mistake::new("a [[deny]] rule cannot challenge", "make it a [[limit]]"))),
             challenge => Ok(challenge),
         })?;
-    table.read("algorithm", |field| supported(field, &[("token-bucket", ())], &ALGORITHMS))?;
     let mode = table.read("mode", |field| field.parse(|word| look_up("mode", word, &MODES)))?;
     let mode = mode.unwrap_or_default();
     Ok(match kind {

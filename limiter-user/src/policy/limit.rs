@@ -1,4 +1,4 @@
-//! Reads the keys that only a limit has: its buckets, rate and burst.
+//! Reads the keys that only a limit has: whose its buckets are, and what they bring with them.
 
 use std::time::Duration;
 
@@ -7,26 +7,30 @@ use super::matches::addresses;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{
-    Challenge, Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, Unit, parse_duration,
+    Algorithm, Challenge, Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, Unit, allowance,
+    parse_duration,
 };
 
 const LONGEST_BAN: Duration = Duration::from_secs(366 * 86_400);
 
-pub const KEYS: [&str; 13] = [
+/// Beside [`allowance::KEYS`].
+const OWN_KEYS: [&str; 11] = [
     "per",
     "ipv4-prefix",
     "ipv6-prefix",
-    "rate",
-    "burst",
     "mode",
     "ban",
     "reserve",
     "known",
+    "parent",
     "challenge-rate",
     "challenge-prefix-rate",
     "action",
-    "algorithm",
 ];
+
+pub fn keys() -> Vec<&'static str> {
+    [&allowance::KEYS[..], &OWN_KEYS].concat()
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -56,8 +60,9 @@ pub fn read(
     let mut per = per(rule.require("per", "source")?)?;
     rule.read("ipv4-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v4), 32))?;
     rule.read("ipv6-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v6), 128))?;
-    let (rate, default_burst) = rule.require("rate", "100/s")?.parse(Rate::with_default_burst)?;
-    let burst = rule.read("burst", |it| it.parse(|text| rate.parse_burst(text)))?;
+    let limit = Limit { per, ..allowance::read(rule, mode)? };
+    rule.read("scope", |it| leasable(it, &limit))?;
+    let parent = rule.read("parent", |it| it.parse(str::parse))?;
     let ban = rule.read("ban", |it| ban(it, per))?;
     if challenges && ban.is_some() {
         let mistake = Mistake::new(
@@ -74,19 +79,26 @@ pub fn read(
     let total = answers(rule, "challenge-rate", "1M/s", challenges)?;
     let per_prefix = answers(rule, "challenge-prefix-rate", "100/s", challenges)?;
     let challenge = challenges.then_some(Challenge { total, per_prefix });
-    Ok(Limit {
-        per,
-        rate,
-        burst: burst.unwrap_or(default_burst),
-        mode,
-        ban,
-        reserve,
-        known,
-        challenge,
-    })
+    Ok(Limit { parent, ban, reserve, known, challenge, ..limit })
 }
 
-fn idle(field: Field<'_>, otherwise: &str) -> Error {
+fn leasable(scope: Field<'_>, limit: &Limit) -> Result<(), Error> {
+    let (message, remedy) = match limit {
+        Limit { fleet: None, .. } => return Ok(()),
+        Limit { per, .. } if per.source.is_some() || per.source_port => (
+            "a fleet cannot share a bucket for each sender",
+            "write per = \"total\", \"port\" or \"destination\", and limit senders on each host",
+        ),
+        Limit { algorithm: Algorithm::TokenBucket, .. } => return Ok(()),
+        _ => (
+            "a fleet's budget for packets is a token bucket",
+            "write a \"rate\", and no \"algorithm\"",
+        ),
+    };
+    Err(scope.blame(Mistake::new(message, remedy)))
+}
+
+pub(super) fn idle(field: Field<'_>, otherwise: &str) -> Error {
     field.blame_key(Mistake::new(
         format!("\"{}\" has no effect on this limit", field.key()),
         format!("remove it, or {otherwise}"),

@@ -1,7 +1,9 @@
 //! A policy as the operator meant it: parsed once, valid from then on.
 
 mod address;
+mod allowance;
 mod bundle;
+mod calendar;
 mod conflict;
 mod decimal;
 mod describe;
@@ -24,9 +26,11 @@ use std::collections::BTreeSet;
 
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
+pub use calendar::{Calendar, Cycle};
 pub use document::{MAX_RULES, parse};
 pub use duration::{format_duration, parse_duration};
 pub use error::{Error, Mistake};
+use limiter_common::bucket::Meter;
 pub use payload::Payload;
 pub use ranges::Ranges;
 pub use rate::{Rate, Unit};
@@ -172,8 +176,17 @@ pub struct IcmpTypes {
 pub struct Limit {
     pub per: Per,
     pub rate: Rate,
-    /// In the unit of `rate`.
+    /// In the unit of `rate`. For a window or a log, all that one period holds.
     pub burst: u64,
+    pub algorithm: Algorithm,
+    /// What each packet, or byte, counts as.
+    pub cost: u32,
+    /// Set for a quota, whose windows are this calendar's. Its rate's period is then nominal.
+    pub calendar: Option<Calendar>,
+    /// Set where the rate is a budget for a whole fleet.
+    pub fleet: Option<Fallback>,
+    /// The limit that this one borrows from. Its own rate is then a guarantee.
+    pub parent: Option<RuleName>,
     pub mode: Mode,
     /// How long a key that runs dry is dropped for.
     pub ban: Option<std::time::Duration>,
@@ -182,6 +195,70 @@ pub struct Limit {
     pub known: Option<Addresses>,
     /// Set where a SYN over the limit is answered with a cookie.
     pub challenge: Option<Challenge>,
+}
+
+impl Limit {
+    /// One token bucket for all, which drops.
+    pub fn new(rate: Rate, burst: u64) -> Self {
+        Self {
+            per: Per::default(),
+            rate,
+            burst,
+            algorithm: Algorithm::TokenBucket,
+            cost: 1,
+            calendar: None,
+            fleet: None,
+            parent: None,
+            mode: Mode::Enforce,
+            ban: None,
+            reserve: None,
+            known: None,
+            challenge: None,
+        }
+    }
+
+    /// Whether it counts as a token bucket does, at a fixed rate and by itself.
+    pub fn is_plain(&self) -> bool {
+        self.algorithm == Algorithm::TokenBucket
+            && self.cost == 1
+            && self.fleet.is_none()
+            && self.parent.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[repr(u32)]
+pub enum Algorithm {
+    #[default]
+    TokenBucket = Meter::TOKEN_BUCKET,
+    LeakyBucket = Meter::LEAKY_BUCKET,
+    FixedWindow = Meter::FIXED_WINDOW,
+    SlidingWindow = Meter::SLIDING_WINDOW,
+    SlidingLog = Meter::SLIDING_LOG,
+}
+
+impl Algorithm {
+    pub const ALL: [(&str, Self); 5] = [
+        ("token-bucket", Self::TokenBucket),
+        ("leaky-bucket", Self::LeakyBucket),
+        ("fixed-window", Self::FixedWindow),
+        ("sliding-window", Self::SlidingWindow),
+        ("sliding-log", Self::SlidingLog),
+    ];
+
+    pub fn is_bucket(self) -> bool {
+        matches!(self, Self::TokenBucket | Self::LeakyBucket)
+    }
+}
+
+/// What one host of a fleet does without a lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// With its burst.
+    Rate(Rate, u64),
+    Open,
+    Closed,
 }
 
 /// The limits on a challenge's answers, each with its burst.

@@ -36,6 +36,14 @@ pub struct Rate {
 }
 
 impl Unit {
+    /// Enough for any one packet at the usual MTU.
+    pub fn least_burst(self) -> u64 {
+        match self {
+            Self::Packets => 1,
+            Self::Bytes => TAGGED_FRAME,
+        }
+    }
+
     /// An amount in words, exactly: "40 packets", "150 kB".
     pub fn amount(self, amount: u64) -> String {
         match self {
@@ -88,12 +96,20 @@ impl Rate {
         };
         let rate = Self { amount, period_ns, unit };
         rate.check_range()?;
-        let least = match unit {
-            Unit::Packets => 1,
-            Unit::Bytes => TAGGED_FRAME,
-        };
         let burst = written.numerator.div_ceil(written.denominator) as u64;
-        Ok((rate, burst.clamp(least, rate.largest_burst())))
+        Ok((rate, burst.clamp(unit.least_burst(), rate.largest_burst())))
+    }
+
+    /// Reads an amount such as "2TB", as so much in every period. It may be as slow as it likes.
+    pub(super) fn whole(amount: &str, period_ns: u64) -> Result<Self, Mistake> {
+        let (written, unit) = quantity(amount)?;
+        match u64::try_from(written.numerator / written.denominator) {
+            Ok(0) => {
+                Err(Mistake::new("the amount is zero", "use a [[deny]] rule to drop everything"))
+            }
+            Ok(amount) if amount <= period_ns * 8 => Ok(Self { amount, period_ns, unit }),
+            _ => Err(Mistake::new("the amount is too large", "write a smaller one")),
+        }
     }
 
     /// Reads an explicit burst for this rate.

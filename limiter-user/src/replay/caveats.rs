@@ -9,8 +9,8 @@ use limiter_common::{
 
 use crate::{
     capture::Record,
-    compile::Manifest,
-    policy::Unit,
+    compile::{Manifest, Varies},
+    policy::{Algorithm, Unit},
     report::figures::{counted, grouped},
 };
 
@@ -60,6 +60,10 @@ impl Caveats {
             ));
         }
         for rule in manifest.written() {
+            if let Some(Varies::Leased(_)) = rule.varies {
+                warnings
+                    .push(format!("\"{}\" is a fleet's budget, and has all of it here", rule.name));
+            }
             let lack = match rule.purpose {
                 _ if rule.asks_socket => "so it matches nothing here",
                 purpose if purpose & Rule::RESERVES != 0 => {
@@ -76,7 +80,10 @@ impl Caveats {
             ));
         }
         for (rule, buckets) in manifest.limits() {
-            if buckets.rate.unit == Unit::Bytes && buckets.burst < self.longest.into() {
+            if buckets.gauge.rate.unit == Unit::Bytes
+                && buckets.gauge.algorithm != Algorithm::LeakyBucket
+                && buckets.gauge.burst < self.longest.into()
+            {
                 warnings.push(format!(
                     "the longest frames exceed the burst of \"{}\", so it drops any that it matches",
                     rule.name

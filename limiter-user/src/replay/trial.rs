@@ -23,6 +23,7 @@ const SOURCES: usize = 1 << 19;
 
 pub struct Trial {
     model: Model,
+    has_begun: bool,
     cpu: Box<Cpu>,
     /// By slot. Each rule has its own, so that a flood against one hides nobody under another.
     refusals: Vec<Refusals>,
@@ -56,7 +57,13 @@ impl Trial {
         let slots = rules.iter().map(|rule| rule.slot + 1).max().unwrap_or(0);
         let name = |slot| rules.iter().find(|rule| rule.slot == slot).map(|rule| &rule.name);
         let refusals = (0..slots).map(|slot| Refusals::new(name(slot), room)).collect();
-        Self { model, cpu: Model::cpu(), refusals, malformed: Refusals::new(None, room) }
+        Self {
+            model,
+            has_begun: false,
+            cpu: Model::cpu(),
+            refusals,
+            malformed: Refusals::new(None, room),
+        }
     }
 
     /// Prepares for a record that is soon to be judged.
@@ -70,6 +77,11 @@ impl Trial {
 
     pub fn judge(&mut self, record: &Record) -> Verdict {
         self.model.set_time(record.time);
+        if !self.has_begun {
+            self.has_begun = true;
+            self.model.stand_alone(record.stamp.min(i64::MAX as u64 / 2));
+        }
+        self.model.turn_calendars();
         let verdict = self.model.decide(&mut self.cpu, record);
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {

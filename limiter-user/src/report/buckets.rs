@@ -80,13 +80,20 @@ impl fmt::Display for Key {
 }
 
 impl Balance {
-    pub fn new(buckets: &Buckets, who: &Who, meter: &Meter, word: u64, now: u64) -> Self {
-        let spent = word.saturating_sub(meter.level(now));
+    /// `words` are the key's lanes.
+    pub fn new(buckets: &Buckets, who: &Who, meter: &Meter, words: &[u64], now: u64) -> Self {
+        let gauge = &buckets.gauge;
+        // A share of a fleet's budget has a burst of its own.
+        let burst = if meter.floor > 0 && meter.token > 0 {
+            meter.burst / meter.token
+        } else {
+            gauge.burst
+        };
         Self {
             key: Key::new(buckets, who),
-            balance: meter.burst.saturating_sub(spent) / meter.token,
-            burst: buckets.burst,
-            unit: buckets.rate.unit,
+            balance: meter.balance(now, |lane| words[lane as usize]).min(burst),
+            burst,
+            unit: gauge.rate.unit,
         }
     }
 

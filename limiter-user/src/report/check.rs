@@ -40,7 +40,7 @@ impl Check {
                 line: rule.line,
                 description: rule.describe(),
                 newcomers_per_second: (placed.buckets.filter(|buckets| buckets.shares_cells()))
-                    .map(|buckets| newcomer_capacity(buckets.rate, buckets.burst, buckets.cells)),
+                    .map(|buckets| newcomer_capacity(&buckets.gauge, buckets.cells)),
             })
             .collect();
         // The order in which they decide.

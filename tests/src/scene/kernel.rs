@@ -11,7 +11,7 @@ use limiter_common::{
     word::Word,
 };
 use limiter_user::{
-    compile::{Bans, Compiled, TableSize},
+    compile::{Bans, Compiled, Moment, TableSize, Terms},
     kernel::{Installed, Pins, Settings, install},
     lab::Bpffs,
     report::Tally,
@@ -75,6 +75,15 @@ impl Engine for Loaded {
         self.pins
             .flip(|_, switches| Switches { banning: bans.0.len() as u64, ..switches })
             .unwrap();
+    }
+
+    fn lease(&mut self, rule: &str, terms: &Terms, now: u64) {
+        let now = self.settings.scripted_now.map_or_else(limiter_user::kernel::now, |_| now);
+        self.installed.generation.lease(rule, terms, now).unwrap();
+    }
+
+    fn turn_calendars(&mut self, now: u64) {
+        self.installed.generation.turn_calendars(Moment::unix(now)).unwrap();
     }
 
     fn tally(&self) -> Tally {

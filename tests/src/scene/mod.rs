@@ -18,7 +18,7 @@ use std::{
 
 use limiter_common::layout::Table;
 use limiter_user::{
-    compile::{Ban, Bans, Compiled, TableSize},
+    compile::{Ban, Bans, Compiled, TableSize, Terms},
     lab::{self, packet::Packet},
     report::Tally,
 };
@@ -81,6 +81,8 @@ trait Engine: Sync {
     fn set_time(&self, now: u64);
     fn reload(&mut self, compiled: &Compiled, now: u64);
     fn ban(&mut self, bans: &Bans);
+    fn lease(&mut self, rule: &str, terms: &Terms, now: u64);
+    fn turn_calendars(&mut self, now: u64);
     fn tally(&self) -> Tally;
     fn entries(&self, table: Table) -> usize;
     fn cells(&self) -> Vec<u64>;
@@ -196,6 +198,17 @@ impl Scene {
         let bans =
             Bans(bans.iter().map(|&(prefix, time)| (prefix.parse().unwrap(), ban(time))).collect());
         self.engine.ban(&bans);
+    }
+
+    pub fn lease(&mut self, rule: &str, terms: &Terms) {
+        let now = nanoseconds(self.now());
+        self.engine.lease(rule, terms, now);
+    }
+
+    /// What the daemon does for quotas every second. The scene's clock tells Unix time.
+    pub fn turn_calendars(&mut self) {
+        let now = nanoseconds(self.now());
+        self.engine.turn_calendars(now);
     }
 
     pub fn tally(&self) -> Tally {

@@ -8,7 +8,7 @@ use limiter_common::{
     word::Word,
 };
 use limiter_user::{
-    compile::{Bans, Compiled, TableSize},
+    compile::{Bans, Compiled, TableSize, Terms},
     model::Model,
     report::Tally,
 };
@@ -60,6 +60,14 @@ impl Engine for Core {
 
     fn ban(&mut self, bans: &Bans) {
         self.model.set_bans(bans);
+    }
+
+    fn lease(&mut self, rule: &str, terms: &Terms, _now: u64) {
+        self.model.lease(rule, terms);
+    }
+
+    fn turn_calendars(&mut self, _now: u64) {
+        self.model.turn_calendars();
     }
 
     fn tally(&self) -> Tally {

@@ -1,17 +1,21 @@
 //! The decision, in the pure core and in the loaded program. The kernel's half takes root.
 
 mod advice;
+mod algorithms;
 mod bans;
 mod bound;
 mod capacity;
 mod charging;
 mod credit;
 mod differential;
+mod families;
 mod known;
+mod leases;
 mod naive;
 mod parser;
 mod payload;
 mod pitfalls;
+mod quotas;
 mod reference;
 mod sockets;
 mod state;

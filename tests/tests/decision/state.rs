@@ -10,7 +10,8 @@ use limiter_tests::{
         rules::{deny, limit},
     },
 };
-use limiter_user::compile::{TableSize, newcomer_capacity};
+use limiter_user::compile::{Gauge, TableSize, newcomer_capacity};
+use limiter_user::policy::Limit;
 
 use crate::traffic::{SECOND, SMALL_TABLE, spoof, v4, v6, with_table};
 
@@ -58,7 +59,8 @@ fn the_stated_newcomer_capacity_is_where_one_in_a_hundred_is_turned_away() {
         let loss_at = |load: f64| {
             let scene = with_table(Backend::Core, &policy, SMALL_TABLE);
             let cells = scene.cells().len() as u32;
-            let capacity = newcomer_capacity("20/s".parse().unwrap(), burst, cells);
+            let capacity =
+                newcomer_capacity(&Gauge::new(&Limit::new("20/s".parse().unwrap(), burst)), cells);
             let flood = (capacity as f64 * load) as u64;
             loss(&scene, flood, 0..10_000);
             loss(&scene, flood, 10_000..20_000)

@@ -53,13 +53,7 @@ fn an_unknown_key_is_shown_the_nearest_valid_one() {
 
 #[test]
 fn what_this_version_cannot_do_is_refused() {
-    for key in [
-        "action = 'reject'",
-        "scope = 'fleet'",
-        "fallback = 'open'",
-        "algorithm = 'sliding-log'",
-        "[[request]]",
-    ] {
+    for key in ["action = 'reject'", "[[request]]"] {
         assert_refused("limit", &format!("per = 'total'\nrate = '1/s'\n{key}"), "not supported");
     }
     let defaults =
