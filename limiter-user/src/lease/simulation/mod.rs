@@ -158,6 +158,7 @@ impl World {
 
     fn heal(&mut self) {
         self.network.heal();
+        self.config.members.values_mut().for_each(|standing| standing.minimums.clear());
         self.hosts.iter_mut().for_each(|host| host.disk_full = false);
     }
 }
