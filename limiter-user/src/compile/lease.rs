@@ -22,7 +22,8 @@ pub struct Share {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub share: Share,
-    /// On the decision's clock.
+    /// When the lease was asked for, on the decision's clock. Zero if there has been none.
+    pub asked: u64,
     pub expiry: u64,
     /// `None` lets everything through.
     pub fallback: Option<Share>,
@@ -95,15 +96,17 @@ impl Terms {
         };
         let Share { rate, burst } = self.fallback.unwrap_or_default();
         let open = self.fallback.is_none().into();
-        let record = [self.share.rate, self.share.burst, self.expiry, rate, burst, open, 0];
+        let record =
+            [self.share.rate, self.share.burst, self.expiry, rate, burst, open, self.asked];
         // A CPU's coarse clock may read a little before `now`.
         Term { ends, record, during: if ends > now { during } else { after }, after }
     }
 
     pub fn of(term: &Term) -> Self {
-        let [share_rate, share_burst, expiry, rate, burst, open, _] = term.record;
+        let [share_rate, share_burst, expiry, rate, burst, open, asked] = term.record;
         Self {
             share: Share { rate: share_rate, burst: share_burst },
+            asked,
             expiry,
             fallback: (open == 0).then_some(Share { rate, burst }),
         }

@@ -58,7 +58,7 @@ impl Metering {
                         Some((Varies::Leased(_), term)) => Terms { fallback, ..Terms::of(term) },
                         _ => {
                             let expiry = closed_until.unwrap_or(0);
-                            Terms { share: Share::default(), expiry, fallback }
+                            Terms { share: Share::default(), asked: 0, expiry, fallback }
                         }
                     };
                     let old = old.copied().unwrap_or_else(|| empty(&meter, at.now));

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fallbacks, Share};
-use crate::policy::Unit;
-
-/// A full frame with two VLAN tags.
-const FRAME: u64 = 1522;
+use super::Fallbacks;
+use crate::{
+    compile::Share,
+    policy::{Effect, Policy, Unit},
+};
 
 /// A limit's name and unit. Packets and bytes do not add up, so a new unit makes a new budget.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,11 +29,6 @@ impl BudgetId {
     pub fn unit(&self) -> Unit {
         if self.0.starts_with("bytes:") { Unit::Bytes } else { Unit::Packets }
     }
-
-    /// The tokens in a full packet.
-    pub fn packet(&self) -> u64 {
-        if self.unit() == Unit::Bytes { FRAME } else { 1 }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +40,22 @@ pub struct Budget {
     pub packet: u64,
     /// The version of the policy that says so.
     pub policy: u64,
+}
+
+impl Budget {
+    /// Those of a policy that has this `version`.
+    pub fn all_in(policy: &Policy, version: u64) -> impl Iterator<Item = (BudgetId, Self)> {
+        policy.rules.iter().filter_map(move |rule| {
+            let Effect::Limit(limit) = &rule.effect else { return None };
+            let budget = Self {
+                whole: Share::of(limit.rate, limit.burst),
+                fallback: Share::of_fallback(limit.fleet?).unwrap_or_default(),
+                packet: limit.burst.min(limit.rate.unit.least_burst() * u64::from(limit.cost)),
+                policy: version,
+            };
+            Some((BudgetId::new(rule.name.as_str(), limit.rate.unit), budget))
+        })
+    }
 }
 
 pub type Budgets = BTreeMap<BudgetId, Budget>;

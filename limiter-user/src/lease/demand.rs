@@ -12,7 +12,7 @@ const SCALE: u128 = 1_000_000 * SECOND as u128;
 
 /// The rate at which tokens are asked for. It follows a rise at once if that costs packets, and a
 /// fall over a second or more.
-pub struct Gauge {
+pub struct Intake {
     window: u64,
     readings: VecDeque<Reading>,
 }
@@ -24,7 +24,7 @@ struct Reading {
     refused: u64,
 }
 
-impl Gauge {
+impl Intake {
     /// For a budget of this `rate`, in which a packet is this many tokens.
     pub fn new(rate: u64, packet: u64) -> Self {
         let window = PACKETS * u128::from(packet) * SCALE / u128::from(rate.max(1));
@@ -60,10 +60,10 @@ mod tests {
     const PER_SECOND: u64 = 1_000_000;
 
     fn demands<const N: usize>(budget: u64, counts: [(u64, u64); N]) -> [u64; N] {
-        let (mut gauge, mut now) = (Gauge::new(budget * PER_SECOND, 1), 0);
+        let (mut intake, mut now) = (Intake::new(budget * PER_SECOND, 1), 0);
         counts.map(|(admitted, refused)| {
             now += SECOND / 2;
-            gauge.read(now, admitted, refused) / PER_SECOND
+            intake.read(now, admitted, refused) / PER_SECOND
         })
     }
 

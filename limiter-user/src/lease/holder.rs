@@ -42,12 +42,15 @@ impl Tenure {
 
     /// The terms for a limit that has `current` ones, and whose policy names the fallback `own`.
     pub fn terms(&self, id: &BudgetId, own: Option<Share>, current: Terms) -> Terms {
+        // An open fallback promises nothing, so there is no reason to wait for a first lease.
+        let impatient = own.is_none() && current.asked == 0;
+        let current = if impatient { Terms { expiry: 0, ..current } } else { current };
         let Some(grant) = self.grants.get(id) else {
             return Terms { fallback: own, ..current };
         };
         let fallback = own.map(|own| own.at_most(grant.fallback));
         match self.is_lease() {
-            true => Terms { share: grant.share, expiry: self.expiry, fallback },
+            true => Terms { share: grant.share, asked: self.asked, expiry: self.expiry, fallback },
             // An earlier process may have left a lease running.
             false => Terms { share: current.share.at_least(grant.fallback), fallback, ..current },
         }

@@ -21,10 +21,11 @@ pub use account::{Account, Grant};
 pub use allocator::{Allocator, Outlook, Write};
 pub use budget::{Budget, BudgetId, Budgets, regional};
 pub use config::{Config, Portion, Reserve, Standing};
-pub use demand::Gauge;
+pub use demand::Intake;
 pub use holder::{Fallbacks, Holder, Tenure};
 pub use message::{Ask, Demand, Lease, Report, Serial};
-pub use share::{Share, Terms};
+
+use crate::compile::{Share, Terms};
 
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;

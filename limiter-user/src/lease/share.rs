@@ -1,19 +1,6 @@
 //! Arithmetic on shares. Rate and burst are separate sums, so each operation treats them apart.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    pub rate: u64,
-    pub burst: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
-    pub share: Share,
-    pub expiry: u64,
-    pub fallback: Option<Share>,
-}
+use crate::compile::Share;
 
 impl Share {
     pub const NONE: Self = Self { rate: 0, burst: 0 };
@@ -46,12 +33,5 @@ impl Share {
 impl std::iter::Sum for Share {
     fn sum<I: Iterator<Item = Self>>(shares: I) -> Self {
         shares.fold(Self::NONE, Self::plus)
-    }
-}
-
-impl Share {
-    pub fn of(rate: crate::policy::Rate, burst: u64) -> Self {
-        let rate = u128::from(rate.amount) * 1_000_000_000_000_000 / u128::from(rate.period_ns);
-        Self { rate: rate as u64, burst }
     }
 }

@@ -34,7 +34,7 @@ fn share(rate: u64, burst: u64) -> Share {
 
 fn lease(scene: &mut Scene, granted: Share, term: Duration) {
     let expiry = (scene.now() + term).as_nanos() as u64;
-    scene.lease("all", &Terms { share: granted, expiry, fallback: Some(share(10, 10)) });
+    scene.lease("all", &Terms { share: granted, asked: 1, expiry, fallback: Some(share(10, 10)) });
 }
 
 /// What a flood gets in a second.
@@ -103,7 +103,7 @@ fn a_host_without_a_lease_is_on_its_fallback(backend: Backend) {
     let mut scene = backend.scene(&budget("open"));
     assert_eq!(scene.send(&udp(), 5000), 5000);
     let expiry = (scene.now() + 2 * SECOND).as_nanos() as u64;
-    scene.lease("all", &Terms { share: share(100, 100), expiry, fallback: None });
+    scene.lease("all", &Terms { share: share(100, 100), asked: 1, expiry, fallback: None });
     assert!(scene.drain(&udp()) <= 100);
     assert_eq!(a_second(&scene), 100);
     scene.advance(SECOND);

@@ -21,7 +21,8 @@ pub struct Host {
     next_look: u64,
 }
 
-const CLOSED: Terms = Terms { share: Share::NONE, expiry: 0, fallback: Some(Share::NONE) };
+const CLOSED: Terms =
+    Terms { share: Share::NONE, asked: 0, expiry: 0, fallback: Some(Share::NONE) };
 
 impl Host {
     pub fn new(index: usize, site: usize, own: Share, network: &mut Network) -> Self {
@@ -44,7 +45,7 @@ impl Host {
     }
 
     pub fn in_force(&self, time: u64) -> Share {
-        let Terms { share, expiry, fallback } = self.kernel;
+        let Terms { share, expiry, fallback, .. } = self.kernel;
         if self.clock.read(time) < expiry { share } else { fallback.unwrap() }
     }
 
