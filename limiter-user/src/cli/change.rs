@@ -12,17 +12,40 @@ use super::{Home, Output, output::warn};
 use crate::{
     api::{self, Change},
     compile::Bans,
-    policy::{Prefix, parse_duration, text},
+    fleet::Access,
+    policy::{Prefix, RuleName, parse_duration, text},
 };
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 const MAX_REASON_CHARS: usize = 200;
 
-pub fn make(change: Change, home: &Home, output: Output) -> Result<()> {
-    let outcome = home.change(change)?;
+/// On every host if there is a `fleet`, and otherwise on this one.
+pub fn make(change: Change, fleet: Option<Access>, home: &Home, output: Output) -> Result<()> {
+    let outcome = match fleet {
+        Some(access) => super::fleet::order(change, &access)?,
+        None => home.change(change)?,
+    };
     output.print(&outcome)?;
     outcome.warnings.iter().for_each(warn);
     Ok(())
+}
+
+/// A change that `--fleet` makes on every host.
+#[derive(clap::Args)]
+#[command(mut_arg("fleet", |fleet| {
+    Access::optional(fleet).help("Do it on every host of the fleet whose etcd members these are")
+}))]
+pub struct Anywhere<T: clap::Args> {
+    #[command(flatten)]
+    pub what: T,
+    #[command(flatten)]
+    pub access: Option<Access>,
+}
+
+#[derive(clap::Args)]
+pub struct Switch {
+    /// Only this rule
+    pub rule: Option<RuleName>,
 }
 
 /// What keeps an operator from being locked out.
@@ -151,7 +174,7 @@ fn term(text: &str) -> Result<Term> {
     Ok(Term(if ["ever", "forever"].contains(&text) { None } else { Some(parse_duration(text)?) }))
 }
 
-fn reason(text: &str) -> Result<String> {
+pub fn reason(text: &str) -> Result<String> {
     ensure!(text.chars().count() <= MAX_REASON_CHARS, "keep it to {MAX_REASON_CHARS} characters");
     Ok(text.into())
 }

@@ -17,6 +17,7 @@ mod top;
 
 use std::process::ExitCode;
 
+use change::Anywhere;
 use clap::{Args, Parser, Subcommand};
 use home::Home;
 use output::Output;
@@ -25,7 +26,6 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     api::{Change, Query},
     compile::TableSize,
-    policy::RuleName,
     report,
 };
 
@@ -71,13 +71,13 @@ enum Command {
     /// Keep a policy that was loaded with --confirm-within
     Confirm,
     /// Drop everything from some addresses, for a time
-    Ban(change::Ban),
+    Ban(Anywhere<change::Ban>),
     /// Lift the bans on some addresses
-    Unban(change::Targets),
+    Unban(Anywhere<change::Targets>),
     /// Stop one rule, or all, from dropping; packets are still counted
-    Disable { rule: Option<RuleName> },
+    Disable(Anywhere<change::Switch>),
     /// Undo `disable`, for one rule or for all
-    Enable { rule: Option<RuleName> },
+    Enable(Anywhere<change::Switch>),
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
     /// Publish policies to many hosts, and see how they fare
@@ -108,7 +108,8 @@ pub fn main() -> ExitCode {
     let Cli { command, json, home } = Cli::parse();
     start_logging();
     let output = Output { json };
-    let make = |change| change::make(change, &home, output);
+    let make_on = |fleet, change| change::make(change, fleet, &home, output);
+    let make = |change| make_on(None, change);
     let result = match command {
         Command::Run(run) => run.run(&home),
         Command::Check(check) => check.run(output),
@@ -127,12 +128,16 @@ pub fn main() -> ExitCode {
         }
         Command::Reload(reload) => reload.change().and_then(make),
         Command::Confirm => make(Change::Confirm),
-        Command::Ban(ban) => ban.change().and_then(make),
-        Command::Unban(targets) => {
-            targets.read().and_then(|prefixes| make(Change::Unban { prefixes }))
+        Command::Ban(ban) => ban.what.change().and_then(|change| make_on(ban.access, change)),
+        Command::Unban(Anywhere { what, access }) => {
+            what.read().and_then(|prefixes| make_on(access, Change::Unban { prefixes }))
         }
-        Command::Disable { rule } => make(Change::Disable { rule }),
-        Command::Enable { rule } => make(Change::Enable { rule }),
+        Command::Disable(Anywhere { what, access }) => {
+            make_on(access, Change::Disable { rule: what.rule })
+        }
+        Command::Enable(Anywhere { what, access }) => {
+            make_on(access, Change::Enable { rule: what.rule })
+        }
         Command::Detach => make(Change::Detach),
         Command::Fleet(fleet) => fleet.run(output),
         Command::Doctor(doctor) => doctor.run(output),

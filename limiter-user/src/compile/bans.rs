@@ -1,6 +1,6 @@
 //! The manual bans, and the trie that the decision finds them in.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use limiter_common::{ban::deadline, trie::Node};
@@ -23,6 +23,12 @@ pub struct Ban {
 
 impl Ban {
     pub const FOREVER: u64 = u64::MAX;
+
+    /// `time` is `None` for good.
+    pub fn deadline(now: u64, time: Option<Duration>) -> u64 {
+        let time = time.and_then(|time| time.as_nanos().try_into().ok());
+        time.map_or(Self::FOREVER, |time| now.saturating_add(time))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

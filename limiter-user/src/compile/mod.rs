@@ -82,7 +82,8 @@ impl Compiled {
         Self::blaming(bundle.parse()?, bundle)
     }
 
-    fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, policy::Error> {
+    /// `policy` was read from `bundle`, whose lines take the blame if it cannot be loaded.
+    pub fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, policy::Error> {
         Self::new(policy)
             .map(|compiled| Self {
                 digest: digest::of_bundle(bundle),

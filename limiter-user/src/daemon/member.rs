@@ -6,10 +6,12 @@ use std::sync::mpsc;
 
 use anyhow::{Result, anyhow};
 use tokio::sync::{oneshot, watch};
+use tracing::warn;
 
 use super::{
     Options,
     keeper::{Job, Keeper},
+    orders,
     source::Source,
 };
 use crate::{
@@ -29,6 +31,7 @@ pub struct Membership {
 pub struct Member {
     pub etcd: Etcd,
     pub name: Name,
+    pub cohorts: Vec<Name>,
     pub pins: Pins,
     /// The fleet's version of the policy in force, or `None` for a local one. It is sent anew
     /// after every load.
@@ -43,17 +46,26 @@ impl Member {
         source: &Source,
         jobs: &mpsc::Sender<Job>,
     ) -> Result<Option<Self>> {
-        let Some(Membership { access, name, .. }) = &options.fleet else { return Ok(None) };
+        let Some(Membership { access, name, cohorts }) = &options.fleet else { return Ok(None) };
+        let mut members = access.endpoints()?.into_iter();
+        if members.any(|it| !it.tls && !it.address().is_some_and(|address| address.is_loopback())) {
+            warn!(
+                "without TLS, whoever reaches the store rules this host; see `limiter fleet setup`"
+            );
+        }
         Ok(Some(Self {
             etcd: Etcd::open(access).await?,
             name: name.clone(),
+            cohorts: cohorts.clone(),
             pins: options.pins.clone(),
             version: source.version(),
             jobs: jobs.clone(),
         }))
     }
 
-    pub fn start(self) {}
+    pub fn start(self) {
+        orders::follow(&self);
+    }
 
     /// Has the keeper do `work`, between its other jobs.
     pub async fn ask<T: Send + 'static>(

@@ -6,6 +6,7 @@ mod activity;
 mod heap;
 mod keeper;
 mod member;
+mod orders;
 mod policies;
 mod source;
 

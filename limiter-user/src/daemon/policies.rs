@@ -26,7 +26,7 @@ pub struct Policies {
     /// The policy in force, and its deadline, while it awaits confirmation.
     on_trial: Option<(Bundle, u64)>,
     /// Only `--shadow` makes the policy in force safe, so it must not pass for a proven one later.
-    harmful: bool,
+    pub harmful: bool,
     log: Option<KernelLog>,
 }
 
@@ -89,6 +89,18 @@ impl Policies {
             false => self.source.read(reload.policy.as_deref())?,
         };
         self.load(&compiled, bundle, reload, Bans::default(), caller)
+    }
+
+    /// Loads the policy in force once more, for the sake of what the source adds to it.
+    pub fn load_again(&mut self, caller: &Caller) -> Result<Outcome> {
+        let on_trial = self.on_trial.as_ref().map(|(bundle, _)| bundle);
+        let (compiled, bundle) = match on_trial.or(self.history.latest().filter(|_| !self.harmful))
+        {
+            Some(bundle) => (self.source.compile(bundle)?, bundle.clone()),
+            None => self.source.read(None)?,
+        };
+        let reload = Reload { force: !self.harmful, ..Reload::default() };
+        self.load(&compiled, bundle, &reload, Bans::default(), caller)
     }
 
     pub fn load(
@@ -180,7 +192,7 @@ impl Policies {
         self.flush_kernel_log();
         self.log = Some(installed.log);
         self.harmful = harmful;
-        self.source.note_in_force(compiled, &bundle);
+        self.source.note_in_force(compiled);
         self.on_trial = Some((bundle, deadline.unwrap_or(0)));
         if deadline.is_none() {
             warnings.extend(self.confirm());

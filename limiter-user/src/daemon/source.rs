@@ -1,45 +1,167 @@
 //! Where the daemon's policy comes from: its own file, or the fleet.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tracing::{info, warn};
 
 use super::Options;
-use crate::{compile::Compiled, policy::Bundle};
+use crate::{
+    compile::Compiled,
+    fleet::{
+        Endpoint, block_on,
+        policy::{StoreAddresses, Version},
+    },
+    policy::Bundle,
+    store::Store,
+};
+
+const ADDRESSES: &str = "store";
+/// The longest that a start waits for the store's names, and only if it has never known them.
+const LOOK_UP: Duration = Duration::from_secs(1);
 
 pub struct Source {
     file: Option<PathBuf>,
+    store: Store,
+    /// Empty on a host of its own.
+    pub addresses: StoreAddresses,
+    /// The fleet's last good version.
+    pub pushed: Option<Pushed>,
     version: watch::Sender<Option<u64>>,
 }
 
+pub struct Pushed {
+    pub version: Version,
+    pub bundle: Bundle,
+    pub digest: u64,
+    /// Whether it has got past the lock-out guard.
+    pub proven: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    pushed: Version,
+}
+
 impl Source {
-    /// With the policy to start on.
+    /// With the policy to start on. Nothing is asked of the fleet's store.
     pub fn open(options: &Options) -> Result<(Self, Compiled, Bundle)> {
-        let source = Self { file: options.policy.clone(), version: watch::Sender::new(None) };
-        let (compiled, bundle) = source.read(None)?;
+        let mut source = Self {
+            file: options.policy.clone(),
+            store: options.store.clone(),
+            addresses: StoreAddresses::default(),
+            pushed: None,
+            version: watch::Sender::new(None),
+        };
+        if let Some(fleet) = &options.fleet {
+            source.recall_addresses(fleet.access.endpoints()?);
+            match source.recall_version() {
+                Ok(Some((compiled, bundle))) => return Ok((source, compiled, bundle)),
+                Ok(None) => {}
+                Err(error) => warn!("starting without the fleet's last version: {error:#}"),
+            }
+        }
+        let (compiled, bundle) =
+            match &source.file {
+                Some(_) => source.own()?,
+                // What a host enforced before it joined is better than nothing.
+                None => source.store.history().0.latest().map_or_else(
+                    || source.own(),
+                    |last| Ok((source.compile(last)?, last.clone())),
+                )?,
+            };
         Ok((source, compiled, bundle))
     }
 
-    /// The policy in `file`, or else the daemon's own.
+    fn recall_addresses(&mut self, endpoints: Vec<Endpoint>) {
+        self.addresses = StoreAddresses::written(&endpoints);
+        if endpoints.iter().any(|member| member.address().is_none()) {
+            let known = self.store.fleet_note(ADDRESSES).ok().flatten().or_else(|| {
+                let (found, answer) = mpsc::channel();
+                let look_up =
+                    async move { Ok(found.send(StoreAddresses::look_up(&endpoints).await)) };
+                thread::spawn(|| block_on(look_up));
+                answer.recv_timeout(LOOK_UP).ok()
+            });
+            self.addresses.learn(known.unwrap_or_default());
+        }
+    }
+
+    fn recall_version(&mut self) -> Result<Option<(Compiled, Bundle)>> {
+        let Some((Saved { pushed: version }, bundle)) = self.store.fleet_policy()? else {
+            return Ok(None);
+        };
+        let compiled = self.compile(&bundle)?;
+        info!("starting on the fleet's version {}, the last that loaded here", version.number);
+        let digest = compiled.digest;
+        self.pushed = Some(Pushed { version, bundle: bundle.clone(), digest, proven: true });
+        Ok(Some((compiled, bundle)))
+    }
+
+    /// The policy in `file`, or else the fleet's, or else the daemon's own.
     pub fn read(&self, file: Option<&Path>) -> Result<(Compiled, Bundle)> {
-        Ok(Compiled::read(file.or(self.file.as_deref()).context("there is no policy")?)?)
+        if let (None, Some(Pushed { bundle, .. })) = (file, &self.pushed) {
+            return Ok((self.compile(bundle)?, bundle.clone()));
+        }
+        let file = file.or(self.file.as_deref());
+        let file = file.context("the fleet has pushed no policy yet; name one with --policy")?;
+        let (policy, bundle) = Bundle::read(file)?;
+        Ok((self.addresses.compile(policy, &bundle)?, bundle))
+    }
+
+    /// What the host enforces when the fleet has nothing for it.
+    pub fn own(&self) -> Result<(Compiled, Bundle)> {
+        if let Some(file) = &self.file {
+            return self.read(Some(file));
+        }
+        let bundle = Bundle { text: "version = 1".into(), ..Bundle::default() };
+        Ok((self.compile(&bundle)?, bundle))
     }
 
     pub fn compile(&self, bundle: &Bundle) -> Result<Compiled> {
-        Ok(Compiled::from_bundle(bundle)?)
+        self.addresses.compile(bundle.parse()?, bundle)
     }
 
-    /// Whether `compiled` is a version of the fleet's that this host has loaded before.
-    pub fn has_proven(&self, _compiled: &Compiled) -> bool {
-        false
+    fn as_pushed(&self, compiled: &Compiled) -> Option<&Pushed> {
+        self.pushed.as_ref().filter(|pushed| pushed.digest == compiled.digest)
     }
 
-    pub fn note_in_force(&mut self, _compiled: &Compiled, _bundle: &Bundle) {
-        self.version.send_replace(None);
+    /// Whether `compiled` is a version of the fleet's that this host has enforced before.
+    pub fn has_proven(&self, compiled: &Compiled) -> bool {
+        self.as_pushed(compiled).is_some_and(|pushed| pushed.proven)
+    }
+
+    pub fn note_in_force(&self, compiled: &Compiled) {
+        self.version.send_replace(self.as_pushed(compiled).map(|pushed| pushed.version.number));
     }
 
     pub fn version(&self) -> watch::Receiver<Option<u64>> {
         self.version.subscribe()
+    }
+
+    /// Whether a local `reload` has replaced the fleet's version.
+    pub fn is_overridden(&self) -> bool {
+        self.pushed.is_some() && self.version.borrow().is_none()
+    }
+
+    pub fn save_version(&self) -> Result<()> {
+        match &self.pushed {
+            Some(Pushed { proven: false, .. }) => Ok(()),
+            Some(Pushed { version, bundle, .. }) => {
+                self.store.save_fleet_policy(&Saved { pushed: version.clone() }, bundle)
+            }
+            None => self.store.forget_fleet_policy(),
+        }
+    }
+
+    pub fn save_addresses(&self) -> Result<()> {
+        self.store.save_fleet_note(ADDRESSES, &self.addresses)
     }
 }

@@ -4,12 +4,24 @@
 //! `daemon`.
 
 mod access;
+pub mod bans;
+pub mod history;
+pub mod hosts;
 pub mod keys;
 mod mirror;
 mod name;
+pub mod policy;
+mod status;
 mod store;
+pub mod switches;
+mod timer;
+pub mod trust;
 
 pub use access::{Access, Endpoint};
 pub use mirror::Mirror;
 pub use name::Name;
-pub use store::{Entries, Entry, Etcd, block_on, decode, encode};
+pub use policy::{Live, Published};
+pub use status::{progress, status};
+pub use store::{Entries, Entry, Etcd, block_on};
+
+pub use crate::store::{encode, versioned as decode};

@@ -4,17 +4,13 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use anyhow::{Context, Error, Result, anyhow};
 use etcd_client::{Client, ConnectOptions, GetOptions, KeyValue, Txn, TxnResponse};
-use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
 
 use super::{Access, Endpoint, Mirror};
-use crate::{
-    policy::printable,
-    store::{VERSION, versioned},
-};
+use crate::policy::printable;
 
 /// How long a member may take over one call.
 pub(super) const CALL: Duration = Duration::from_secs(3);
@@ -243,6 +239,8 @@ fn refusal(error: &etcd_client::Error) -> Option<Error> {
     let etcd_client::Error::GRpcStatus(status) = error else { return None };
     match status.code().into() {
         code if PASSING.contains(&code) => None,
+        // Some user or role was changed while the call was on its way.
+        _ if status.message().ends_with("is old") => None,
         DENIED => Some(anyhow!(
             "the store denies permission: this credential is revoked, or is for another role or host"
         )),
@@ -262,21 +260,6 @@ fn cause(error: &etcd_client::Error) -> String {
         etcd_client::Error::TransportError(inner) => root(inner).unwrap_or(inner.to_string()),
         other => other.to_string(),
     })
-}
-
-/// A struct as JSON, with the format's version in the field `version`.
-pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct Versioned<T> {
-        version: u32,
-        #[serde(flatten)]
-        value: T,
-    }
-    serde_json::to_vec(&Versioned { version: VERSION, value }).expect("a struct is valid JSON")
-}
-
-pub fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
-    versioned(value)
 }
 
 /// For a command that talks to the store and ends. It stays on this thread, and so in its

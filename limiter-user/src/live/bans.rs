@@ -85,9 +85,7 @@ impl Operator {
     ) -> Result<Outcome> {
         let (_, state) = self.pins.live()?;
         let mut bans = manual(&state)?;
-        let deadline = time.map_or(Ban::FOREVER, |time| {
-            kernel::now().saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX))
-        });
+        let deadline = Ban::deadline(kernel::now(), time);
         let by = caller.name.clone();
         let ban = Ban { deadline, since: Timestamp::now(), by, reason, fleet: false };
         bans.0.extend(prefixes.iter().map(|&prefix| (prefix, ban.clone())));

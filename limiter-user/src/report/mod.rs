@@ -8,6 +8,7 @@ mod doctor;
 mod drops;
 mod explanation;
 pub mod figures;
+pub mod fleet;
 pub mod replay;
 mod status;
 pub mod table;

@@ -21,9 +21,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use history::{History, pack, unpack};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-pub const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -100,6 +100,17 @@ impl Store {
             })
             .with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+/// A struct as JSON, with the format's version in the field `version`.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        version: u32,
+        #[serde(flatten)]
+        value: T,
+    }
+    serde_json::to_vec(&Versioned { version: VERSION, value }).expect("a struct is valid JSON")
 }
 
 /// Reads JSON, once sure that it is of the version that we know.

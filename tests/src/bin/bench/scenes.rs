@@ -101,7 +101,7 @@ fn known_dns_clients(stage: &Stage) -> Result<Vec<Score>> {
     let ask = |number| nsd.client(stage.peer(), ipv4_client(number % RESOLVERS)).ask(SECOND);
     // Each resolver asks once a second, four times over.
     let round = || -> Result<Vec<_>> {
-        crowd(VISITS, SECOND / RESOLVERS.into(), ask).into_iter().collect()
+        crowd(VISITS, SECOND / u32::from(RESOLVERS), ask).into_iter().collect()
     };
     round()?;
     let (answers, flood) = stage.flooded(&[dns::query()], round)?;

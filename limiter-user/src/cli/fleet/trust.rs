@@ -1,0 +1,137 @@
+//! `limiter fleet setup`, `issue` and `revoke`
+
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    cli::{Output, output::warn},
+    fleet::{
+        Access, Endpoint, Etcd, Name, block_on,
+        trust::{self, Authority, Holder, Role},
+    },
+    policy::parse_duration,
+    report::fleet::Issued,
+};
+
+#[derive(clap::Args)]
+pub struct Setup {
+    #[command(flatten)]
+    trust: Trust,
+    /// How long to wait for the store to be started
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = parse_duration)]
+    wait: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Trust {
+    /// Where the authority's key and the credentials are kept
+    directory: PathBuf,
+    /// Hosts, by the names that they run with
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    host: Vec<Name>,
+    /// Allocators, which run `limiter control`
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    allocator: Vec<Name>,
+    /// Operators, who push policies and ban
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    operator: Vec<Name>,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Setup {
+    pub fn run(self, output: Output) -> Result<()> {
+        let Self { trust, wait } = self;
+        let members = trust.members()?;
+        let authority = Authority::establish(&trust.directory)?;
+        let directories = authority.equip(&members)?;
+        let mut notes = io::stderr();
+        let _ = writeln!(
+            notes,
+            "On each member, copy its directory to {} for the user etcd, install etcd.env as \
+             /etc/default/etcd, and start etcd:",
+            trust::INSTALLED
+        );
+        for (member, directory) in members.iter().zip(directories) {
+            let _ = writeln!(notes, "  {member}  {}", directory.display());
+        }
+        let _ = writeln!(notes, "Waiting for the store. It is safe to stop, and to run this again");
+        block_on(async {
+            let (etcd, start) = (trust.connect(&authority).await?, Instant::now());
+            while let Err(error) = trust::secure(&etcd).await {
+                if !Etcd::is_unreachable(&error) || start.elapsed() >= wait {
+                    return Err(error);
+                }
+            }
+            trust::audit_release(&etcd).await?.into_iter().for_each(warn);
+            // So that a store which has been rebuilt takes the credentials that are in use.
+            let holders = trust.holders().into_iter().chain(authority.holders()).collect();
+            issue(&etcd, &authority, holders, output).await
+        })
+    }
+}
+
+async fn issue(
+    etcd: &Etcd,
+    authority: &Authority,
+    holders: BTreeSet<Holder>,
+    output: Output,
+) -> Result<()> {
+    let mut credentials = Vec::new();
+    for holder in &holders {
+        credentials.push(trust::issue(etcd, authority, holder).await?);
+    }
+    output.print(&Issued { credentials })
+}
+
+impl Trust {
+    pub fn issue(self, output: Output) -> Result<()> {
+        let (holders, authority) = self.open()?;
+        block_on(async {
+            issue(&self.connect(&authority).await?, &authority, holders, output).await
+        })
+    }
+
+    pub fn revoke(self, output: Output) -> Result<()> {
+        let (holders, authority) = self.open()?;
+        block_on(async {
+            let etcd = self.connect(&authority).await?;
+            for holder in &holders {
+                output.print(&trust::revoke(&etcd, &authority, holder).await?)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn open(&self) -> Result<(BTreeSet<Holder>, Authority)> {
+        let holders = self.holders();
+        ensure!(!holders.is_empty(), "name somebody, with --host, --allocator or --operator");
+        self.members()?;
+        Ok((holders, Authority::open(&self.directory)?))
+    }
+
+    fn members(&self) -> Result<Vec<Endpoint>> {
+        let members = self.access.endpoints()?;
+        ensure!(members[0].tls, "credentials need TLS; write https:// in --fleet");
+        Ok(members)
+    }
+
+    fn holders(&self) -> BTreeSet<Holder> {
+        let named = Role::ALL.into_iter().zip([&self.host, &self.allocator, &self.operator]);
+        let holders = named.flat_map(|(role, names)| {
+            names.iter().map(move |name| Holder { role, name: name.clone() })
+        });
+        holders.collect()
+    }
+
+    async fn connect(&self, authority: &Authority) -> Result<Etcd> {
+        let credentials = self.access.credentials.clone().or_else(|| Some(authority.root()));
+        Etcd::open(&Access { credentials, ..self.access.clone() }).await
+    }
+}
