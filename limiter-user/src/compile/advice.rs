@@ -1,5 +1,7 @@
 //! Warnings about a policy that loads, and probably does not do what its author meant.
 
+mod requests;
+
 use limiter_common::kind::{self, Kind, Transport};
 use serde::Serialize;
 
@@ -59,6 +61,7 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
             });
         }
     }
+    warnings.extend(requests::advise(&compiled.policy.requests));
     warnings
 }
 

@@ -23,4 +23,5 @@ pub use cpu::{cpus, pin_to_cpu};
 pub use flood::{Flood, Sender, Sent};
 pub use namespace::Namespace;
 pub use process::{Process, is_installed, output_of};
+pub use server::Server;
 pub use wire::{End, Wire, WireOptions};

@@ -15,7 +15,7 @@ use super::Process;
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
 
-pub(super) struct Server {
+pub struct Server {
     // Fields drop in order: the process goes before its files.
     pub process: Process,
     pub files: TempDir,

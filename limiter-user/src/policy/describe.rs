@@ -123,7 +123,7 @@ fn numbers(ranges: &Ranges<u16>) -> String {
     any_of(&ranges.spans().iter().map(spell).collect::<Vec<_>>())
 }
 
-fn any_of(items: &[String]) -> String {
+pub(super) fn any_of(items: &[String]) -> String {
     match items.split_at_checked(SHOWN) {
         Some((shown, rest @ [_, _, ..])) => format!("{} or {} more", shown.join(", "), rest.len()),
         _ => series(items, "or"),

@@ -8,10 +8,13 @@ use toml::de::DeTable;
 
 use super::error::Source;
 use super::list::Lists;
+use super::request::{self, Requests};
 use super::table::{Field, Table};
 use super::text::{BOM, quoted};
 use super::vocabulary::look_up;
-use super::{Effect, Error, Mistake, Mode, Policy, Rule, RuleName, conflict, limit, matches};
+use super::{
+    Effect, Error, Mistake, Mode, Policy, Rule, RuleName, allowance, conflict, limit, matches,
+};
 
 pub const MAX_RULES: usize = 1024;
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
@@ -23,6 +26,7 @@ enum Kind {
     Allow,
     Deny,
     Limit,
+    Request,
 }
 
 impl Kind {
@@ -31,6 +35,7 @@ impl Kind {
             Self::Allow => &[],
             Self::Deny => &["mode", "action"],
             Self::Limit => &limit::keys(),
+            Self::Request => return [&["name"], &request::KEYS[..], &allowance::KEYS].concat(),
         };
         [&["name"], &matches::KEYS[..], own].concat()
     }
@@ -60,6 +65,8 @@ pub fn parse(
     let mut lists = Lists::new(file_name, lists);
     let mut lines_by_name = HashMap::new();
     let mut rules = Vec::new();
+    let proxies = root.read("proxies", |field| request::proxies(field, &mut lists))?;
+    let mut requests = Requests { proxies: proxies.unwrap_or_default(), rules: Vec::new() };
     let (mut line, mut counted_to) = (1, 0);
     for (kind, table) in rule_tables(&root)? {
         line += source.text[counted_to..table.offset()].matches('\n').count();
@@ -75,12 +82,16 @@ pub fn parse(
                 )),
             }
         })?;
+        if kind == Kind::Request {
+            requests.add(name, line, &table, mode(&table)?, &mut lists)?;
+            continue;
+        }
         let matches = matches::read(&table, &mut lists)?;
         let rule = Rule { name, line, matches, effect: effect(kind, &table, &mut lists)? };
         conflict::check(&rule, &table)?;
         rules.push(rule);
     }
-    Ok(Policy { rules })
+    Ok(Policy { rules, requests })
 }
 
 /// Reads a policy that names no list files.
@@ -120,10 +131,11 @@ fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
     let mut tables = Vec::new();
     for field in root.fields() {
         let kind = match field.key() {
-            "version" => continue,
+            "version" | "proxies" => continue,
             "allow" => Kind::Allow,
             "deny" => Kind::Deny,
             "limit" => Kind::Limit,
+            "request" => Kind::Request,
             other => return Err(field.blame_key(stray_key(other))),
         };
         for item in field.items()? {
@@ -142,13 +154,11 @@ fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
 }
 
 fn stray_key(key: &str) -> Mistake {
-    if key == "request" {
-        Mistake::unsupported("[[request]]", "remove the rule")
-    } else if Kind::Limit.keys().contains(&key) {
-        let remedy = "put [[allow]], [[deny]] or [[limit]] on a line above it";
+    if [Kind::Limit, Kind::Request].iter().any(|kind| kind.keys().contains(&key)) {
+        let remedy = "put [[allow]], [[deny]], [[limit]] or [[request]] on a line above it";
         Mistake::new(format!("the key \"{key}\" is outside any rule"), remedy)
     } else {
-        Mistake::unknown("key", key, ["allow", "deny", "limit", "version"])
+        Mistake::unknown("key", key, ["allow", "deny", "limit", "request", "proxies", "version"])
     }
 }
 
@@ -165,8 +175,14 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
         return Ok(());
     };
     let key = field.key();
-    Err(field.blame_key(if key == "version" {
-        Mistake::new("the key \"version\" is inside a rule", "move it to the top of the file")
+    Err(field.blame_key(if ["version", "proxies"].contains(&key) {
+        Mistake::new(
+            format!("the key \"{key}\" is inside a rule"),
+            "move it to the top of the file",
+        )
+    } else if kind == Kind::Request && Kind::Limit.keys().contains(&key) {
+        let message = format!("a [[request]] rule cannot have the key \"{key}\"");
+        Mistake::new(message, "remove it; it is for rules about packets")
     } else if limit::keys().contains(&key) {
         let rule = if kind == Kind::Allow { "an [[allow]]" } else { "a [[deny]]" };
         let message = format!("{rule} rule cannot have the key \"{key}\"");
@@ -176,8 +192,13 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
     }))
 }
 
-fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect, Error> {
+fn mode(table: &Table<'_>) -> Result<Mode, Error> {
     const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("shadow", Mode::Shadow)];
+    let mode = table.read("mode", |field| field.parse(|word| look_up("mode", word, &MODES)))?;
+    Ok(mode.unwrap_or_default())
+}
+
+fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect, Error> {
     const ACTIONS: [&str; 3] = ["reject", "mark", "redirect"];
 
     let actions = [("drop", false), ("challenge", true)];
@@ -187,9 +208,9 @@ fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect
                 .blame(Mistake::new("a [[deny]] rule cannot challenge", "make it a [[limit]]"))),
             challenge => Ok(challenge),
         })?;
-    let mode = table.read("mode", |field| field.parse(|word| look_up("mode", word, &MODES)))?;
-    let mode = mode.unwrap_or_default();
+    let mode = mode(table)?;
     Ok(match kind {
+        Kind::Request => unreachable!("it has no effect on packets"),
         Kind::Allow => Effect::Allow,
         Kind::Deny => Effect::Deny(mode),
         Kind::Limit => Effect::Limit(limit::read(table, mode, challenge == Some(true), lists)?),

@@ -101,6 +101,12 @@ impl Error {
         Self(Box::new(Located { file: printable(file_name), mistake, excerpt: None }))
     }
 
+    /// For a line that may hold a secret.
+    pub(super) fn without_excerpt(self) -> Self {
+        let line = self.line().map(|line| format!(":{line}")).unwrap_or_default();
+        Self::in_file(&format!("{}{line}", self.file()), self.0.mistake)
+    }
+
     /// The policy, or the list file if the mistake is in one.
     pub fn file(&self) -> &str {
         &self.0.file

@@ -142,7 +142,7 @@ fn answers(
     Ok(written.unwrap_or_else(|| Rate::with_default_burst(default).expect("the default is a rate")))
 }
 
-fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
+pub(super) fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
     if per.source.is_none() {
         return Err(field.blame_key(Mistake::new(
             "this limit is shared by all sources, so it has nobody to ban",
@@ -185,7 +185,11 @@ fn per(field: Field<'_>) -> Result<Per, Error> {
     })
 }
 
-fn set_length(field: Field<'_>, length: Option<&mut u8>, width: u8) -> Result<(), Error> {
+pub(super) fn set_length(
+    field: Field<'_>,
+    length: Option<&mut u8>,
+    width: u8,
+) -> Result<(), Error> {
     let Some(length) = length else {
         return Err(idle(field, "put \"source\" or \"prefix\" in \"per\""));
     };

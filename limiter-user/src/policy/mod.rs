@@ -16,6 +16,7 @@ mod matches;
 mod payload;
 mod ranges;
 mod rate;
+pub mod request;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -43,7 +44,9 @@ pub use vocabulary::{
 /// Every rule of one policy file, in the order written.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
+    /// Those for packets.
     pub rules: Vec<Rule>,
+    pub requests: request::Requests,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -14,6 +14,8 @@ pub struct Table<'a> {
     source: Source<'a>,
     header: Range<usize>,
     entries: &'a DeTable<'a>,
+    /// An outer table, and the keys that are looked for there if they are not here.
+    defaults: Option<(&'a DeTable<'a>, &'static [&'static str])>,
 }
 
 /// A key and its value, or one item of its list.
@@ -26,7 +28,11 @@ pub struct Field<'a> {
 
 impl<'a> Table<'a> {
     pub fn root(source: Source<'a>, entries: &'a DeTable<'a>) -> Self {
-        Self { source, header: 0..0, entries }
+        Self { source, header: 0..0, entries, defaults: None }
+    }
+
+    pub fn inheriting(&self, outer: &Self, keys: &'static [&'static str]) -> Self {
+        Self { defaults: Some((outer.entries, keys)), ..self.clone() }
     }
 
     pub fn offset(&self) -> usize {
@@ -42,7 +48,8 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<Field<'a>> {
-        let (key, value) = self.entries.get_key_value(key)?;
+        let inherited = || self.defaults.filter(|it| it.1.contains(&key))?.0.get_key_value(key);
+        let (key, value) = self.entries.get_key_value(key).or_else(inherited)?;
         Some(Field { source: self.source, key, value })
     }
 
@@ -78,7 +85,7 @@ impl<'a> Field<'a> {
 
     pub fn as_table(self) -> Option<Table<'a>> {
         let entries = self.value.get_ref().as_table()?;
-        Some(Table { source: self.source, header: self.value.span(), entries })
+        Some(Table { source: self.source, header: self.value.span(), entries, defaults: None })
     }
 
     /// The items of a list, or a lone value as a list of one.

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::figures::{counted, scaled};
 use crate::{
-    compile::{Compiled, Manifest, Role, TableSize, Warning, advise, newcomer_capacity},
+    compile::{Compiled, Manifest, TableSize, Warning, advise, newcomer_capacity},
     policy::{RuleName, printable},
 };
 
@@ -23,7 +23,8 @@ pub struct Check {
 #[derive(Clone, Debug, Serialize)]
 pub struct CheckedRule {
     pub name: RuleName,
-    pub kind: Role,
+    /// `allow`, `deny`, `limit` or `request`.
+    pub kind: &'static str,
     pub line: usize,
     pub description: String,
     /// Packets a second from ever new keys, past which the rule turns 1% of newcomers away.
@@ -36,15 +37,22 @@ impl Check {
         let mut rules: Vec<_> = (compiled.policy.rules.iter().zip(&manifest.rules))
             .map(|(rule, placed)| CheckedRule {
                 name: rule.name.clone(),
-                kind: placed.role,
+                kind: placed.role.name(),
                 line: rule.line,
                 description: rule.describe(),
                 newcomers_per_second: (placed.buckets.filter(|buckets| buckets.shares_cells()))
                     .map(|buckets| newcomer_capacity(&buckets.gauge, buckets.cells)),
             })
             .collect();
-        // The order in which they decide.
-        rules.sort_by_key(|rule| rule.kind as u8);
+        // The order in which they decide, which is that of the alphabet.
+        rules.sort_by_key(|rule| rule.kind);
+        rules.extend(compiled.policy.requests.rules.iter().map(|rule| CheckedRule {
+            name: rule.name.clone(),
+            kind: "request",
+            line: rule.line,
+            description: rule.describe(),
+            newcomers_per_second: None,
+        }));
         let cell_bytes = manifest.limits().map(|(_, buckets)| u64::from(buckets.cells) * 8).sum();
         Self { valid: true, file: file.into(), rules, cell_bytes, warnings: advise(compiled) }
     }
@@ -59,7 +67,7 @@ impl fmt::Display for Check {
             counted(self.rules.len() as u64, "rule")
         )?;
         for rule in &self.rules {
-            writeln!(f, "\n{} {}\n    {}", rule.kind.name(), rule.name, rule.description)?;
+            writeln!(f, "\n{} {}\n    {}", rule.kind, rule.name, rule.description)?;
             if let Some(rate) = rule.newcomers_per_second {
                 writeln!(
                     f,

@@ -4,7 +4,6 @@ mod json;
 mod lines;
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io;
 use std::path::Path;
 
@@ -36,26 +35,29 @@ impl<'a> Lists<'a> {
 
     /// The list called `name`. `mention` takes the blame if it cannot be had.
     pub fn get(&mut self, name: &str, mention: Field<'_>) -> Result<&Entries, Error> {
-        let list = match self.by_name.entry(name.to_owned()) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let path = self.directory.join(name).display().to_string();
-                let bytes = (self.load)(name).map_err(|error| {
-                    mention.blame(unreadable(&format!("the list {path}"), &error))
-                })?;
-                self.bytes += bytes.len();
-                if self.bytes > MAX_LIST_BYTES {
-                    let message = format!("the lists take more than {} MiB", MAX_LIST_BYTES >> 20);
-                    return Err(mention.blame(Mistake::new(message, "use fewer or smaller lists")));
-                }
-                new.insert(read(&path, &bytes)?)
-            }
-        };
+        if !self.by_name.contains_key(name) {
+            let (path, bytes) = self.bytes(name, mention)?;
+            self.by_name.insert(name.to_owned(), read(&path, &bytes)?);
+        }
+        let list = &self.by_name[name];
         self.entries += list.len();
         if self.entries > MAX_ENTRIES {
             return Err(mention.blame(too_many_entries()));
         }
         Ok(list)
+    }
+
+    /// The path and the contents of a list of any kind.
+    pub fn bytes(&mut self, name: &str, mention: Field<'_>) -> Result<(String, Vec<u8>), Error> {
+        let path = self.directory.join(name).display().to_string();
+        let bytes = (self.load)(name)
+            .map_err(|error| mention.blame(unreadable(&format!("the list {path}"), &error)))?;
+        self.bytes += bytes.len();
+        if self.bytes > MAX_LIST_BYTES {
+            let message = format!("the lists take more than {} MiB", MAX_LIST_BYTES >> 20);
+            return Err(mention.blame(Mistake::new(message, "use fewer or smaller lists")));
+        }
+        Ok((path, bytes))
     }
 }
 

@@ -53,9 +53,7 @@ fn an_unknown_key_is_shown_the_nearest_valid_one() {
 
 #[test]
 fn what_this_version_cannot_do_is_refused() {
-    for key in ["action = 'reject'", "[[request]]"] {
-        assert_refused("limit", &format!("per = 'total'\nrate = '1/s'\n{key}"), "not supported");
-    }
+    assert_refused("limit", "per = 'total'\nrate = '1/s'\naction = 'reject'", "not supported");
     let defaults =
         limit("per = 'total'\nrate = '1/s'\naction = 'drop'\nalgorithm = 'token-bucket'");
     assert_eq!(defaults, limit("per = 'total'\nrate = '1/s'"));

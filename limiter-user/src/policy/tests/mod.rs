@@ -3,6 +3,7 @@
 mod files;
 mod lists;
 mod mistakes;
+mod requests;
 mod values;
 
 use super::*;

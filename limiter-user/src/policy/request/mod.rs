@@ -1,0 +1,138 @@
+//! The `[[request]]` rules, which judge HTTP requests for a proxy.
+
+mod describe;
+mod key;
+mod path;
+mod read;
+mod tier;
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+
+pub use key::Key;
+pub use path::{PathPrefix, Target};
+pub(super) use read::{KEYS, proxies};
+use serde::{Deserialize, Serialize};
+
+use super::{Addresses, Limit, Mode, Prefix, PrefixLengths, RuleName};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Requests {
+    /// Beside loopback, the proxies whose word is taken for who a client is.
+    pub proxies: Addresses,
+    pub rules: Vec<Arc<RequestRule>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RequestRule {
+    pub name: RuleName,
+    pub line: usize,
+    pub matches: RequestMatch,
+    pub per: Holder,
+    /// The first is the rule's own, for whoever is in no other.
+    pub tiers: Vec<Tier>,
+    /// The tier of each key that one lists.
+    pub members: HashMap<Key, usize>,
+    /// What some paths cost in place of the limit's `cost`.
+    pub costs: Vec<(PathPrefix, u32)>,
+    pub queue: Option<Queue>,
+    /// The most that a host takes from the fleet's store ahead of need.
+    pub batch: Option<u32>,
+    pub ban: Option<Ban>,
+}
+
+/// A request must meet every key that is not empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RequestMatch {
+    /// In upper case.
+    pub methods: Vec<String>,
+    pub paths: Vec<PathPrefix>,
+    pub except_paths: Vec<PathPrefix>,
+    pub from: Option<Addresses>,
+    pub except_from: Option<Addresses>,
+}
+
+/// Who has a bucket.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Holder {
+    Total,
+    Network(PrefixLengths),
+    /// Each value of the header of this name, in lower case; and each source that sends none.
+    Header(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tier {
+    /// `None` for the rule's own.
+    pub name: Option<RuleName>,
+    pub from: Option<Addresses>,
+    /// Only its mode and the keys of an allowance are set.
+    pub limit: Limit,
+}
+
+/// How long a leaky bucket may hold a request back, and how many of one key at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Queue {
+    pub wait: Duration,
+    pub length: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ban {
+    pub time: Duration,
+    /// The refusals that a client must ignore in a row.
+    pub after: u32,
+}
+
+impl RequestRule {
+    pub fn limit(&self) -> &Limit {
+        &self.tiers[0].limit
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.limit().mode
+    }
+
+    pub fn tier_of(&self, key: Key, client: IpAddr) -> usize {
+        let holds = |tier: &Tier| tier.from.as_ref().is_some_and(|from| from.contains(client));
+        (self.members.get(&key).copied()).or_else(|| self.tiers.iter().position(holds)).unwrap_or(0)
+    }
+
+    /// The highest that applies, so that no spelling of a path is cheaper than another.
+    pub fn cost_of(&self, target: Option<&Target<'_>>) -> u32 {
+        let priced = self.costs.iter();
+        let applying = priced.filter(|(path, _)| target.is_none_or(|it| it.may_be_under(path)));
+        applying.map(|&(_, cost)| cost).fold(self.limit().cost, u32::max)
+    }
+}
+
+impl RequestMatch {
+    /// What the proxy has not said, such as a method or a path, counts as a match.
+    pub fn accepts(&self, client: IpAddr, methods: &[&[u8]], target: Option<&Target<'_>>) -> bool {
+        let listed = |method: &&[u8]| {
+            // Servers answer HEAD with the code for GET.
+            let as_get = method.eq_ignore_ascii_case(b"HEAD");
+            (self.methods.iter())
+                .any(|it| it.as_bytes().eq_ignore_ascii_case(method) || as_get && it == "GET")
+        };
+        let covers = |target: &Target<'_>| {
+            (self.paths.is_empty() || self.paths.iter().any(|path| target.may_be_under(path)))
+                && !self.except_paths.iter().any(|path| target.is_surely_under(path))
+        };
+        (self.methods.is_empty() || methods.is_empty() || methods.iter().any(listed))
+            && target.is_none_or(covers)
+            && self.from.as_ref().is_none_or(|from| from.contains(client))
+            && !self.except_from.as_ref().is_some_and(|spared| spared.contains(client))
+    }
+}
+
+impl Holder {
+    /// The addresses that count as one with `client`.
+    pub fn network(&self, client: IpAddr) -> Prefix {
+        let PrefixLengths { v4, v6 } = match self {
+            Self::Network(lengths) => *lengths,
+            _ => PrefixLengths::SOURCE,
+        };
+        Prefix::new(client, if client.is_ipv4() { v4 } else { v6 })
+    }
+}
