@@ -25,12 +25,18 @@ pub fn binary() -> PathBuf {
     nearby.find(|path| path.is_file()).expect("`limiter` is not built: use `cargo xtask test`")
 }
 
+/// Whether this is the emulated machine of `cargo xtask guest`.
+pub fn in_guest() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|words| words.contains("limiter.guest"))
+}
+
 /// Returns as soon as `condition` holds.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let patience = if in_guest() { 10 * PATIENCE } else { PATIENCE };
+    let deadline = Instant::now() + patience;
     while !condition() {
-        assert!(Instant::now() < deadline, "waited {PATIENCE:?} in vain until {what}");
+        assert!(Instant::now() < deadline, "waited {patience:?} in vain until {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }

@@ -8,6 +8,8 @@ mod drops;
 mod fleet;
 mod home;
 mod inspect;
+mod manual;
+mod names;
 mod output;
 mod progress;
 mod replay;
@@ -18,7 +20,7 @@ mod top;
 use std::process::ExitCode;
 
 use change::Anywhere;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use home::Home;
 use output::Output;
 use tracing::level_filters::LevelFilter;
@@ -87,6 +89,10 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Flood a server in private namespaces, without the limiter and with it
     Demo,
+    /// Print the script that completes these commands in a shell
+    Completions(manual::Completions),
+    /// Write the man pages into a directory
+    Manual(manual::Manual),
 }
 
 #[derive(Args)]
@@ -107,6 +113,7 @@ fn table_size(text: &str) -> Result<TableSize, String> {
 pub fn main() -> ExitCode {
     let Cli { command, json, home } = Cli::parse();
     start_logging();
+    names::keep_to_built_in_services();
     let output = Output { json };
     let make_on = |fleet, change| change::make(change, fleet, &home, output);
     let make = |change| make_on(None, change);
@@ -140,8 +147,10 @@ pub fn main() -> ExitCode {
         }
         Command::Detach => make(Change::Detach),
         Command::Fleet(fleet) => fleet.run(output),
-        Command::Doctor(doctor) => doctor.run(output),
+        Command::Doctor(doctor) => doctor.run(&home, output),
         Command::Demo => crate::demo::run(json),
+        Command::Completions(completions) => completions.run(Cli::command(), output),
+        Command::Manual(manual) => manual.run(Cli::command()),
     };
     output::exit(result)
 }

@@ -14,7 +14,10 @@ use anyhow::Result;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
-use super::{Options, Vitals, activity::Activity, heap, policies::Policies, source::Source};
+use super::{
+    Options, Vitals, activity::Activity, heap, policies::Policies, source::Source,
+    supervisor::Reloading,
+};
 use crate::{
     api::{Caller, Change},
     compile::Compiled,
@@ -134,6 +137,8 @@ impl Keeper {
     }
 
     pub fn apply(&mut self, change: Change, caller: &Caller) -> Result<Outcome> {
+        let _reloading =
+            matches!(&change, Change::Reload(reload) if !reload.dry_run).then(Reloading::begin);
         let mut outcome = match change {
             Change::Reload(reload) if reload.dry_run => {
                 return self.policies.reload(&reload, caller);

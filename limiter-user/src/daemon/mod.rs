@@ -9,6 +9,7 @@ mod member;
 mod orders;
 mod policies;
 mod source;
+pub mod supervisor;
 
 use std::{
     net::SocketAddr,
@@ -105,6 +106,7 @@ pub async fn run(options: Options) -> Result<()> {
     let callers = jobs.clone();
     let mut serving =
         std::pin::pin!(server.serve(move |request| handle(request, pins.clone(), callers.clone())));
+    supervisor::ready();
     loop {
         tokio::select! {
             _ = interrupt.recv() => post(Change::Detach, "SIGINT"),

@@ -3,7 +3,6 @@
 
 mod judge;
 mod lifeline;
-mod netlink;
 mod network;
 mod survey;
 

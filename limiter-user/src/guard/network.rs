@@ -4,10 +4,9 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 
-use super::netlink::{self, Attributes};
+use crate::kernel::netlink::{self, Attributes, LINK};
 
-/// The sizes of `ifinfomsg`, `ifaddrmsg`, `rtmsg` and `rtnexthop`.
-const LINK: usize = 16;
+/// The sizes of `ifaddrmsg`, `rtmsg` and `rtnexthop`.
 const ADDRESS: usize = 8;
 const ROUTE: usize = 12;
 const NEXT_HOP: usize = 8;
@@ -30,13 +29,7 @@ impl Network {
         let mut feeds = Vec::new();
         netlink::dump::<LINK>(libc::RTM_GETLINK, |fixed, link| {
             let index = netlink::number(&fixed[4..]).unwrap_or(0);
-            let kind = link.get(libc::IFLA_LINKINFO);
-            let kind = kind.and_then(|info| Attributes(info).get(libc::IFLA_INFO_KIND));
-            // A veth's link is its peer, and one in another namespace has an index of that one's.
-            let stacked = kind != Some(b"veth\0") && link.get(libc::IFLA_LINK_NETNSID).is_none();
-            feeds.extend(
-                link.number(libc::IFLA_LINK).filter(|_| stacked).map(|lower| (lower, index)),
-            );
+            feeds.extend(link.lower_device().map(|lower| (lower, index)));
             feeds.extend(link.number(libc::IFLA_MASTER).map(|master| (index, master)));
         })?;
         let mut devices = BTreeSet::from_iter(guarded);

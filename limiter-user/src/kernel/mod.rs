@@ -14,22 +14,25 @@ mod install;
 mod interface;
 mod link;
 mod map;
+pub mod netlink;
 mod pins;
 mod privilege;
 mod program;
 mod schedules;
 mod state;
 mod sys;
+mod version;
 
 pub use generation::Generation;
 pub use install::{Installed, Settings, install};
 pub use interface::{Interface, InterfaceEvents};
 pub use link::{Link, XdpMode};
 pub use map::Words;
-pub use pins::{DEFAULT_PIN_DIR, Pins};
-pub use privilege::require_privilege;
+pub use pins::{DEFAULT_PIN_DIR, Footing, Pins};
+pub use privilege::{missing_capabilities, require_privilege};
 pub use program::KernelLog;
 pub use state::State;
+pub use version::Version;
 
 /// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.
 pub fn now() -> u64 {

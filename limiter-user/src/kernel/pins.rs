@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use limiter_common::layout::{self, Switches};
 use nix::{
     mount::{MsFlags, mount},
@@ -19,6 +19,15 @@ use crate::compile::Manifest;
 
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
 const BPFFS: &str = "/sys/fs/bpf";
+
+/// Whether a pin directory lies in a BPF file system.
+#[derive(Clone, Copy, Debug)]
+pub enum Footing {
+    Mounted,
+    /// It lies at the usual place for one, where none is mounted yet.
+    Mountable,
+    Elsewhere,
+}
 
 #[derive(Clone, Debug)]
 pub struct Pins {
@@ -52,20 +61,30 @@ impl Pins {
         self.layout_dir().join("state")
     }
 
+    pub fn footing(&self) -> Footing {
+        let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        match statfs(existing) {
+            Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => Footing::Mounted,
+            _ if existing == Path::new(BPFFS) => Footing::Mountable,
+            _ => Footing::Elsewhere,
+        }
+    }
+
     /// Makes the directory, and becomes its only writer until the file is dropped. `None` if
     /// another process is.
     pub fn claim(&self) -> Result<Option<File>> {
-        let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-        if statfs(existing)?.filesystem_type() != BPF_FS_MAGIC {
-            let root = self.root.display();
-            ensure!(
-                existing == Path::new(BPFFS),
-                "{root} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`"
-            );
-            mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
-                .with_context(|| {
-                    format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`")
-                })?;
+        match self.footing() {
+            Footing::Mounted => {}
+            Footing::Mountable => {
+                mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+                    .with_context(|| {
+                        format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`")
+                    })?
+            }
+            Footing::Elsewhere => bail!(
+                "{} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`",
+                self.root.display()
+            ),
         }
         make_dir(&self.root)?;
         let lock = File::open(&self.root)?;

@@ -7,7 +7,7 @@ const SYS_ADMIN: u32 = 21;
 const PERFMON: u32 = 38;
 const BPF: u32 = 39;
 
-pub fn require_privilege() -> Result<()> {
+pub fn missing_capabilities() -> Vec<&'static str> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let effective = status
         .lines()
@@ -19,8 +19,11 @@ pub fn require_privilege() -> Result<()> {
         ("CAP_PERFMON", has(PERFMON) || has(SYS_ADMIN)),
         ("CAP_NET_ADMIN", has(NET_ADMIN)),
     ];
-    let missing: Vec<_> =
-        needs.into_iter().filter(|(_, held)| !held).map(|(name, _)| name).collect();
+    needs.into_iter().filter(|(_, held)| !held).map(|(name, _)| name).collect()
+}
+
+pub fn require_privilege() -> Result<()> {
+    let missing = missing_capabilities();
     ensure!(
         missing.is_empty(),
         "this needs root: run it with sudo, or grant {}",

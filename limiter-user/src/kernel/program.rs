@@ -10,7 +10,6 @@ use aya::{
     Ebpf, EbpfLoader,
     maps::Map as AnyMap,
     programs::{ProgramError, Xdp},
-    util::KernelVersion,
 };
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
@@ -20,7 +19,7 @@ use limiter_common::{
     trie::Node,
 };
 
-use super::{State, map::Map, pins::make_dir};
+use super::{State, Version, map::Map, pins::make_dir};
 use crate::compile::{Compiled, Manifest};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/limiter-xdp"));
@@ -47,6 +46,7 @@ impl Program {
         state_dir: &Path,
         scripted: bool,
     ) -> Result<Self> {
+        Version::running().require()?;
         make_dir(state_dir)?;
         let cpus =
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
@@ -120,9 +120,6 @@ fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
 /// The verifier's log runs to megabytes, and its last lines say what matters.
 fn rejection(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
-    if KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 1, 0)) {
-        return anyhow!("this kernel is too old: limiter needs Linux 6.1 or later");
-    }
     let log = verifier_log.to_string();
     tracing::debug!("verifier log:\n{log}");
     let last_word = log.lines().rev().find(|line| {

@@ -22,7 +22,7 @@ use crate::compile::{Bans, Buckets, Cap};
 
 pub struct State {
     tables: [Map<u64, Entry>; 3],
-    /// Takes an array's descriptor, and gives back its id.
+    /// Takes an array's descriptor.
     shelves: Map<u32, u32>,
     ban_trie: Map<u32, u32>,
     /// Pinned only once a policy has had a reserve.
@@ -170,18 +170,34 @@ impl State {
     pub(super) fn shelve(&self, limits: &[&Buckets]) -> Result<()> {
         together(limits, |buckets| {
             let cells = Map::<u32, u64>::array("limiter_cells", buckets.cells, INNER | MMAPABLE)?;
+            cells.pin(&self.clear_pin(buckets.shelf)?)?;
             Ok(self.shelves.set(buckets.shelf, &(cells.as_fd().as_raw_fd() as u32))?)
         })
         .context("cannot allocate the limits' cells; use fewer limits or a smaller --table-size")
     }
 
     pub(super) fn unshelve(&self, shelves: &[u32]) -> Result<()> {
-        together(shelves, |&shelf| Ok(self.shelves.remove(shelf).map(drop)?))
+        together(shelves, |&shelf| {
+            self.clear_pin(shelf)?;
+            Ok(self.shelves.remove(shelf).map(drop)?)
+        })
     }
 
     pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
-        let id = self.shelves.get(buckets.shelf)?.context("a limit has no cells")?;
-        Ok(Map::<u32, u64>::new(aya::maps::MapData::from_id(*id)?)?.words()?)
+        Ok(Map::<u32, u64>::open(&self.pin_of(buckets.shelf))?.words()?)
+    }
+
+    /// A shelf gives back only its array's id, and opening that would take `CAP_SYS_ADMIN`.
+    fn pin_of(&self, shelf: u32) -> PathBuf {
+        self.directory.join(format!("cells-{shelf}"))
+    }
+
+    fn clear_pin(&self, shelf: u32) -> Result<PathBuf> {
+        let path = self.pin_of(shelf);
+        if path.exists() {
+            std::fs::remove_file(&path)?;
+        }
+        Ok(path)
     }
 
     /// Caps the cells, and evicts the entries that owe too much so that they start again from
@@ -210,8 +226,7 @@ fn slot_offset(slot: u32) -> usize {
     offset_of!(Counters, rules) + slot as usize * size_of::<RuleCounts>()
 }
 
-/// Each write to a map of maps waits out an RCU grace period, and on Linux 6.1 each read does
-/// too. Threads wait it out together.
+/// Each write to a map of maps waits out an RCU grace period. Threads wait it out together.
 fn together<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
     const THREADS: usize = 128;
     thread::scope(|scope| {

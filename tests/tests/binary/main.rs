@@ -19,6 +19,7 @@ mod lifecycle;
 mod metrics;
 mod reload;
 mod reports;
+mod service;
 mod survival;
 mod top;
 mod traffic;

@@ -1,5 +1,6 @@
 //! What differs from one kernel to the next. `cargo xtask test --kernel VERSION` runs these in QEMU.
 
+mod bonds;
 mod stack;
 mod verifier;
 mod virtio;

@@ -1,14 +1,12 @@
 //! The largest policy on a real driver: the two virtio-net cards that share the guest's hub.
 
-use std::{
-    fs,
-    net::{TcpListener, TcpStream},
-};
+use std::net::{TcpListener, TcpStream};
 
 use limiter_tests::{
-    daemon::{Hook, Instance, PATIENCE, program_id, wait_until},
+    daemon::{Hook, Instance, PATIENCE, in_guest, program_id, wait_until},
     everything,
 };
+use limiter_user::kernel::Version;
 use limiter_user::lab::{
     Flood, Wire,
     packet::{Packet, syn, udp},
@@ -17,8 +15,7 @@ use nix::sys::signal::Signal;
 
 /// Takes the guest's cards for good, so one test has to tell the whole story.
 fn guest() -> Instance {
-    let command_line = fs::read_to_string("/proc/cmdline").unwrap();
-    assert!(command_line.contains("limiter.guest"), "this is for `cargo xtask test --kernel`");
+    assert!(in_guest(), "this is for `cargo xtask test --kernel`");
     Instance::on(Wire::of_devices("eth0", "eth1").unwrap())
 }
 
@@ -31,12 +28,32 @@ fn dropped(host: &Instance, packet: &Packet, count: u64) -> u64 {
     since("dropped")
 }
 
+/// Linux 6.3 taught virtio jumbo frames under XDP. Either way, `doctor` foretells what `run` does.
+fn doctor_knows_the_card(host: &Instance) {
+    const POLICY: &str = "version = 1";
+    let diagnosis = host.limiter("doctor").success();
+    for words in ["host0 (virtio_net) has native XDP", "host0 has the queues"] {
+        assert!(diagnosis.contains(words), "{diagnosis}");
+    }
+    let ip = |words: &str| host.wire.host.namespace.ip(words).unwrap();
+    ip("link set dev host0 mtu 9000");
+    if Version::running() < Version(6, 3) {
+        assert!(host.spawn_daemon(POLICY, "--table-size 1024").wait().failure().contains("MTU"));
+        assert!(host.limiter("doctor").stdout.contains("`ip link set dev host0 mtu 3506`"));
+        ip("link set dev host0 mtu 3506");
+    }
+    host.limiter("doctor").success();
+    host.enforce_with(POLICY, "--table-size 1024").stop(Signal::SIGINT).success();
+    ip("link set dev host0 mtu 1500");
+}
+
 #[test]
 #[ignore = "needs the guest of `cargo xtask test --kernel`"]
 fn the_largest_policy_guards_a_virtio_card() {
     let (host, policy) = (guest(), everything::largest());
     let Wire { host: near, peer: far } = &host.wire;
     near.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
+    doctor_knows_the_card(&host);
     let daemon = host.enforce_with(&policy, "--table-size 1024");
     assert_eq!(Hook::of(near), Hook::Native);
 
