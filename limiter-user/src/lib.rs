@@ -2,9 +2,9 @@
 //! interface for other programs: they have the command line and its JSON.
 //!
 //! Imports run one way. First come the modules that need no root: `policy`, `compile`, `model`,
-//! `explain`, `capture`, `report`, `replay` and `suggest`. Then `kernel`, `guard`, `doctor`,
-//! `store`, `api`, `live`, `fleet`, `http`, `top`, `daemon` and `cli`. `lab` makes the private
-//! networks of `demo` and of the tests.
+//! `explain`, `capture`, `report`, `request`, `replay` and `suggest`. Then `kernel`, `guard`,
+//! `doctor`, `store`, `api`, `live`, `fleet`, `endpoint`, `http`, `top`, `daemon` and `cli`. `lab`
+//! makes the private networks of `demo` and of the tests.
 
 pub mod api;
 pub mod capture;
@@ -13,6 +13,7 @@ pub mod compile;
 pub mod daemon;
 pub mod demo;
 pub mod doctor;
+pub mod endpoint;
 pub mod explain;
 pub mod fleet;
 pub mod guard;
@@ -25,6 +26,7 @@ pub mod model;
 pub mod policy;
 pub mod replay;
 pub mod report;
+pub mod request;
 pub mod store;
 pub mod suggest;
 pub mod top;

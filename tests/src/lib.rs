@@ -3,5 +3,6 @@
 pub mod daemon;
 pub mod everything;
 pub mod killer;
+pub mod requests;
 pub mod scene;
 pub mod scraper;

@@ -7,6 +7,7 @@ mod audit;
 mod bans;
 mod fleet;
 mod history;
+mod requests;
 
 use std::{
     fs::{self, File},

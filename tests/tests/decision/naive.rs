@@ -94,7 +94,7 @@ fn key(index: usize, Limit { per, .. }: &Limit, packet: &Packet) -> Key {
 }
 
 impl Naive {
-    pub fn new(Policy { rules }: Policy) -> Self {
+    pub fn new(Policy { rules, .. }: Policy) -> Self {
         Self { counts: vec![Counts::default(); rules.len()], rules, ..Self::default() }
     }
 

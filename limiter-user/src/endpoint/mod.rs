@@ -1,0 +1,218 @@
+//! Serves the decision on requests to proxies, on threads of its own.
+
+mod answer;
+mod check;
+mod journal;
+pub mod redis;
+mod server;
+
+use std::{
+    collections::BTreeMap,
+    mem,
+    net::{IpAddr, SocketAddr, TcpListener},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Result;
+use journal::Journal;
+use tokio::{runtime, sync::Semaphore};
+use tracing::{info, warn};
+
+use self::redis::{Redis, RedisAccess};
+use crate::{
+    compile::{Moment, TableSize},
+    kernel,
+    policy::{
+        Prefix, Rate, RuleName,
+        request::{RequestRule, Requests},
+    },
+    report::{RequestTally, RuleChange},
+    request::{Judge, SECOND, Saved},
+    store::Store,
+};
+
+/// What a crash can lose.
+const SAVE_EVERY: Duration = Duration::from_secs(5);
+/// Buckets that forget sooner than this are saved only when the daemon stops.
+const WORTH_SAVING_NS: u64 = 60 * SECOND;
+
+pub struct Endpoint {
+    judge: Mutex<Judge>,
+    redis: Option<Arc<Redis>>,
+    listener: TcpListener,
+    connections: usize,
+    journal: Journal,
+    /// Places for requests that are held back, each of which keeps a connection busy.
+    waiting: Semaphore,
+    offenders: Mutex<BTreeMap<Prefix, Arc<RequestRule>>>,
+    store: Store,
+    /// Held through each load and each save, which keeps them apart.
+    disk: Mutex<Disk>,
+}
+
+#[derive(Default)]
+struct Disk {
+    /// What the last daemon left, until the first load takes it.
+    inherited: Option<Saved>,
+    /// The requests that had passed at the last save; `None` after any other change.
+    saved_at: Option<u64>,
+    closed: bool,
+}
+
+impl Endpoint {
+    /// Takes the address, and answers nobody yet.
+    pub fn bind(
+        address: SocketAddr,
+        redis: &RedisAccess,
+        table_size: TableSize,
+        store: Store,
+    ) -> Result<Arc<Self>> {
+        let connections = server::make_room();
+        Ok(Arc::new(Self {
+            judge: Mutex::new(Judge::new(table_size)),
+            redis: Redis::new(redis, secret())?.map(Arc::new),
+            listener: server::listen(address)?,
+            connections,
+            journal: Journal::start(),
+            waiting: Semaphore::new(connections / 4),
+            offenders: Mutex::default(),
+            disk: Mutex::new(Disk { inherited: Some(store.requests()?), ..Disk::default() }),
+            store,
+        }))
+    }
+
+    /// Answers from now until the process ends.
+    pub fn serve(self: &Arc<Self>) -> Result<()> {
+        // The proxy does several times the work for each request, and needs the other cores.
+        let workers = thread::available_parallelism().map_or(1, |it| (it.get() / 2).clamp(1, 8));
+        let mut runtime = runtime::Builder::new_multi_thread();
+        let runtime =
+            runtime.worker_threads(workers).thread_name("requests").enable_all().build()?;
+        let (server, housekeeper, (ready, readiness)) =
+            (self.clone(), self.clone(), mpsc::channel());
+        let serving = async move {
+            if let Some(redis) = server.redis.clone() {
+                redis.connect().await;
+                tokio::spawn(async move { redis.maintain().await });
+            }
+            let listener = server.listener.try_clone().and_then(tokio::net::TcpListener::from_std);
+            let _ = ready.send(listener.map(|it| tokio::spawn(server::serve(it, server))));
+            std::future::pending::<()>().await
+        };
+        thread::spawn(move || runtime.block_on(serving));
+        readiness.recv()??;
+        thread::spawn(move || housekeeper.keep_house());
+        info!("answering proxies at http://{}/check", self.listener.local_addr()?);
+        Ok(())
+    }
+
+    /// The clock is read under the lock, so the judge never sees it go back.
+    fn with_judge<T>(&self, work: impl FnOnce(&mut Judge, Moment) -> T) -> T {
+        let mut judge = lock(&self.judge);
+        work(&mut judge, moment())
+    }
+
+    fn change<T>(&self, work: impl FnOnce(&mut Judge, &mut Disk, Moment) -> T) -> T {
+        let mut disk = lock(&self.disk);
+        disk.saved_at = None;
+        self.with_judge(|judge, at| work(judge, &mut disk, at))
+    }
+
+    fn believes(&self, peer: IpAddr) -> bool {
+        lock(&self.judge).believes(peer)
+    }
+
+    pub fn has_redis(&self) -> bool {
+        self.redis.is_some()
+    }
+
+    pub fn changes(&self, requests: &Requests) -> Vec<RuleChange> {
+        lock(&self.judge).changes(requests)
+    }
+
+    /// Each request sees wholly the old rules or wholly the new.
+    pub fn load(&self, requests: &Requests) {
+        self.change(|judge, disk, at| {
+            judge.load(requests, &disk.inherited.take().unwrap_or_default(), secret, at)
+        });
+    }
+
+    /// Runs a rule at another rate until the next load.
+    pub fn set_rate(&self, rule: &RuleName, rate: Rate) -> Result<()> {
+        self.change(|judge, _, at| judge.set_rate(rule, rate, at))
+    }
+
+    /// Makes every rule only count, or lets them refuse again.
+    pub fn mute(&self, muted: bool) {
+        lock(&self.judge).muted = muted;
+    }
+
+    /// Disables or enables one rule. Says whether there is such a rule.
+    pub fn switch(&self, rule: &RuleName, disabled: bool) -> bool {
+        lock(&self.judge).switch(rule, disabled)
+    }
+
+    pub fn enable_all(&self) {
+        lock(&self.judge).enable_all();
+    }
+
+    pub fn tally(&self) -> RequestTally {
+        let tally = lock(&self.judge).tally();
+        RequestTally { redis_up: self.redis.as_deref().map(Redis::is_up), ..tally }
+    }
+
+    /// The addresses that have earned a ban since this was last asked.
+    pub fn take_offenders(&self) -> BTreeMap<Prefix, Arc<RequestRule>> {
+        mem::take(&mut lock(&self.offenders))
+    }
+
+    /// The last save, which leaves nothing out.
+    pub fn close(&self) -> Result<()> {
+        let mut disk = lock(&self.disk);
+        disk.closed = true;
+        self.save(0)
+    }
+
+    fn save(&self, memory: u64) -> Result<()> {
+        self.store.save_requests(&Judge::save(memory, |work| {
+            self.with_judge(work);
+            thread::yield_now();
+        }))
+    }
+
+    fn keep_house(&self) {
+        let mut failing = false;
+        for second in 1.. {
+            thread::sleep(Duration::from_secs(1));
+            self.with_judge(|judge, at| judge.sweep(at.now));
+            let (mut disk, passed) = (lock(&self.disk), Some(self.tally().passed));
+            if second % SAVE_EVERY.as_secs() != 0 || disk.saved_at == passed || disk.closed {
+                continue;
+            }
+            let result = self.save(WORTH_SAVING_NS);
+            match &result {
+                Ok(()) => disk.saved_at = passed,
+                Err(why) if !failing => warn!("request quotas will not outlast a restart: {why:#}"),
+                Err(_) => {}
+            }
+            failing = result.is_err();
+        }
+    }
+}
+
+/// The judge's clock starts far from zero, since saved buckets may date from before this boot.
+fn moment() -> Moment {
+    let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    Moment { now: kernel::now() + (1 << 60), unix }
+}
+
+fn secret() -> u64 {
+    getrandom::u64().expect("Linux gives random numbers")
+}
+
+/// A request that panics must not take the endpoint with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

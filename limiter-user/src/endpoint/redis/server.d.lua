@@ -1,0 +1,14 @@
+---@meta
+-- What Redis gives a script, for the type checker.
+
+---@type string[]
+KEYS = {}
+---@type string[]
+ARGV = {}
+
+---@type { call: (fun(command: string, ...: string|number): any), sha1hex: fun(text: string): string }
+redis = nil
+---@type { decode: fun(json: string): any }
+cjson = nil
+---@type { pack: (fun(value: any): string), unpack: fun(packed: string): any }
+cmsgpack = nil

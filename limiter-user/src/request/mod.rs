@@ -1,0 +1,24 @@
+//! The decision on HTTP requests. It is given the time and does no I/O; `endpoint` serves it.
+
+mod account;
+mod batches;
+mod buckets;
+mod client;
+mod decision;
+mod facts;
+mod judge;
+mod load;
+mod strikes;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use batches::Grant;
+pub use buckets::Bid;
+use client::Proxies;
+pub use decision::{Allowance, Claim, Decision, Question, Room, Standing};
+pub use judge::{Judge, Step};
+pub use load::Saved;
+
+/// In nanoseconds, as all times here are.
+pub const SECOND: u64 = 1_000_000_000;
