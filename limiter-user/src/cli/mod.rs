@@ -3,6 +3,7 @@
 mod capture;
 mod change;
 mod check;
+mod control;
 mod doctor;
 mod drops;
 mod fleet;
@@ -85,10 +86,16 @@ enum Command {
     /// Publish policies to many hosts, and see how they fare
     #[command(subcommand)]
     Fleet(fleet::Fleet),
+    /// Divide a fleet's budgets among its hosts, in the foreground; run several, and one leads
+    Control(control::Control),
     /// Say what this host lacks, and how to mend it
     Doctor(doctor::Doctor),
     /// Flood a server in private namespaces, without the limiter and with it
-    Demo,
+    Demo {
+        /// Grow a flooded fleet from 4 hosts to 12, under one budget
+        #[arg(long)]
+        fleet: bool,
+    },
     /// Print the script that completes these commands in a shell
     Completions(manual::Completions),
     /// Write the man pages into a directory
@@ -147,8 +154,9 @@ pub fn main() -> ExitCode {
         }
         Command::Detach => make(Change::Detach),
         Command::Fleet(fleet) => fleet.run(output),
+        Command::Control(control) => control.run(),
         Command::Doctor(doctor) => doctor.run(&home, output),
-        Command::Demo => crate::demo::run(json),
+        Command::Demo { fleet } => crate::demo::run(fleet, json),
         Command::Completions(completions) => completions.run(Cli::command(), output),
         Command::Manual(manual) => manual.run(Cli::command()),
     };

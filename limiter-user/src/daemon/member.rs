@@ -11,7 +11,7 @@ use tracing::warn;
 use super::{
     Options,
     keeper::{Job, Keeper},
-    orders,
+    leases, orders,
     source::Source,
 };
 use crate::{
@@ -65,6 +65,7 @@ impl Member {
 
     pub fn start(self) {
         orders::follow(&self);
+        tokio::spawn(leases::keep_leased(self));
     }
 
     /// Has the keeper do `work`, between its other jobs.

@@ -5,11 +5,13 @@
 mod activity;
 mod heap;
 mod keeper;
+mod leases;
 mod member;
 mod orders;
 mod policies;
 mod source;
 pub mod supervisor;
+mod tenancy;
 
 use std::{
     net::SocketAddr,

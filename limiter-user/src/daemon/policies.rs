@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
 
-use super::{Options, source::Source};
+use super::{Options, source::Source, tenancy::Tenancy};
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, advise, digest},
@@ -19,6 +19,8 @@ use crate::{
 pub struct Policies {
     options: Options,
     pub source: Source,
+    /// In a fleet.
+    tenancy: Option<Tenancy>,
     /// Confirmed ones only. Held in memory too, so that going back needs no disk.
     history: History,
     /// Whether a confirmed policy has been in force since the interfaces were last bare.
@@ -54,7 +56,10 @@ impl Policies {
         };
         let bans = options.store.bans()?;
         let (history, lost) = options.store.history();
+        let tenancy =
+            options.fleet.as_ref().map(|fleet| Tenancy::open(&options.store, &fleet.name));
         let mut policies = Self {
+            tenancy,
             options,
             source,
             history,
@@ -72,6 +77,10 @@ impl Policies {
             outcome.warnings.push("the adopted tables keep their size; --table-size takes effect after `limiter detach`".into());
         }
         Ok((policies, outcome))
+    }
+
+    pub fn tenancy(&mut self) -> Result<&mut Tenancy> {
+        self.tenancy.as_mut().context("this host is in no fleet")
     }
 
     pub fn options(&self) -> &Options {
@@ -186,9 +195,12 @@ impl Policies {
             fallback: self.has_fallback,
             table_size,
             bans,
+            closed_until: self.tenancy.as_ref().map(Tenancy::end_of_grace),
             ..Settings::default()
         };
         let installed = kernel::install(pins, compiled, &settings)?;
+        let leased = self.tenancy.as_ref().map(|tenancy| tenancy.enforce(&installed.generation));
+        warnings.extend(leased.and_then(Result::err).map(|error| format!("{error:#}")));
         self.flush_kernel_log();
         self.log = Some(installed.log);
         self.harmful = harmful;

@@ -1,11 +1,13 @@
 //! `limiter demo`: a client and a server on a private wire, left alone, flooded, and flooded with
 //! the limiter on.
 
+mod fleet;
 mod limiter;
 mod login;
 mod report;
 mod tls;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,13 +15,14 @@ use std::thread::ScopedJoinHandle;
 
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
+use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::report::Report;
 use crate::lab::{is_installed, web};
 
 /// Plays a scene and prints how its runs compare. Fails unless the limiter did its job.
-pub fn run(json: bool) -> Result<()> {
+pub fn run(fleet: bool, json: bool) -> Result<()> {
     ensure!(
         geteuid().is_root(),
         "the demo makes network namespaces and loads BPF, which takes root: run it with sudo"
@@ -30,12 +33,22 @@ pub fn run(json: bool) -> Result<()> {
         signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
     }
 
-    let report = play(&interrupted);
+    match fleet {
+        true => show(fleet::play(&interrupted), &interrupted, json).map(drop),
+        false => show(play(&interrupted), &interrupted, json)?.verdict(),
+    }
+}
+
+fn show<T: Serialize + Display>(
+    report: Result<T>,
+    interrupted: &AtomicBool,
+    json: bool,
+) -> Result<T> {
     ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
     let report = report?;
     let text = if json { serde_json::to_string(&report)? } else { report.to_string() };
     writeln!(io::stdout(), "{text}")?;
-    report.verdict()
+    Ok(report)
 }
 
 fn play(interrupted: &AtomicBool) -> Result<Report> {

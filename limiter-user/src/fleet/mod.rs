@@ -5,6 +5,7 @@
 
 mod access;
 pub mod bans;
+pub mod budget;
 pub mod history;
 pub mod hosts;
 pub mod keys;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{
-    Etcd, bans, hosts, keys,
+    Etcd, bans, budget, hosts, keys,
     policy::{Audience, Head, Rollout, Stage},
     switches,
 };
@@ -19,6 +19,11 @@ pub async fn status(etcd: &Etcd) -> Result<Status> {
         Some(Release { version: stage.number, file, shadow: version.shadow, to, due: stage.due })
     };
     let stable = rollout.stable.map(|number| Stage { number, audience: Audience::All, due: None });
+    let (mut hosts, survey) = tokio::try_join!(progress(etcd, &rollout), budget::survey(etcd))?;
+    for host in &mut hosts {
+        let member = survey.members.iter().find(|member| member.name == host.name);
+        host.holdings = member.map(|member| member.holdings.clone()).unwrap_or_default();
+    }
     Ok(Status {
         stable: stable.as_ref().and_then(release),
         trial: rollout.trial.as_ref().and_then(release),
@@ -26,7 +31,7 @@ pub async fn status(etcd: &Etcd) -> Result<Status> {
         disabled: off.iter().any(|switch| switch.rule.is_none()),
         disabled_rules: off.into_iter().filter_map(|switch| switch.rule).collect(),
         bans,
-        hosts: progress(etcd, &rollout).await?,
+        hosts,
     })
 }
 
@@ -51,6 +56,7 @@ pub async fn progress(etcd: &Etcd, rollout: &Rollout) -> Result<Vec<Host>> {
                 disabled: account.disabled,
                 shadow: account.shadow,
                 problems: account.problems,
+                holdings: Default::default(),
             }
         });
     Ok(hosts.collect())

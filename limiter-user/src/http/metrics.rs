@@ -9,8 +9,11 @@ use limiter_common::layout::{self, Table};
 use crate::{
     kernel::Pins,
     live,
-    policy::Mode,
-    report::{RuleTally, Status, Tally},
+    policy::{Mode, Unit},
+    report::{
+        RuleTally, Status, Tally,
+        budgets::{HostLease, LeaseState},
+    },
 };
 
 /// What only a walk through the maps can tell.
@@ -48,6 +51,7 @@ impl Page {
         let mut page = Self::default();
         page.traffic(&status.tally);
         page.rules(&status.tally.rules);
+        page.leases(&status.leases);
         page.tables(occupancy);
         page.state(status, reload_failures);
         page
@@ -121,6 +125,23 @@ impl Page {
             {
                 self.sample(&[("rule", rule.name.as_str()), ("outcome", outcome)], count);
             }
+        }
+    }
+
+    fn leases(&mut self, leases: &[HostLease]) {
+        self.gauge("lease_share", "What a fleet limit admits here, each second.");
+        for HostLease { limit, unit, share, .. } in leases {
+            let unit = if *unit == Unit::Bytes { "bytes" } else { "packets" };
+            let share = share.map_or("+Inf".into(), |share| share.to_string());
+            self.sample(&[("rule", limit.as_str()), ("unit", unit)], share);
+        }
+        self.gauge("lease_age_seconds", "Time since the last lease was asked for.");
+        for (limit, age) in leases.iter().filter_map(|it| Some((&it.limit, it.lease_age?))) {
+            self.sample(&[("rule", limit.as_str())], age);
+        }
+        self.gauge("lease_on_fallback", "Whether a fleet limit is on its fallback.");
+        for HostLease { limit, state, .. } in leases {
+            self.sample(&[("rule", limit.as_str())], u8::from(*state == LeaseState::Fallback));
         }
     }
 

@@ -6,8 +6,10 @@
 mod bpffs;
 mod checksum;
 mod cpu;
+mod daemon;
 pub mod dns;
 pub mod etcd;
+pub mod fleet;
 mod flood;
 pub mod internet;
 mod namespace;
@@ -20,6 +22,7 @@ mod wire;
 
 pub use bpffs::Bpffs;
 pub use cpu::{cpus, pin_to_cpu};
+pub use daemon::Daemon;
 pub use flood::{Flood, Sender, Sent};
 pub use namespace::Namespace;
 pub use process::{Process, is_installed, output_of};

@@ -30,5 +30,6 @@ pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
         confirm_within: (switches.off & Switches::UNCONFIRMED != 0)
             .then(|| seconds_until(switches.deadline)),
         daemon,
+        leases: super::leases::leases(&generation)?,
     })
 }

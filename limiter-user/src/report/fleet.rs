@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{figures::counted, table::Table};
+use super::{budgets::Holdings, figures::counted, table::Table};
 use crate::policy::{RuleName, printable};
 
 /// A change to the fleet, as its command reports it and as the history keeps it.
@@ -80,6 +80,8 @@ pub struct Host {
     pub disabled: bool,
     pub shadow: bool,
     pub problems: Vec<String>,
+    #[serde(flatten)]
+    pub holdings: Holdings,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -140,10 +142,15 @@ impl fmt::Display for Status {
         if self.hosts.is_empty() {
             return writeln!(f, "No host has joined");
         }
-        let mut table = Table::new(&["HOST", "COHORTS", ">VERSION", "STATE"]);
+        let leased = self.hosts.iter().any(|host| !host.holdings.shares.is_empty());
+        let more: &[_] = if leased { &Holdings::HEADINGS } else { &[] };
+        let mut table = Table::new(&[&["HOST", "COHORTS", ">VERSION", "STATE"], more].concat());
         for host in &self.hosts {
             let version = host.version.map_or("own".into(), |number| number.to_string());
-            table.row([&host.name, &host.cohorts.join(","), &version, &host.state()]);
+            let cells = [host.name.clone(), host.cohorts.join(","), version, host.state()];
+            for share in host.holdings.rows() {
+                table.row(cells.iter().chain(&share[..more.len()]));
+            }
         }
         write!(f, "\n{table}")?;
         for host in &self.hosts {

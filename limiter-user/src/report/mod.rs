@@ -2,6 +2,7 @@
 
 mod bans;
 mod buckets;
+pub mod budgets;
 mod changes;
 mod check;
 mod doctor;

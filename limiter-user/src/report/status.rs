@@ -4,7 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Tally;
+use super::{
+    Tally,
+    budgets::{HostLease, HostLeases},
+};
 use crate::policy::printable;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +24,9 @@ pub struct Status {
     pub confirm_within: Option<f64>,
     /// Whether a daemon is running. Limits hold either way.
     pub daemon: bool,
+    /// One for each fleet limit.
+    #[serde(default)]
+    pub leases: Vec<HostLease>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +67,7 @@ impl fmt::Display for Status {
         if !self.daemon {
             writeln!(f, "No daemon is running, and packets need none")?;
         }
-        self.tally.fmt(f)
+        self.tally.fmt(f)?;
+        HostLeases(&self.leases).fmt(f)
     }
 }

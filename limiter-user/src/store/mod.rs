@@ -5,6 +5,7 @@
 
 mod audit;
 mod bans;
+mod enrolment;
 mod fleet;
 mod history;
 mod requests;

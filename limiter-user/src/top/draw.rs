@@ -140,6 +140,7 @@ mod tests {
             disabled: true,
             confirm_within: Some(9.5),
             daemon: true,
+            leases: Vec::new(),
         };
         Traffic { time: jiff::Timestamp::UNIX_EPOCH, seconds: 1.0, status, heaviest }
     }

@@ -1,5 +1,6 @@
 //! `limiter fleet`, and the commands that reach a whole fleet when they are given `--fleet`.
 
+mod budget;
 mod push;
 mod trust;
 
@@ -30,6 +31,8 @@ pub enum Fleet {
     },
     /// Take a push back
     Rollback(push::Rollback),
+    #[command(flatten)]
+    Budget(budget::Budget),
     /// Make certificates and settings for a new store, and then its roles
     Setup(trust::Setup),
     /// Make credentials for more hosts, allocators or operators
@@ -50,6 +53,7 @@ impl Fleet {
                 output.print(&History { events })
             }),
             Self::Rollback(rollback) => rollback.run(output),
+            Self::Budget(budget) => budget.run(output),
             Self::Setup(setup) => setup.run(output),
             Self::Issue(trust) => trust.issue(output),
             Self::Revoke(trust) => trust.revoke(output),

@@ -1,0 +1,77 @@
+//! `limiter control`
+
+use std::{path::PathBuf, process, time::Duration};
+
+use anyhow::{Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    fleet::{
+        Access, Etcd, Name, block_on,
+        budget::{self, Upstream},
+    },
+    policy::parse_duration,
+};
+
+#[derive(clap::Args)]
+pub struct Control {
+    #[command(flatten)]
+    access: Access,
+    /// What to call this allocator [default: this machine's name and this process's id]
+    #[arg(long)]
+    name: Option<Name>,
+    /// How long a lease lasts; hosts renew it after a fifth of that
+    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = term)]
+    lease: Duration,
+    /// Divide only this region's share of the budgets, which it takes from --upstream
+    #[arg(long, requires = "upstream", value_name = "NAME")]
+    region: Option<Name>,
+    /// The members of the etcd that holds the global budgets
+    #[arg(long, requires = "region", value_delimiter = ',', value_name = "URL")]
+    upstream: Vec<String>,
+    /// The directory of a host's credential there, issued in the region's name
+    #[arg(long, requires = "upstream", value_name = "DIR")]
+    upstream_credentials: Option<PathBuf>,
+}
+
+fn term(text: &str) -> Result<Duration, String> {
+    let term = parse_duration(text).map_err(|mistake| mistake.to_string())?;
+    let fits = (Duration::from_secs(2)..=Duration::from_secs(600)).contains(&term);
+    fits.then_some(term).ok_or_else(|| "write a time from 2s to 10min".into())
+}
+
+impl Control {
+    pub fn run(self) -> Result<()> {
+        block_on(async {
+            let mut interrupt = signal(SignalKind::interrupt())?;
+            let mut terminate = signal(SignalKind::terminate())?;
+            let etcd = Etcd::open(&self.access).await?;
+            let mut upstream = None;
+            if let Some(region) = self.region {
+                let access =
+                    Access { fleet: self.upstream, credentials: self.upstream_credentials };
+                let above = Etcd::open(&access).await.map_err(|it| it.context("in --upstream"))?;
+                ensure!(
+                    !above.endpoints().iter().any(|member| etcd.endpoints().contains(member)),
+                    "--upstream and --fleet name the same store; a region needs an etcd of its own"
+                );
+                upstream = Some(Upstream { etcd: above, region });
+            }
+            let name = match self.name {
+                Some(name) => name.to_string(),
+                None => format!(
+                    "{}.{}",
+                    nix::sys::utsname::uname()?.nodename().display(),
+                    process::id()
+                ),
+            };
+            let stop = async {
+                tokio::select! {
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
+            };
+            budget::Control { etcd, name, term: self.lease, upstream }.run(stop).await
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! The commands of `limiter fleet` that are about budgets.
+
+use std::num::NonZeroU16;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use super::Output;
+use crate::{
+    fleet::{
+        Access, Etcd, Name, block_on,
+        budget::{Order, survey},
+    },
+    lease::Portion,
+    policy::RuleName,
+};
+
+#[derive(Subcommand)]
+pub enum Budget {
+    /// Show each budget, and every member's demand and share
+    Budgets(Access),
+    /// Set how much a host or region gets, against the others, of what is contested
+    Weight {
+        member: Name,
+        /// From 1, the default, to 65535
+        weight: NonZeroU16,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Guarantee a host or region a part of a budget; it is lent out while unused
+    Minimum {
+        member: Name,
+        limit: RuleName,
+        /// Such as 10% or 5k/s; 0% takes the guarantee away
+        amount: Portion,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Let a member divide its share among hosts of its own, and keep it while cut off
+    Region {
+        member: Name,
+        /// Treat it as a host again
+        #[arg(long)]
+        off: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Hold back a part of a budget until `fleet release`
+    Reserve {
+        limit: RuleName,
+        /// Such as 20% or 10k/s; 0% does away with the reserve
+        amount: Portion,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Let the fleet use a budget's emergency reserve
+    Release {
+        limit: RuleName,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Remove a host or region that is gone, and free what is set aside for it
+    Forget {
+        member: Name,
+        /// Even if it was in touch moments ago
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// Why, for the fleet's history
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Budget {
+    pub fn run(self, output: Output) -> Result<()> {
+        let (order, Common { reason, access }) = match self {
+            Self::Budgets(access) => {
+                return output
+                    .print(&block_on(async { survey(&Etcd::open(&access).await?).await })?);
+            }
+            Self::Weight { member, weight, common } => (Order::Weight(member, weight), common),
+            Self::Minimum { member, limit, amount, common } => {
+                (Order::Minimum(member, limit, amount), common)
+            }
+            Self::Region { member, off, common } => (Order::Region(member, !off), common),
+            Self::Reserve { limit, amount, common } => (Order::Reserve(limit, amount), common),
+            Self::Release { limit, common } => (Order::Release(limit), common),
+            Self::Forget { member, force, common } => (Order::Forget(member, force), common),
+        };
+        output.print(&block_on(async { order.give(&Etcd::open(&access).await?, reason).await })?)
+    }
+}

@@ -1,0 +1,99 @@
+//! The fleet scene: four flooded hosts become twelve, and together they admit what they did before.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fmt, thread};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::lab::fleet::{Fleet, Traffic};
+use crate::lab::is_installed;
+use crate::report::{figures::grouped, table::Table};
+
+const POLICY: &str = include_str!("fleet.toml");
+// As in the policy.
+const RATE: u32 = 12_000;
+const BURST: u32 = 1_200;
+/// Packets a second, to each host.
+const FLOOD: u32 = 5_000;
+const SIZES: [usize; 3] = [4, 8, 12];
+const SETTLE: Duration = Duration::from_secs(2);
+const WATCH: Duration = Duration::from_secs(2);
+
+/// Rates are in packets a second.
+#[derive(Serialize)]
+pub struct Report {
+    scene: &'static str,
+    budget: u32,
+    stages: Vec<Stage>,
+    /// The most that any span admitted, as a part of what the bound allows it.
+    fullest_span: f64,
+}
+
+#[derive(Serialize)]
+struct Stage {
+    hosts: usize,
+    offered: f64,
+    admitted: f64,
+    admitted_by_host: Vec<f64>,
+}
+
+pub fn play(interrupted: &AtomicBool) -> Result<Report> {
+    ensure!(is_installed("etcd"), "a fleet needs `etcd` on PATH: install Debian's etcd-server");
+    eprintln!("Three members of etcd and two allocators keep this budget:\n\n{POLICY}");
+    let binary = env::current_exe().context("cannot find this program's own file")?;
+    let mut fleet = Fleet::start(&binary, 3)?;
+    fleet.push(POLICY, "")?;
+    (0..2).try_for_each(|_| fleet.add_allocator(""))?;
+
+    let (traffic, mut stages) = (Traffic::start(), Vec::new());
+    for hosts in SIZES {
+        ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
+        eprintln!("{hosts} hosts are each sent {} packets a second.", grouped(FLOOD.into()));
+        traffic.add(fleet.add_hosts(hosts - fleet.hosts.len(), "")?, FLOOD)?;
+        for daemon in fleet.hosts.iter_mut().filter_map(|host| host.daemon.as_mut()) {
+            daemon.await_log("has a lease")?;
+        }
+        thread::sleep(SETTLE);
+        let before = traffic.read()?;
+        thread::sleep(WATCH);
+        let after = traffic.read()?;
+        let offered =
+            (after.sent - before.sent) as f64 / (after.ended - before.ended).as_secs_f64();
+        let admitted_by_host = after.rates_since(&before);
+        stages.push(Stage {
+            hosts,
+            offered,
+            admitted: admitted_by_host.iter().sum(),
+            admitted_by_host,
+        });
+    }
+    let fullest_span = traffic.check_bound(RATE, BURST)?;
+    Ok(Report { scene: "fleet", budget: RATE, stages, fullest_span })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut table =
+            Table::new(&[">HOSTS", ">SENT/S", ">ADMITTED/S", ">OF BUDGET", ">EACH HOST"]);
+        let figure = |rate: f64| grouped(rate.round() as u64);
+        for Stage { hosts, offered, admitted, admitted_by_host } in &self.stages {
+            let each = || admitted_by_host.iter().copied();
+            let (least, most) = (each().fold(f64::MAX, f64::min), each().fold(0.0, f64::max));
+            table.row([
+                hosts.to_string(),
+                figure(*offered),
+                figure(*admitted),
+                format!("{:.1}%", 100.0 * admitted / f64::from(self.budget)),
+                format!("{} to {}", figure(least), figure(most)),
+            ]);
+        }
+        write!(
+            f,
+            "\n{table}\nThe hosts' own IP stacks did the counting. No span broke the bound, \
+             not even while hosts joined:\nthe fullest came to {:.1}% of it.",
+            100.0 * self.fullest_span
+        )
+    }
+}

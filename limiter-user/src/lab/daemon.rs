@@ -1,0 +1,48 @@
+//! A `limiter` that keeps running, and its log.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::Process;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Daemon {
+    pub process: Process,
+    log: PathBuf,
+}
+
+impl Daemon {
+    pub fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
+        // In a process group of its own, Ctrl-C reaches it only by way of its owner.
+        command.stderr(File::create(&log)?).process_group(0);
+        Ok(Self { process: Process::spawn(command)?, log })
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    pub fn await_log(&mut self, words: &str) -> Result<()> {
+        self.wait_until(&format!("its log says {words:?}"), |daemon| daemon.log().contains(words))
+    }
+
+    /// Fails with the log if the process ends first, or a minute passes.
+    pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while !holds(self) {
+            if self.process.try_wait()?.is_some() {
+                bail!("the limiter ended before {what}:\n{}", self.log().trim());
+            }
+            ensure!(Instant::now() < deadline, "waited in vain until {what}:\n{}", self.log());
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+}
