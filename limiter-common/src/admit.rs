@@ -7,11 +7,11 @@
 
 use crate::{
     ban,
-    bucket::{LONGEST_WAIT_NS, Shortfall},
+    bucket::Shortfall,
     host::Host,
-    known::is_pardoned,
-    layout::{Bucket, Claim, Desk, Dry, Entry, Limits, MAX_LIMITS, Rule, UNSET, Who},
-    opaque::{at, at_mut, opaque},
+    layout::{Bucket, Claim, Desk, Entry, Limits, MAX_LIMITS, Plan, Rule, UNSET},
+    opaque::{afresh, at, at_mut, opaque},
+    refusal,
     word::Word,
 };
 
@@ -19,17 +19,15 @@ use crate::{
 pub const INSERT_INTERVAL_NS: u64 = 20_000;
 pub const INSERT_BURST: u64 = 4096;
 
-/// The limit that had no room.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Refusal {
+/// Why one of a packet's limits has no room.
+#[derive(Clone, Copy)]
+pub(crate) struct Lack {
     /// Among the [`Limits`].
-    position: usize,
-    shortfall: u64,
+    pub position: usize,
+    pub shortfall: u64,
     /// Zero, unless the key is banned.
-    banned_until: u64,
-    /// Not zero if another CPU took the last token after a narrower limit had been paid.
-    raced: u64,
+    pub banned_until: u64,
+    pub raced: bool,
 }
 
 impl Desk {
@@ -87,16 +85,32 @@ impl Limits {
     }
 }
 
-/// The claims on limits that are [`Rule::STAKED`] are on the desk already.
+/// Pays one of a plan's lists, or returns false and leaves the reason in `desk.refusal`. The claims
+/// on limits that are [`Rule::STAKED`] are on the desk already.
 #[inline(always)]
-pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
+pub fn admit(host: &impl Host, desk: &mut Desk, plan: &mut Plan, list: usize) -> bool {
+    let list = opaque(list).min(plan.limits.len() - 1);
+    let Err(lack) = pay_all(host, desk, &plan.limits[list]) else { return true };
+    refusal::follow_up(host, afresh(desk), afresh(plan), list, lack);
+    false
+}
+
+#[inline(always)]
+fn pay_all(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), Lack> {
+    let lack = |position, Shortfall(shortfall)| Lack {
+        position,
+        shortfall,
+        banned_until: 0,
+        raced: false,
+    };
     // Wide limits are read first: a flood that they refuse never reaches the table of sources.
     // The narrowest needs no reading, since it is paid first and a refusal there writes nothing.
     for step in 0..MAX_LIMITS {
         if !limits.has(step) {
             break;
         }
-        let position = (limits.count as usize).wrapping_sub(step + 1);
+        let desk = afresh(desk);
+        let position = opaque(limits.count as usize).wrapping_sub(opaque(step) + 1);
         let rule = limits.rule(host, position);
         if !rule.is(Rule::STAKED) {
             let now = desk.open_claim(host, rule, position);
@@ -107,26 +121,21 @@ pub fn admit(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), R
         if rule.bans(host)
             && let Some(until) = ban::running(host, claim)
         {
-            return Err(Refusal { position, banned_until: until, ..Refusal::default() });
+            return Err(Lack { banned_until: until, ..lack(position, Shortfall(0)) });
         }
         if position > 0
             && let Err(shortfall) = read(host, rule, claim)
         {
-            return Err(Refusal { position, shortfall: shortfall.0, ..Refusal::default() });
+            return Err(lack(position, shortfall));
         }
     }
     for position in 0..MAX_LIMITS {
         if !limits.has(position) {
             break;
         }
-        let rule = limits.rule(host, position);
+        let (desk, rule) = (afresh(desk), limits.rule(host, position));
         if let Err(shortfall) = pay(host, desk, rule, position) {
-            return Err(Refusal {
-                position,
-                shortfall: shortfall.0,
-                banned_until: 0,
-                raced: (position > 0).into(),
-            });
+            return Err(Lack { raced: position > 0, ..lack(position, shortfall) });
         }
         if rule.bans(host) {
             ban::count(host, at(&desk.claims, position));
@@ -184,77 +193,4 @@ fn inherit(bucket: &Bucket, cell: &Word) -> u64 {
     let inherited = bucket.inherited.swap(UNSET, ours).err().unwrap_or(ours);
     let _ = bucket.word.swap(UNSET, inherited);
     inherited
-}
-
-impl Refusal {
-    #[inline(always)]
-    pub fn rule<'a>(&self, host: &'a impl Host, limits: &Limits) -> &'a Rule {
-        limits.rule(host, self.position)
-    }
-
-    #[inline(always)]
-    pub fn raced(&self) -> bool {
-        self.raced != 0
-    }
-
-    #[inline(always)]
-    pub fn is_ban(&self) -> bool {
-        self.banned_until != 0
-    }
-
-    /// Bans the key, if its rule does that and the key alone is to blame. Known clients are spared.
-    #[inline(always)]
-    pub fn punish(&self, host: &impl Host, desk: &Desk, limits: &Limits) {
-        let (rule, claim) = (limits.rule(host, self.position), at(&desk.claims, self.position));
-        if rule.bans(host)
-            && !self.is_ban()
-            && ban::count(host, claim)
-            && !(rule.is_staked(host) && claim.doubt != 0)
-            && !is_pardoned(host, &desk.packet, claim.now)
-        {
-            ban::start(host, rule, claim, &desk.packet);
-        }
-    }
-
-    /// Notes how long the bucket will surely stay dry.
-    #[inline(always)]
-    pub fn remember(&self, host: &impl Host, desk: &Desk, limits: &Limits, dry: &mut Dry) {
-        let (rule, packet) = (limits.rule(host, self.position), &desk.packet);
-        let Claim { now, sure_until, .. } = *at(&desk.claims, self.position);
-        (dry.until, dry.flags) = if self.is_ban() {
-            (self.banned_until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags | Dry::BANNED)
-        } else if rule.bans(host) {
-            // Each of its refusals counts towards a ban.
-            return;
-        } else if rule.is_staked(host) && sure_until != 0 {
-            (sure_until.min(now.wrapping_add(LONGEST_WAIT_NS)), rule.flags)
-        } else {
-            let meter = at(host.meters(), limits.seat(self.position));
-            (now.wrapping_add(meter.wait(Shortfall(self.shortfall))), rule.flags)
-        };
-        dry.slot = rule.slot;
-        dry.length = if rule.is(Rule::BYTES) { packet.length.into() } else { 0 };
-        dry.mask = rule.masks[packet.family()];
-        dry.who = Who::of(packet, &dry.mask);
-    }
-}
-
-impl Dry {
-    #[inline(always)]
-    pub fn refuses(&self, host: &impl Host, desk: &mut Desk) -> bool {
-        let (Self { mask, who, .. }, packet) = (self, &desk.packet);
-        if packet.source[0] & mask.source[0] != who.source[0] || packet.ends & mask.ends != who.ends
-        {
-            return false;
-        }
-        if self.flags & (Rule::WIDE | Rule::BYTES | Rule::FINE_CLOCK) == 0 {
-            return desk.now(host, 0) < self.until;
-        }
-        packet.source[1] & mask.source[1] == who.source[1]
-            && packet.destination[0] & mask.destination[0] == who.destination[0]
-            && packet.destination[1] & mask.destination[1] == who.destination[1]
-            && self.length <= packet.length.into()
-            && self.until > desk.time
-            && self.until > desk.now(host, self.flags)
-    }
 }

@@ -4,7 +4,8 @@ use core::ops::Deref;
 
 use crate::{
     host::Host,
-    layout::{Claim, Entry, Rule, Table},
+    layout::{Claim, Desk, Entry, Rule, Table},
+    opaque::at,
     packet::Packet,
     trie::{self, Node},
 };
@@ -19,6 +20,11 @@ pub fn manual<N: Deref<Target = Node>>(node_at: impl Fn(u32) -> Option<N>, packe
         0 => 0,
         index => node_at(index).map_or(0, |node| bytemuck::must_cast::<Node, [u64; 2]>(*node)[0]),
     }
+}
+
+#[inline(always)]
+pub fn is_manual(host: &impl Host, desk: &mut Desk) -> bool {
+    host.bans().map_or(0, |bans| manual(bans, &desk.packet)) > desk.now(host, 0)
 }
 
 pub fn deadline(until: u64) -> Node {
@@ -43,14 +49,15 @@ pub fn count(host: &impl Host, claim: &Claim) -> bool {
 }
 
 #[inline(always)]
-pub fn start(host: &impl Host, rule: &Rule, claim: &Claim, packet: &Packet) {
+pub fn start(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) {
+    let claim = at(&desk.claims, position);
     let (key, until) = (Rule::ban_key(claim.key), claim.now.wrapping_add(rule.ban));
     match host.bucket(Table::Offenders, key) {
-        None => host.insert(
-            Table::Offenders,
-            key,
-            &Entry { word: until, who: rule.who(packet), rule: rule.id, ..Entry::default() },
-        ),
+        None => {
+            let who = rule.who(&desk.packet);
+            desk.entry = Entry { word: until, who, rule: rule.id, ..Entry::default() };
+            host.insert(Table::Offenders, key, &desk.entry);
+        }
         Some(ban) => {
             // Another CPU may have just started one, which this must not extend.
             let ended = ban.word.load();
@@ -59,5 +66,5 @@ pub fn start(host: &impl Host, rule: &Rule, claim: &Claim, packet: &Packet) {
             }
         }
     }
-    host.announce_ban(packet);
+    host.announce_ban(&desk.packet);
 }

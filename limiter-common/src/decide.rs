@@ -1,14 +1,13 @@
 //! The verdict on one frame, and the counters that record it.
 
 use crate::{
-    ban,
     classify::classify,
     frame::Frame,
     host::Host,
     known,
     layout::{
-        ASKS_KNOWN, ASKS_SOCKET, Cpu, Desk, Dry, Field, MAX_LIMITS, PLAN_BITS, Plan, Rule, Socket,
-        Standing,
+        ASKS_KNOWN, ASKS_SOCKET, Cpu, Desk, Dry, Field, MAX_LIMITS, PLAN_BITS, Plan, Refusal, Rule,
+        Socket, Standing,
     },
     ledger::Ledger,
     opaque::{afresh, at_mut, opaque},
@@ -94,10 +93,9 @@ fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
     let Cpu { desk, counters, plans, samples } = cpu;
     let mut ledger = Ledger { host, samples, counters, length: desk.packet.length };
     let switches = host.switches();
-    let banned = switches.banning != 0
-        && host.bans().map_or(0, |bans| ban::manual(bans, &desk.packet)) > desk.now(host, 0);
+    let banned = switches.banning != 0 && host.is_banned(desk);
     if host.uses(Field::Learning) && !banned {
-        known::watch_handshakes(host, desk);
+        host.watch_handshakes(desk);
     }
     let now = if host.uses(Field::Learning) { desk.now(host, 0) } else { 0 };
     let standing = |asks| Standing {
@@ -177,10 +175,9 @@ fn limit(
         if host.uses(Field::Stake) && plan.flags & u64::from(Rule::STAKED) != 0 {
             host.stake_all(desk, limits);
         }
-        let admitted = if limits.count == 0 { Ok(()) } else { host.admit(desk, limits) };
-        let Err(refusal) = admitted else {
+        if limits.count == 0 || host.admit(desk, plan, list) {
             if host.uses(Field::Lease) {
-                ledger.admitted(limits);
+                ledger.admitted(&plan.limits[list]);
             }
             if challenger == NOBODY {
                 continue;
@@ -190,30 +187,24 @@ fn limit(
             };
             desk.cookie = cookie;
             return ledger.refuse(Reason::Challenged(challenger));
-        };
+        }
 
-        let rule = refusal.rule(host, limits);
-        let reason =
-            if refusal.is_ban() { Reason::BannedBy(rule.slot) } else { Reason::Limited(rule.slot) };
-        refusal.punish(host, desk, limits);
-        if refusal.raced() {
+        let Refusal { slot, flags, raced } = desk.refusal;
+        let is_ban = flags & Dry::BANNED != 0;
+        let reason = if is_ban { Reason::BannedBy(slot) } else { Reason::Limited(slot) };
+        if raced != 0 {
             ledger.counters.totals.raced.add(ledger.length);
         }
-        if host.uses(Field::Learning) && rule.is(Rule::RESERVES) {
-            known::note_overload(host, desk.time);
+        if list == Plan::MUTED {
+            return ledger.spare(reason);
         }
-        match list {
-            Plan::MUTED => return ledger.spare(reason),
-            Plan::ENFORCED => refusal.remember(host, desk, limits, &mut plan.dry),
-            _ => {}
-        }
-        if refusal.is_ban() || !challenges(host, rule.flags) {
+        if is_ban || !challenges(host, flags) {
             return ledger.refuse(reason);
         }
-        challenger = rule.slot;
+        challenger = slot;
     }
     if host.uses(Field::Learning) && plan.flags & u64::from(Rule::RESERVES) != 0 {
-        known::sight(host, desk);
+        host.sight(desk);
     }
     ledger.pass(Reason::Admitted)
 }

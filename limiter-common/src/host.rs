@@ -3,9 +3,11 @@
 use core::ops::Deref;
 
 use crate::{
-    admit::{Refusal, admit},
+    admit::admit,
+    ban,
     classify::draw,
     decide::Verdict,
+    known,
     layout::{
         Bucket, Desk, Entry, Field, Limits, Meters, Plan, Roll, Socket, Switches, Table, Tables,
     },
@@ -30,7 +32,7 @@ pub trait Rules {
 /// A loaded policy with its buckets and a clock.
 pub trait Host: Rules + Sized {
     /// [`draw`]. This and the next few are here so that the XDP program can call them as functions,
-    /// whose loops the verifier walks only once.
+    /// which the verifier walks only once, and whose stack frames do not add up.
     #[inline]
     fn draw(&self, plan: &mut Plan) {
         draw(self, &self.switches().muted, plan);
@@ -38,8 +40,26 @@ pub trait Host: Rules + Sized {
 
     /// [`admit`].
     #[inline]
-    fn admit(&self, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
-        admit(self, desk, limits)
+    fn admit(&self, desk: &mut Desk, plan: &mut Plan, list: usize) -> bool {
+        admit(self, desk, plan, list)
+    }
+
+    /// [`ban::is_manual`].
+    #[inline]
+    fn is_banned(&self, desk: &mut Desk) -> bool {
+        ban::is_manual(self, desk)
+    }
+
+    /// [`known::watch_handshakes`].
+    #[inline]
+    fn watch_handshakes(&self, desk: &mut Desk) {
+        known::watch_handshakes(self, desk);
+    }
+
+    /// [`known::sight`].
+    #[inline]
+    fn sight(&self, desk: &mut Desk) {
+        known::sight(self, desk);
     }
 
     /// [`stake::stake_all`].

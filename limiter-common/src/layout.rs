@@ -420,6 +420,18 @@ pub struct Claim {
     pub doubt: u64,
 }
 
+/// The limit that had no room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Refusal {
+    /// The rule's.
+    pub slot: u32,
+    /// The rule's, and [`Dry::BANNED`].
+    pub flags: u32,
+    /// Not zero if another CPU took the last token after a narrower limit had been paid.
+    pub raced: u64,
+}
+
 /// A CPU's working space for the packet in hand.
 ///
 /// This is here and not on the stack because the verifier does not track map memory: every path
@@ -435,7 +447,8 @@ pub struct Desk {
     pub tick: u64,
     /// For a challenged SYN, as [`Host::cookie`](crate::host::Host::cookie) gave it.
     pub cookie: u64,
-    pub _reserved: [u64; 3],
+    pub refusal: Refusal,
+    pub _reserved: u64,
     pub claims: [Claim; MAX_LIMITS],
     /// One that is about to be inserted. The stack has no room for it on Linux 6.1.
     pub entry: Entry,

@@ -26,6 +26,7 @@ pub mod layout;
 mod ledger;
 pub mod opaque;
 pub mod packet;
+mod refusal;
 pub mod sample;
 pub mod stake;
 pub mod term;

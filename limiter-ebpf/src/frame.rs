@@ -2,12 +2,17 @@
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
+    bindings::xdp_md,
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use limiter_common::{frame::Frame, opaque::opaque, packet::MAX_READ};
+use limiter_common::{
+    frame::Frame,
+    opaque::opaque,
+    packet::{MAX_READ, Packet, Unjudged, parse_for},
+};
 
-use crate::maps;
+use crate::{apart::doubted, maps};
 
 /// A first buffer shorter than this, which holds all that its headers claim, is taken for the whole
 /// frame. Only padding can lie beyond it, so this is done only where no rule counts bytes.
@@ -34,22 +39,11 @@ impl<'a> Linear<'a> {
         unsafe { bpf_xdp_get_buff_len(self.context.ctx) as usize }
     }
 
-    /// A copy of the headers, if some may lie past the first buffer. At large MTUs there are
-    /// drivers that leave that buffer empty.
+    /// Whether headers may lie past the first buffer. At large MTUs there are drivers that leave
+    /// that buffer empty.
     #[inline(always)]
-    pub fn gather(&self) -> Option<Gathered> {
-        let length = self.total();
-        if length <= self.end - self.start {
-            return None;
-        }
-        let head = maps::head_buffer()?;
-        // Spelled so that the verifier sees a size that is neither zero nor too large.
-        let held = opaque(length.wrapping_sub(1)).min(MAX_READ - 1) + 1;
-        // SAFETY: `head` has room for `held` bytes.
-        let error = unsafe {
-            bpf_xdp_load_bytes(self.context.ctx, 0, head.as_mut_ptr().cast(), held as u32)
-        };
-        (error == 0).then_some(Gathered { head, length })
+    pub fn is_split(&self) -> bool {
+        self.total() > self.end - self.start
     }
 }
 
@@ -78,8 +72,43 @@ impl Frame for Linear<'_> {
     }
 }
 
+/// Parses a copy of the frame's start.
+#[inline(always)]
+pub fn parse_gathered(context: &XdpContext, packet: &mut Packet) -> Result<(), Unjudged> {
+    // SAFETY: the pointer comes from a reference.
+    match unsafe { limiter_gather(context.ctx, packet) } {
+        0 => Ok(()),
+        1 => Err(Unjudged::Exempt),
+        _ => Err(Unjudged::Malformed),
+    }
+}
+
+/// Exported, so that the verifier walks it once and the program's own stack frame is spared it.
+#[inline(never)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn limiter_gather(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+    // SAFETY: the caller passes a reference.
+    let (Some(packet), Some(head)) = (unsafe { doubted(packet).as_mut() }, maps::head_buffer())
+    else {
+        return 2;
+    };
+    // SAFETY: the context is the one that the kernel passed in.
+    let length = unsafe { bpf_xdp_get_buff_len(context) as usize };
+    // Spelled so that the verifier sees a size that is neither zero nor too large.
+    let held = opaque(length.wrapping_sub(1)).min(MAX_READ - 1) + 1;
+    // SAFETY: `head` has room for `held` bytes.
+    if unsafe { bpf_xdp_load_bytes(context, 0, head.as_mut_ptr().cast(), held as u32) } != 0 {
+        return 2;
+    }
+    match parse_for(&maps::uses, &Gathered { head, length }, packet) {
+        Ok(()) => 0,
+        Err(Unjudged::Exempt) => 1,
+        Err(Unjudged::Malformed) => 2,
+    }
+}
+
 /// The start of a frame, copied out of its buffers.
-pub struct Gathered {
+struct Gathered {
     head: &'static [u8; MAX_READ],
     length: usize,
 }

@@ -1,4 +1,5 @@
 //! The decision's view of the kernel.
+#![allow(unsafe_code)]
 
 use core::ops::Deref;
 
@@ -7,7 +8,6 @@ use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
 };
 use limiter_common::{
-    admit::Refusal,
     decide::{Action, Verdict},
     host::{Host, Rules},
     layout::{
@@ -55,46 +55,54 @@ impl<const FIELDS: u32> Rules for Kernel<FIELDS> {
 
 impl<const FIELDS: u32> Host for Kernel<FIELDS> {
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn draw(&self, plan: &mut Plan) {
         // SAFETY: the pointer comes from a reference.
         unsafe { apart::limiter_draw(plan) };
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
-    fn admit(&self, desk: &mut Desk, limits: &Limits) -> Result<(), Refusal> {
-        let mut refusal = Refusal::default();
+    fn admit(&self, desk: &mut Desk, plan: &mut Plan, list: usize) -> bool {
         // SAFETY: the pointers come from references.
-        match unsafe { apart::limiter_admit(desk, limits, &raw mut refusal) } {
-            0 => Ok(()),
-            _ => Err(refusal),
-        }
+        unsafe { apart::limiter_admit(desk, plan, list) != 0 }
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
+    fn is_banned(&self, desk: &mut Desk) -> bool {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { apart::limiter_is_banned(desk) != 0 }
+    }
+
+    #[inline(always)]
+    fn watch_handshakes(&self, desk: &mut Desk) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { apart::limiter_watch_handshakes(desk, self.0) };
+    }
+
+    #[inline(always)]
+    fn sight(&self, desk: &mut Desk) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { apart::limiter_sight(desk) };
+    }
+
+    #[inline(always)]
     fn stake_all(&self, desk: &mut Desk, limits: &Limits) {
         // SAFETY: the pointers come from references.
         unsafe { apart::limiter_stake_all(desk, limits) };
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn stake(&self, desk: &mut Desk, limits: &Limits, position: usize) {
         // SAFETY: the pointers come from references.
         unsafe { apart::limiter_stake(desk, limits, position) };
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn borrow(&self, desk: &mut Desk, limits: &Limits, child: usize) {
         // SAFETY: the pointers come from references.
         unsafe { apart::limiter_borrow(desk, limits, child) };
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn held(&self, desk: &mut Desk, lane: Lane, horizon: u64) -> u64 {
         // SAFETY: the pointers come from references.
         unsafe { apart::limiter_held(desk, lane.0, horizon) }
@@ -116,7 +124,6 @@ impl<const FIELDS: u32> Host for Kernel<FIELDS> {
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn now(&self) -> u64 {
         // SAFETY: the helper takes no arguments and cannot fail.
         self.scripted_now().unwrap_or_else(|| unsafe { bpf_ktime_get_ns() })
@@ -124,7 +131,6 @@ impl<const FIELDS: u32> Host for Kernel<FIELDS> {
 
     /// The verifier turns this call into one load, where the coarse clock's is three calls deep.
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn tick(&self) -> u64 {
         // SAFETY: as above.
         self.scripted_now().unwrap_or_else(|| unsafe { bpf_jiffies64() })

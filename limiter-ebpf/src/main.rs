@@ -52,10 +52,8 @@ fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
     let uses = |field| host.uses(field);
     let frame = frame::Linear::new(context, uses(Field::Length) || uses(Field::Size));
     let mut parsed = parse_for(&uses, &frame, &mut cpu.desk.packet);
-    if parsed == Err(Unjudged::Malformed)
-        && let Some(gathered) = frame.gather()
-    {
-        parsed = parse_for(&uses, &gathered, &mut cpu.desk.packet);
+    if parsed == Err(Unjudged::Malformed) && frame.is_split() {
+        parsed = frame::parse_gathered(context, &mut cpu.desk.packet);
     }
     match conclude(&host, cpu, &frame, parsed) {
         Verdict { action: Action::Drop, reason: Reason::Challenged(_) }

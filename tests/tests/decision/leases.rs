@@ -70,7 +70,7 @@ fn promise_9_no_span_admits_more_than_its_first_burst_and_what_its_shares_earn(b
     let (mut scene, mut rng) = (backend.scene(&budget("10/s")), fastrand::Rng::with_seed(9));
     let (mut held, mut steps_left) = (share(10, 10), 0);
     // The least that any span so far still allows, in hundredths of a packet.
-    let (mut allowed, mut total) = (1000, 0);
+    let (mut allowed, mut total) = (0, 0);
     for _ in 0..4000 {
         if rng.u8(..20) == 0 {
             (held, steps_left) = (share(rng.u64(..=1000), rng.u64(..=100)), rng.u32(1..40));
