@@ -1,5 +1,6 @@
 //! The benchmark. Targets are ratios within one run, and each workload checks its verdicts.
 
+mod fleet;
 mod lists;
 mod packets;
 mod reload;
@@ -42,6 +43,8 @@ enum Part {
     Replay,
     /// Real clients of nginx and NSD under a flood, beside nftables and no limiter
     Scenes,
+    /// A fleet under one budget: its use, its delays, and a thousand hosts' load on etcd
+    Fleet,
 }
 
 impl Part {
@@ -53,6 +56,7 @@ impl Part {
             Self::Reload => reload::measure(),
             Self::Watching => watching::measure(),
             Self::Scenes => scenes::measure(),
+            Self::Fleet => fleet::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),
         }
     }
