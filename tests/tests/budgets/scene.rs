@@ -1,0 +1,114 @@
+//! A flooded fleet that checks promise 9, for every span of its life, when it is dropped.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use limiter_tests::daemon::{PATIENCE, binary, wait_until};
+use limiter_user::lab::fleet::{Fleet, Host, Traffic};
+use limiter_user::report::budgets::LeaseState;
+
+pub const RATE: u32 = 1200;
+pub const BURST: u32 = 360;
+pub const FALLBACK: u32 = 60;
+/// More than any one host can be granted.
+pub const FLOOD: u32 = 1500;
+pub const SHORT_LEASE: &str = "--lease 3s";
+
+pub fn policy(fallback: &str) -> String {
+    format!(
+        "[[limit]]\nname = 'dns'\nprotocol = 'udp'\nport = 53\nper = 'total'\n\
+         rate = '{RATE}/s'\nburst = {BURST}\nscope = 'fleet'\nfallback = '{fallback}'\n"
+    )
+}
+
+pub struct Scene {
+    pub traffic: Traffic,
+    pub fleet: Fleet,
+    /// False where the scene gives the promise up.
+    pub bounded: bool,
+}
+
+impl Scene {
+    /// With no allocator and no host.
+    pub fn bare(members: u16, policy: &str) -> Self {
+        let fleet = Fleet::start(&binary(), members).unwrap();
+        fleet.push(policy, "").unwrap();
+        Self { traffic: Traffic::start(), fleet, bounded: true }
+    }
+
+    /// Returns once the hosts share the budget evenly.
+    pub fn new(members: u16, allocators: usize, hosts: usize) -> Self {
+        let mut scene = Self::bare(members, &policy(&format!("{FALLBACK}/s")));
+        (0..allocators).for_each(|_| scene.fleet.add_allocator(SHORT_LEASE).unwrap());
+        scene.grow(hosts);
+        scene.await_rates(&vec![RATE / hosts as u32; hosts]);
+        scene
+    }
+
+    pub fn grow(&mut self, hosts: usize) {
+        self.traffic.add(self.fleet.add_hosts(hosts, "").unwrap(), FLOOD).unwrap();
+    }
+
+    /// Waits until the hosts' own stacks take in about so many packets a second.
+    #[track_caller]
+    pub fn await_rates(&self, expected: &[u32]) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let rates = self.traffic.watch(Duration::from_millis(400)).unwrap();
+            let near = |(rate, &expected): (&f64, &u32)| {
+                (rate - f64::from(expected)).abs() <= f64::from(expected) / 10.0
+            };
+            if rates.iter().zip(expected).all(near) {
+                return;
+            }
+            assert!(Instant::now() < deadline, "{rates:.0?} did not become {expected:?}");
+        }
+    }
+
+    /// Floods one host alone, and waits for the credit to follow: proof that all parts still work.
+    #[track_caller]
+    pub fn move_flood_to(&self, host: usize) {
+        let mut rates = vec![0; self.fleet.hosts.len()];
+        rates[host] = FLOOD;
+        self.traffic.offer(&rates);
+        rates[host] = RATE - FALLBACK * (rates.len() as u32 - 1);
+        self.await_rates(&rates);
+    }
+
+    #[track_caller]
+    pub fn await_leader(&self, other_than: Option<usize>) -> usize {
+        let mut leader = None;
+        wait_until("an allocator leads", || {
+            leader = self.fleet.leader();
+            leader.is_some() && leader != other_than
+        });
+        leader.unwrap()
+    }
+
+    #[track_caller]
+    pub fn operate(&self, arguments: &str) -> String {
+        self.fleet.operate(arguments).unwrap()
+    }
+
+    #[track_caller]
+    pub fn refusal(&self, arguments: &str) -> String {
+        self.fleet.operate(arguments).unwrap_err().to_string()
+    }
+}
+
+impl Drop for Scene {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let daemons = self.fleet.hosts.iter().filter_map(|host| host.daemon.as_ref());
+            daemons.chain(&self.fleet.allocators).for_each(|it| eprintln!("{}", it.log()));
+        } else if self.bounded {
+            let fullest = self.traffic.check_bound(RATE, BURST).unwrap();
+            assert!(fullest > 0.3, "too little got through to test the bound");
+        }
+    }
+}
+
+#[track_caller]
+pub fn await_state(host: &Host, state: LeaseState) {
+    wait_until(&format!("the host is {state:?}"), || host.lease().unwrap().state == state);
+}
