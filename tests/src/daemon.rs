@@ -41,6 +41,15 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Ends a flood, after a failed assertion too.
+pub struct Stop<'a>(pub &'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 /// A host with one wire to a peer, and its own socket, pins and state.
 pub struct Instance {
     pub wire: Wire,
@@ -171,13 +180,6 @@ impl Instance {
 
     /// Runs `work` while `flood` goes on. Returns how many it sent, and how many were let by.
     pub fn under_flood(&self, flood: Flood, work: impl FnOnce()) -> (u64, u64) {
-        /// Ends the flood after a failed assertion too.
-        struct Stop<'a>(&'a AtomicBool);
-        impl Drop for Stop<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, Relaxed);
-            }
-        }
         let (stop, peer, before) = (AtomicBool::new(false), &self.wire.peer, self.delivered());
         let sent = thread::scope(|scope| {
             let sender = scope.spawn(|| {

@@ -3,6 +3,8 @@
 pub mod daemon;
 pub mod everything;
 pub mod killer;
+pub mod memory;
 pub mod requests;
 pub mod scene;
 pub mod scraper;
+pub mod soak;

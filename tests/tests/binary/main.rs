@@ -20,6 +20,7 @@ mod metrics;
 mod reload;
 mod reports;
 mod service;
+mod soak;
 mod survival;
 mod top;
 mod traffic;

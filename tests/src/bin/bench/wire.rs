@@ -6,18 +6,18 @@
 //! median difference within a round.
 
 mod filter;
-mod memory;
 
 use std::fmt::{self, Display};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use limiter_tests::memory::Memory;
 use limiter_user::lab::packet::udp;
 use limiter_user::lab::{Flood, Sender, cpus, pin_to_cpu};
 
+pub use self::filter::Tool;
 use self::filter::{Filter, Limit, PORT, Rules};
-pub use self::{filter::Tool, memory::Memory};
 use crate::score::{Score, Target};
 
 const ROUNDS: usize = 2000;

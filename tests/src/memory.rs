@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use anyhow::{Context, Result};
 use aya::maps::{ArrayOfMaps, Map, MapData, MapError, MapInfo, MapType};
 use aya::programs::loaded_programs;
-use limiter_tests::daemon::{Running, program_id};
 use limiter_user::lab::End;
+
+use crate::daemon::{Running, program_id};
 
 #[derive(Clone, Copy)]
 pub struct Memory {

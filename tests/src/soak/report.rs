@@ -1,0 +1,106 @@
+//! What a soak found, and whether that is good enough.
+
+use std::{fmt, time::Duration};
+
+use limiter_user::report::figures::grouped;
+use serde::Serialize;
+
+use super::stream::Account;
+
+/// What an allocator may keep for itself.
+const DAEMON_SLACK: u64 = 4 << 20;
+/// A page or two, for a longer manifest.
+const KERNEL_SLACK: u64 = 64 << 10;
+
+#[derive(Default, Serialize)]
+pub struct Upsets {
+    pub reloads: u64,
+    pub bans: u64,
+    pub kills: u64,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Footprint {
+    pub kernel_bytes: u64,
+    pub daemon_bytes: u64,
+    pub descriptors: u64,
+    pub pins: u64,
+}
+
+impl Footprint {
+    pub fn least(self, other: Self) -> Self {
+        Self {
+            kernel_bytes: self.kernel_bytes.min(other.kernel_bytes),
+            daemon_bytes: self.daemon_bytes.min(other.daemon_bytes),
+            descriptors: self.descriptors.min(other.descriptors),
+            pins: self.pins.min(other.pins),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub seconds: f64,
+    pub upsets: Upsets,
+    pub streams: Vec<Account>,
+    /// At the start, at half time and at the end.
+    pub footprints: [Footprint; 3],
+    pub faults: Vec<String>,
+}
+
+impl Report {
+    pub(super) fn new(
+        time: Duration,
+        upsets: Upsets,
+        streams: Vec<Account>,
+        footprints: [Footprint; 3],
+    ) -> Self {
+        let mut faults = Vec::new();
+        for Account { name, excess, lost, .. } in &streams {
+            faults.extend((*excess > 0).then(|| format!("{name} got {excess} over its bound")));
+            faults.extend((*lost > 0).then(|| format!("{name} lost {lost} packets")));
+        }
+        let [first, middle, last] = footprints;
+        for (what, before, after, slack) in [
+            ("the maps' bytes", first.kernel_bytes, last.kernel_bytes, KERNEL_SLACK),
+            ("the pins", first.pins, last.pins, 0),
+            ("the daemon's bytes", middle.daemon_bytes, last.daemon_bytes, DAEMON_SLACK),
+            ("the daemon's descriptors", middle.descriptors, last.descriptors, 0),
+        ] {
+            faults.extend(
+                (after > before + slack).then(|| format!("{what} grew from {before} to {after}")),
+            );
+        }
+        Self { seconds: time.as_secs_f64(), upsets, streams, footprints, faults }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Upsets { reloads, bans, kills } = self.upsets;
+        writeln!(
+            f,
+            "{:.0} s, with {reloads} reloads, {bans} bans and {kills} kills\n",
+            self.seconds
+        )?;
+        writeln!(f, "{:16}{:>14}{:>14}{:>14}", "", "SENT", "PASSED", "OVER BOUND")?;
+        for Account { name, sent, passed, excess, .. } in &self.streams {
+            writeln!(f, "{name:16}{:>14}{:>14}{excess:>14}", grouped(*sent), grouped(*passed))?;
+        }
+        writeln!(
+            f,
+            "\n{:16}{:>14}{:>14}{:>14}{:>14}",
+            "", "MAPS KIB", "PINS", "DAEMON KIB", "DESCRIPTORS"
+        )?;
+        for (when, footprint) in ["start", "half time", "end"].iter().zip(self.footprints) {
+            let Footprint { kernel_bytes, daemon_bytes, descriptors, pins } = footprint;
+            let (maps, daemon) = (grouped(kernel_bytes >> 10), grouped(daemon_bytes >> 10));
+            writeln!(f, "{when:16}{maps:>14}{pins:>14}{daemon:>14}{descriptors:>14}")?;
+        }
+        writeln!(f)?;
+        match self.faults.is_empty() {
+            true => writeln!(f, "Every bound held, and nothing grew."),
+            false => self.faults.iter().try_for_each(|fault| writeln!(f, "FAILED: {fault}")),
+        }
+    }
+}
