@@ -47,18 +47,30 @@ pub fn build(program: &str) {
         .expect("cargo wrote the program");
 }
 
+/// Names all that is missing at once, since a second try comes minutes later.
 fn require_tools() {
-    if Command::new("bpf-linker").arg("--version").output().is_err() {
-        fail("bpf-linker is missing; run `cargo install bpf-linker --version 0.10.4 --locked`");
-    }
+    let runs = |program| Command::new(program).arg("--version").output().is_ok();
     let rustc = env::var_os("RUSTC").expect("cargo sets RUSTC");
     let sysroot =
         Command::new(rustc).args(["--print", "sysroot"]).output().expect("rustc runs").stdout;
-    if !Path::new(String::from_utf8_lossy(&sysroot).trim())
-        .join("lib/rustlib/src/rust/library")
-        .exists()
-    {
-        fail("the standard library's source is missing; run `rustup component add rust-src`");
+    let source =
+        Path::new(String::from_utf8_lossy(&sysroot).trim()).join("lib/rustlib/src/rust/library");
+    let missing: Vec<_> = [
+        (runs("bpf-linker"), "bpf-linker", "cargo install bpf-linker --version 0.10.4 --locked"),
+        (source.exists(), "the standard library's source", "rustup component add rust-src"),
+        // The etcd client needs it.
+        (
+            env::var_os("PROTOC").is_some() || runs("protoc"),
+            "protoc",
+            "apt-get install protobuf-compiler libprotobuf-dev",
+        ),
+    ]
+    .into_iter()
+    .filter(|(present, ..)| !present)
+    .map(|(_, tool, command)| format!("{tool} is missing; run `{command}`"))
+    .collect();
+    if !missing.is_empty() {
+        fail(&missing.join("\nerror: "));
     }
 }
 

@@ -1,13 +1,12 @@
 //! Builds the fuzz targets with coverage counters, and runs each for a bounded time.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use crate::setup;
-use crate::shell::{Run, cargo};
+use crate::shell::{Run, cargo, top};
 
 const TARGETS: [&str; 4] = ["packet", "rate", "list", "capture"];
 
@@ -38,8 +37,7 @@ impl Fuzz {
             .env("RUSTFLAGS", COVERAGE)
             .run()?;
 
-        let top = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;
-        let home = top.join("target/fuzz");
+        let home = top().join("target/fuzz");
         for target in TARGETS {
             if self.target.as_ref().is_some_and(|only| only != target) {
                 continue;
@@ -47,7 +45,7 @@ impl Fuzz {
             eprintln!("xtask: fuzzing {target} for {} s", self.seconds);
             let corpus = home.join("corpus").join(target);
             fs::create_dir_all(&corpus).with_context(|| format!("cannot make {corpus:?}"))?;
-            let seeds = top.join("tests/fuzz/seeds").join(target);
+            let seeds = top().join("tests/fuzz/seeds").join(target);
             Command::new(home.join(&host).join(format!("debug/fuzz-{target}")))
                 .arg(format!("-max_total_time={}", self.seconds))
                 .arg(format!("-artifact_prefix={}/{target}-", home.display()))

@@ -1,18 +1,21 @@
 //! `cargo xtask`: each task installs what it lacks, builds, and runs.
 
+mod audit;
 mod fuzz;
 mod guest;
+mod install;
+mod package;
 mod root;
 mod setup;
 mod shell;
 mod test;
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::{Args, Parser};
 
-use crate::shell::{Run, cargo};
+use crate::shell::{Run, cargo, top};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Set up, try, test and measure the limiter")]
@@ -29,6 +32,12 @@ enum Task {
     Lint,
     /// Measure a release build; arguments go to the benchmark
     Bench(Passed),
+    /// Flood, reload, ban and kill for ten minutes; takes --duration, --table-size and --json
+    Soak(Passed),
+    /// Build a .deb and a tarball for each architecture
+    Package(package::Package),
+    /// Check the dependencies' licences and advisories
+    Audit,
     /// Fuzz the readers of packets, rates, lists and captures
     Fuzz(fuzz::Fuzz),
 }
@@ -42,13 +51,25 @@ struct Passed {
 fn main() -> ExitCode {
     let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
         Task::Setup => setup::install(
-            &[setup::DEMO, setup::TEST, setup::BENCH, setup::FUZZ, setup::GUEST].concat(),
+            &[
+                setup::DEMO,
+                setup::TEST,
+                setup::BENCH,
+                setup::FUZZ,
+                setup::GUEST,
+                setup::LINT,
+                setup::INSTALL,
+            ]
+            .concat(),
         ),
         Task::Demo(passed) => demo(&passed.arguments),
         Task::Test(test) => test.run(),
         Task::Guest(guest) => guest.run(),
         Task::Lint => lint(),
-        Task::Bench(passed) => bench(&passed.arguments),
+        Task::Bench(passed) => measure("bench", setup::BENCH, &passed.arguments),
+        Task::Soak(passed) => measure("soak", setup::SOAK, &passed.arguments),
+        Task::Package(package) => package.run(),
+        Task::Audit => audit::run(),
         Task::Fuzz(fuzz) => fuzz.run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -59,7 +80,9 @@ fn main() -> ExitCode {
 /// clap swallows a leading `--`, which `cargo test -- --nocapture` needs to see.
 fn keeping_separator(mut words: Vec<String>) -> Vec<String> {
     let is_own = |at: usize| {
-        words[at] == "--quick" || words[at].starts_with("--kernel") || words[at - 1] == "--kernel"
+        ["--quick", "--install"].contains(&&*words[at])
+            || words[at].starts_with("--kernel")
+            || words[at - 1] == "--kernel"
     };
     if words.get(1).is_some_and(|task| task == "test")
         && let Some(first) = (2..words.len()).find(|&at| !is_own(at))
@@ -79,7 +102,14 @@ fn demo(arguments: &[String]) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
-    setup::install(&[])?;
+    setup::install(setup::LINT)?;
+    let scripts = [
+        ".ci/run",
+        "packaging/debian/postinst",
+        "packaging/debian/prerm",
+        "packaging/debian/postrm",
+    ];
+    Command::new("shellcheck").args(scripts).current_dir(top()).run()?;
     cargo("fmt --all --check").run()?;
     cargo("clippy --all-targets -- -D warnings").run()?;
     cargo("clippy --package limiter-fuzz --features targets -- -D warnings").run()?;
@@ -90,11 +120,12 @@ fn lint() -> Result<()> {
         .run()
 }
 
-fn bench(arguments: &[String]) -> Result<()> {
-    setup::install(setup::BENCH)?;
-    cargo("build --release --bin limiter --bin bench").run()?;
-    root::cargo("run", "the benchmark")?
-        .args(["--release", "--bin", "bench", "--"])
+/// Runs one of the programs that need a release build.
+fn measure(program: &str, tools: &[setup::Tool], arguments: &[String]) -> Result<()> {
+    setup::install(tools)?;
+    cargo("build --release --bin limiter --bin").arg(program).run()?;
+    root::cargo("run", &format!("the {program}"))?
+        .args(["--release", "--bin", program, "--"])
         .args(arguments)
         .finish()
 }

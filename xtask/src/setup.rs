@@ -43,16 +43,36 @@ const QEMU: Tool = Tool { program: "qemu-system-x86_64", package: "qemu-system-x
 const BUSYBOX: Tool = Tool { program: "busybox", package: "busybox-static" };
 const CPIO: Tool = Tool { program: "cpio", package: "cpio" };
 const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
+const ANALYZE: Tool = Tool { program: "systemd-analyze", package: "systemd" };
+const MAN: Tool = Tool { program: "man", package: "man-db" };
+const GIT: Tool = Tool { program: "git", package: "git" };
+const DPKG: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
+const SHELLCHECK: Tool = Tool { program: "shellcheck", package: "shellcheck" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
 pub const TEST: &[Tool] = &[
-    IP, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL, OPENSSL,
-    NSD, DIG, ETCD, ETCDCTL, REDIS,
+    IP, ANALYZE, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL,
+    OPENSSL, NSD, DIG, ETCD, ETCDCTL, REDIS,
 ];
 pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];
 pub const GUEST: &[Tool] = &[QEMU, BUSYBOX, CPIO, DEPMOD];
+pub const SOAK: &[Tool] = &[IP];
+pub const LINT: &[Tool] = &[SHELLCHECK];
+pub const PACKAGE: &[Tool] = &[DPKG];
+pub const INSTALL: &[Tool] = &[MAN, GIT];
+/// To package for the other architecture.
+pub const FOR_ARM64: &[Tool] = &[
+    Tool { program: "aarch64-linux-gnu-gcc", package: "gcc-aarch64-linux-gnu" },
+    Tool { program: "/usr/aarch64-linux-gnu/lib/libc.a", package: "libc6-dev-arm64-cross" },
+    Tool { program: "qemu-aarch64", package: "qemu-user" },
+];
+pub const FOR_AMD64: &[Tool] = &[
+    Tool { program: "x86_64-linux-gnu-gcc", package: "gcc-x86-64-linux-gnu" },
+    Tool { program: "/usr/x86_64-linux-gnu/lib/libc.a", package: "libc6-dev-amd64-cross" },
+    Tool { program: "qemu-x86_64", package: "qemu-user" },
+];
 pub const FUZZ: &[Tool] = &[CXX];
 
 /// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.

@@ -7,10 +7,15 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+/// The top of the workspace.
+pub fn top() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a member")
+}
+
 /// Cargo with the words of `arguments`, at the top of the workspace.
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    cargo.current_dir(top());
     // These describe xtask itself. ring's build script watches them, and would run again.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]

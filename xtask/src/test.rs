@@ -1,17 +1,21 @@
 //! Runs the tests, on this machine's kernel or on another.
 
 use std::env;
+use std::process::Command;
 
 use anyhow::Result;
 
 use crate::guest::{self, Kernel};
+use crate::package::{Arch, Package};
 use crate::shell::{Run, cargo};
-use crate::{root, setup};
+use crate::{install, root, setup};
 
 /// All that loads the program, but for split frames, which a test can feed it only since Linux 6.18.
 const KERNEL_TESTS: &str = "--no-fail-fast --test kernels --test decision -- --include-ignored \
     --show-output --skip core:: --skip headers_outside_the_first_buffer";
 const QUICK_TESTS: &str = "--test kernels -- --nocapture verifier::";
+const INSTALL_TESTS: &str = "--test install -- --ignored --skip systemd::";
+const SYSTEMD_TESTS: &str = "--test install -- --ignored --nocapture systemd::";
 
 #[derive(clap::Args)]
 pub struct Test {
@@ -21,6 +25,10 @@ pub struct Test {
     /// Only load the largest policy there, and say what it takes of the verifier
     #[arg(long, requires = "kernel", conflicts_with = "arguments")]
     quick: bool,
+    /// Install the packages, and the last commit with cargo, in clean directories; with --kernel,
+    /// take the .deb through its life under systemd
+    #[arg(long, conflicts_with_all = ["quick", "arguments"])]
+    install: bool,
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<String>,
 }
@@ -28,26 +36,34 @@ pub struct Test {
 impl Test {
     pub fn run(self) -> Result<()> {
         setup::install(setup::TEST)?;
+        if self.install {
+            setup::install(setup::INSTALL)?;
+            Package { arch: vec![Arch::OWN], debug: true }.run()?;
+            if self.kernel.is_none() {
+                install::from_git()?;
+            }
+        }
         // The tests that run the binary are in another package, so cargo would not build it for them.
         cargo("build --bin limiter").run()?;
-        let Some(series) = self.kernel else {
-            return root::cargo("test", "the tests")?.args(self.arguments).finish();
+        let chosen = match (&self.kernel, self.install) {
+            (None, true) => INSTALL_TESTS,
+            (Some(_), true) => SYSTEMD_TESTS,
+            (Some(_), false) if self.quick => QUICK_TESTS,
+            (Some(_), false) if self.arguments.is_empty() => KERNEL_TESTS,
+            _ => "",
         };
+        self.cargo()?.args(chosen.split_whitespace()).args(self.arguments).finish()
+    }
+
+    fn cargo(&self) -> Result<Command> {
+        let Some(series) = &self.kernel else { return root::cargo("test", "the tests") };
         setup::packages(setup::GUEST)?;
-        Kernel::fetch(&series)?;
-        let runner = format!(
-            "target.'cfg(all())'.runner = [{:?}, 'guest', '{series}']",
-            env::current_exe()?
-        );
-        let chosen = match (self.quick, self.arguments.is_empty()) {
-            (true, _) => QUICK_TESTS,
-            (false, true) => KERNEL_TESTS,
-            (false, false) => "",
-        };
-        cargo("test")
-            .args(["--config", &runner])
-            .args(chosen.split_whitespace())
-            .args(self.arguments)
-            .finish()
+        Kernel::fetch(series)?;
+        let xtask = env::current_exe()?.display().to_string();
+        let mut runner = vec![&*xtask, "guest"];
+        runner.extend(self.install.then_some("--systemd").into_iter().chain([&**series]));
+        let mut cargo = cargo("test --config");
+        cargo.arg(format!("target.'cfg(all())'.runner = {runner:?}"));
+        Ok(cargo)
     }
 }

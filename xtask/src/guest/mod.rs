@@ -19,10 +19,15 @@ use crate::shell::{Run, find, search_path, target_dir};
 
 const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_net", "veth"];
 /// By the last word, tests know that the network cards are theirs to take.
-const COMMAND_LINE: &str = "console=ttyS0 loglevel=1 panic=-1 mitigations=off limiter.guest";
+const COMMAND_LINE: &str =
+    "console=ttyS0 loglevel=1 panic=-1 mitigations=off systemd.show_status=false limiter.guest";
+const UNIT: &str = "[Service]\nExecStart=/bin/sh /session\n";
 
 #[derive(clap::Args)]
 pub struct Guest {
+    /// Boot systemd, with none of this machine's own services, and run the command under it
+    #[arg(long)]
+    systemd: bool,
     /// One of Debian's series, such as 6.1 or 6.12
     #[arg(value_parser = series)]
     kernel: String,
@@ -90,7 +95,11 @@ impl Guest {
             steps.push(format!("insmod /{name}"));
             names.push(name);
         }
-        steps.extend(self.steps(kernel)?);
+        steps.extend(self.steps(kernel));
+        for (name, text) in [("session", self.session()?), ("guest.service", UNIT.into())] {
+            fs::write(root.join(name), text)?;
+            names.push(name.into());
+        }
         fs::write(root.join("init"), format!("#!/busybox sh\nset -e\n{}\n", steps.join("\n")))?;
         fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
 
@@ -104,8 +113,8 @@ impl Guest {
             .run()
     }
 
-    /// What the guest does once it has its modules. The exit status leaves by the second serial port.
-    fn steps(&self, kernel: &Kernel) -> Result<Vec<String>> {
+    /// The command, as a script. Its exit status leaves by the second serial port.
+    fn session(&self) -> Result<String> {
         let mut words = vec![format!("PATH={}", env::join_paths(search_path())?.display())];
         let passed_on = |name: &str| {
             ["LIMITER_", "RUST_", "CARGO_MANIFEST_DIR", "NO_COLOR"]
@@ -120,22 +129,34 @@ impl Guest {
         words.extend(self.command.iter().cloned());
         let command = words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
         let directory = quoted(&env::current_dir()?.display().to_string());
-        let session = format!(
-            "env --chdir={directory} {command} </dev/null 2>&1; echo $? >/dev/ttyS1; \
+        Ok(format!(
+            "exec </dev/null >/dev/console 2>&1; stty -F /dev/console -onlcr; \
+             env --chdir={directory} {command}; echo $? >/dev/ttyS1; \
              echo 0 >/proc/sys/kernel/printk; /busybox reboot -f"
-        );
-        Ok(vec![
-            "stty -onlcr; mkdir /host /changes /new".into(),
+        ))
+    }
+
+    /// What the guest does once it has its modules.
+    fn steps(&self, kernel: &Kernel) -> Vec<String> {
+        let start = match self.systemd {
+            true => {
+                "mount -t tmpfs units /new/etc/systemd/system; cp /guest.service /new/etc/systemd/system; \
+                     : >/new/etc/fstab; exec switch_root /new /lib/systemd/systemd --unit=guest.service"
+            }
+            false => "exec switch_root /new /bin/sh /session",
+        };
+        vec![
+            "mkdir /host /changes /new".into(),
             "mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 host /host".into(),
             "mount -t tmpfs changes /changes; mkdir /changes/upper /changes/work".into(),
             "mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /new".into(),
             "mount -t proc proc /new/proc; mount -t sysfs sysfs /new/sys".into(),
             "mount -t devtmpfs dev /new/dev; mount -t tmpfs run /new/run".into(),
             "mkdir -p /new/dev/pts /new/lib/modules; mount -t devpts pts /new/dev/pts".into(),
-            "ln -s /proc/self/fd /new/dev/fd; cp /busybox /new".into(),
+            "ln -s /proc/self/fd /new/dev/fd; cp /busybox /session /new".into(),
             format!("mount --bind /new{} /new/lib/modules", quoted(&kernel.modules().display().to_string())),
-            format!("exec switch_root /new /bin/sh -c {}", quoted(&session)),
-        ])
+            start.into(),
+        ]
     }
 }
 

@@ -1,0 +1,83 @@
+//! The package's whole life under a real systemd, in a guest whose changes go with it.
+
+use std::{fs, process::Command};
+
+use limiter_tests::{
+    daemon::{Hook, Instance, in_guest, program_id, wait_until},
+    scene::rules::deny,
+};
+use limiter_user::lab::{Flood, Process, packet::udp};
+
+use crate::{deb, run};
+
+const POLICY: &str = "/etc/limiter/policy.toml";
+
+#[track_caller]
+fn systemctl(arguments: &str) -> String {
+    let output = Command::new("systemctl").args(arguments.split(' ')).output().unwrap();
+    if !output.status.success() {
+        let journal = run(Command::new("journalctl").args(["--lines=30", "--output=cat"]));
+        panic!("systemctl {arguments}: {}\n{journal}", String::from_utf8_lossy(&output.stderr));
+    }
+    String::from_utf8_lossy(&output.stdout).trim().into()
+}
+
+fn property(name: &str) -> String {
+    systemctl(&format!("show limiter --value --property={name}"))
+}
+
+fn install() {
+    run(Command::new("dpkg").args(["--no-triggers", "--force-unsafe-io", "--install"]).arg(deb()));
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test --install --kernel VERSION`"]
+fn stopping_detaches_and_nothing_else_leaves_a_gap() {
+    assert!(in_guest(), "this installs the package, so it is only for a guest");
+    let host = Instance::new();
+    let device = &host.wire.host;
+    install();
+    assert_eq!([property("UnitFileState"), property("ActiveState")], ["disabled", "inactive"]);
+
+    // All that differs from a real host: the unit runs in the wire's namespace.
+    let anchor = Process::spawn(host.command("sleep").arg("1h")).unwrap();
+    let drop_in =
+        format!("[Service]\nNetworkNamespacePath=/proc/{}/ns/net\nTimeoutSec=600\n", anchor.id());
+    fs::create_dir_all("/run/systemd/system/limiter.service.d").unwrap();
+    fs::write("/run/systemd/system/limiter.service.d/wire.conf", drop_in).unwrap();
+    let arguments = format!("--interface host0 --policy {POLICY} --table-size 1024 --group daemon");
+    fs::write("/etc/default/limiter", format!("ARGS=\"{arguments}\"\n")).unwrap();
+    fs::write(POLICY, deny("nine", "port = 9")).unwrap();
+    systemctl("enable --now limiter");
+    assert_eq!(Hook::of(device), Hook::Native);
+
+    let (sent, passed) = host.under_flood(Flood::of(&udp().port(9)), || {
+        let changes = |what: &str, step: &dyn Fn(), new_daemon: bool| {
+            let (program, daemon) = (program_id(device), property("MainPID"));
+            step();
+            wait_until(what, || {
+                program_id(device) != program && property("ActiveState") == "active"
+            });
+            assert_eq!(property("MainPID") != daemon, new_daemon, "{what}");
+        };
+        changes("a reload", &|| drop(systemctl("reload limiter")), false);
+        changes("a restart", &|| drop(systemctl("restart limiter")), true);
+        changes("an upgrade", &install, true);
+        changes("a crash", &|| drop(systemctl("kill --signal=KILL limiter")), true);
+
+        let policy = fs::read(POLICY).unwrap();
+        fs::write(POLICY, "not a policy").unwrap();
+        assert!(!Command::new("systemctl").args(["reload", "limiter"]).status().unwrap().success());
+        assert_eq!(property("ActiveState"), "active");
+        fs::write(POLICY, policy).unwrap();
+    });
+    assert_eq!(passed, 0, "of {sent}");
+    println!("none of {sent} packets passed");
+
+    systemctl("stop limiter");
+    assert_eq!((Hook::of(device), &*property("Result")), (Hook::Empty, "success"));
+    systemctl("start limiter");
+    run(Command::new("dpkg").args(["--no-triggers", "--purge", "limiter"]));
+    assert_eq!(Hook::of(device), Hook::Empty);
+    assert!(fs::exists(POLICY).unwrap() && !fs::exists("/var/lib/limiter").unwrap());
+}
