@@ -103,3 +103,15 @@ tests:
           - exp_labels: {severity: warning, instance: edge}
             exp_annotations:
               summary: "Bans on edge may end early for lack of room. Raise --table-size."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_lease_on_fallback{instance="edge", rule="dns"}', values: 0 1 0 1x5}
+    alert_rule_test:
+      - {alertname: LimiterOnFallback, eval_time: 2m, exp_alerts: []}
+      - alertname: LimiterOnFallback
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, rule: dns}
+            exp_annotations:
+              summary: "dns on edge has no lease. `limiter fleet budgets` shows whether an allocator leads."

@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: "{{ $labels.rule }} on {{ $labels.instance }} drops over 1,000 packets a second. `limiter top` shows whose."
 
+      - alert: LimiterOnFallback
+        expr: limiter_lease_on_fallback == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rule }} on {{ $labels.instance }} has no lease. `limiter fleet budgets` shows whether an allocator leads."
+
       # The tables of buckets fill up in normal use. That of bans loses its oldest when it does.
       - alert: LimiterBansNearCapacity
         expr: limiter_bans{origin="rule"} / ignoring (origin, table) limiter_table_capacity{table="offenders"} > 0.8
