@@ -34,6 +34,8 @@ pub struct Source {
     pub addresses: StoreAddresses,
     /// The fleet's last good version.
     pub pushed: Option<Pushed>,
+    /// The one that the state directory holds.
+    saved: Option<Version>,
     version: watch::Sender<Option<u64>>,
 }
 
@@ -58,6 +60,7 @@ impl Source {
             store: options.store.clone(),
             addresses: StoreAddresses::default(),
             pushed: None,
+            saved: None,
             version: watch::Sender::new(None),
         };
         if let Some(fleet) = &options.fleet {
@@ -98,6 +101,7 @@ impl Source {
         let Some((Saved { pushed: version }, bundle)) = self.store.fleet_policy()? else {
             return Ok(None);
         };
+        self.saved = Some(version.clone());
         let compiled = self.compile(&bundle)?;
         info!("starting on the fleet's version {}, the last that loaded here", version.number);
         let digest = compiled.digest;
@@ -151,14 +155,19 @@ impl Source {
         self.pushed.is_some() && self.version.borrow().is_none()
     }
 
-    pub fn save_version(&self) -> Result<()> {
+    /// Writes only if the state directory is behind.
+    pub fn save_version(&mut self) -> Result<()> {
+        let version = self.pushed.as_ref().map(|pushed| pushed.version.clone());
         match &self.pushed {
-            Some(Pushed { proven: false, .. }) => Ok(()),
+            _ if version == self.saved => return Ok(()),
+            Some(Pushed { proven: false, .. }) => return Ok(()),
             Some(Pushed { version, bundle, .. }) => {
-                self.store.save_fleet_policy(&Saved { pushed: version.clone() }, bundle)
+                self.store.save_fleet_policy(&Saved { pushed: version.clone() }, bundle)?
             }
-            None => self.store.forget_fleet_policy(),
+            None => self.store.forget_fleet_policy()?,
         }
+        self.saved = version;
+        Ok(())
     }
 
     pub fn save_addresses(&self) -> Result<()> {

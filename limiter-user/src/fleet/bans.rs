@@ -64,16 +64,19 @@ pub async fn ban(
             "that would make more than {MOST} fleet bans; put long lists in a [[deny]] rule's `from`"
         );
     }
-    let lease = match time {
-        Some(time) => Some(PutOptions::new().with_lease(etcd.start_timer(time).await?)),
-        None => None,
-    };
     let seconds = time.map(|time| time.as_secs_f64());
     let changed = Changed::Banned { prefixes: prefixes.clone(), seconds };
     let event = history::event("ban", changed.summary(), reason.clone());
     let order = encode(&Order { since: event.time, by: event.who.clone(), reason, time, force });
-    let puts = prefixes.iter().map(|prefix| TxnOp::put(key(prefix), &*order, lease.clone()));
-    write(etcd, puts.collect(), &event).await?;
+    let puts = async |batch: &[Prefix]| {
+        // A timer for each batch, since etcd checks a put against every key that shares its timer.
+        let until = match time {
+            Some(time) => Some(PutOptions::new().with_lease(etcd.start_timer(time).await?)),
+            None => None,
+        };
+        Ok(batch.iter().map(|prefix| TxnOp::put(key(prefix), &*order, until.clone())).collect())
+    };
+    write(etcd, &prefixes, puts, &event).await?;
     Ok(changed.into())
 }
 
@@ -82,23 +85,30 @@ pub async fn unban(etcd: &Etcd, prefixes: Vec<Prefix>) -> Result<Outcome> {
     let freed: Addresses = prefixes.into_iter().collect();
     let (lifted, kept): (Vec<_>, Vec<_>) =
         banned(etcd).await?.into_iter().partition(|prefix| freed.covers_prefix(*prefix));
-    let deletions = Vec::from_iter(lifted.iter().map(|prefix| TxnOp::delete(key(prefix), None)));
-    let changed = Changed::Unbanned { prefixes: lifted, rule_bans: 0 };
-    write(etcd, deletions, &history::event("unban", changed.summary(), None)).await?;
+    let deletions = async |batch: &[Prefix]| {
+        Ok(batch.iter().map(|prefix| TxnOp::delete(key(prefix), None)).collect())
+    };
+    let changed = Changed::Unbanned { prefixes: lifted.clone(), rule_bans: 0 };
+    write(etcd, &lifted, deletions, &history::event("unban", changed.summary(), None)).await?;
     let wider = kept.into_iter().filter(|prefix| freed.touches(*prefix));
     let warnings = wider.map(|prefix| format!("the fleet's wider ban on {prefix} still holds"));
     Ok(Outcome { changed, warnings: warnings.collect() })
 }
 
 /// The event goes with the first batch, so that no part is ever done unrecorded.
-async fn write(etcd: &Etcd, changes: Vec<TxnOp>, event: &Event) -> Result<()> {
-    let mut batches = changes.chunks(BATCH);
+async fn write(
+    etcd: &Etcd,
+    prefixes: &[Prefix],
+    changes: impl AsyncFn(&[Prefix]) -> Result<Vec<TxnOp>>,
+    event: &Event,
+) -> Result<()> {
+    let mut batches = prefixes.chunks(BATCH);
     if let Some(first) = batches.next() {
-        history::commit(etcd, Vec::new(), first.into(), event).await?;
+        history::commit(etcd, Vec::new(), changes(first).await?, event).await?;
     }
     for batch in batches {
-        let txn = Txn::new().and_then(batch);
-        etcd.txn(&txn).await.context("only a part was done; run this again")?;
+        let write = async { etcd.txn(&Txn::new().and_then(changes(batch).await?)).await };
+        write.await.context("only a part was done; run this again")?;
     }
     Ok(())
 }

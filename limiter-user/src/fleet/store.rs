@@ -227,7 +227,13 @@ impl Etcd {
             first_to_notice
         });
         let member = &endpoints[line.turn % endpoints.len()];
-        Err(Unreachable(format!("cannot reach the store at {member}: {why}")).into())
+        let remedy = match why.to_lowercase().contains("certificate") {
+            true => {
+                "; use credentials of this store's authority, and the URL that `setup` was given"
+            }
+            false => "",
+        };
+        Err(Unreachable(format!("cannot reach the store at {member}: {why}{remedy}")).into())
     }
 }
 

@@ -16,7 +16,7 @@ use super::{Namespace, Process};
 use crate::fleet::{Access, Etcd, block_on};
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const READY: &str = "ready to serve client requests";
+const READY: &str = "serving client traffic";
 
 /// A member's `ETCD_*` variables.
 pub type Settings = Vec<(String, String)>;
@@ -130,7 +130,8 @@ impl Cluster {
     pub fn restart(&mut self, member: usize) -> Result<()> {
         self.kill(member);
         let mut etcd = self.namespace.command("etcd");
-        etcd.envs(self.members[member].settings.iter().cloned())
+        etcd.env("ETCD_LOGGER", "zap")
+            .envs(self.members[member].settings.iter().cloned())
             .env("ETCD_DATA_DIR", self.files.path().join(member.to_string()))
             .stdout(Stdio::null())
             .stderr(File::create(self.log(member))?)

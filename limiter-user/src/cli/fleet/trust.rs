@@ -64,9 +64,13 @@ impl Setup {
         let _ = writeln!(notes, "Waiting for the store. It is safe to stop, and to run this again");
         block_on(async {
             let (etcd, start) = (trust.connect(&authority).await?, Instant::now());
+            let mut told = BTreeSet::new();
             while let Err(error) = trust::secure(&etcd).await {
                 if !Etcd::is_unreachable(&error) || start.elapsed() >= wait {
                     return Err(error);
+                }
+                if told.insert(error.to_string()) {
+                    let _ = writeln!(notes, "Still waiting: {error}");
                 }
             }
             trust::audit_release(&etcd).await?.into_iter().for_each(warn);

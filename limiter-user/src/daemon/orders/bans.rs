@@ -29,7 +29,7 @@ type Heeded = BTreeMap<Prefix, i64>;
 #[derive(Default)]
 struct News {
     standing: Heeded,
-    /// By timer and order, which the prefixes of one command share.
+    /// By timer and order, which prefixes that were banned together share.
     orders: BTreeMap<(i64, Vec<u8>), Vec<Prefix>>,
 }
 

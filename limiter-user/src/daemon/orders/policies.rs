@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use tokio::{task::spawn_blocking, time::sleep};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
     Member, PAUSE,
@@ -148,6 +148,7 @@ impl Follower {
         if let Some(next) = self.wanted(&later).filter(|&next| Some(next) != self.wanted(rollout)) {
             let fetched = self.fetch(next).await;
             fetched.with_context(|| format!("cannot fetch the fleet's version {}", next.number))?;
+            info!("ready for the fleet's version {}, which is scheduled", next.number);
         }
         saved.context("the fleet's version is in force, but will not outlast a reboot")
     }
@@ -176,6 +177,8 @@ fn put_in_force(
     match policies.load(compiled, bundle, &reload, Bans::default(), &caller) {
         Ok(outcome) => {
             policies.source.pushed.iter_mut().for_each(|it| it.proven = !policies.harmful);
+            // Before the fleet hears of it. `prepare` tries again, and reports a failure.
+            let _ = policies.source.save_version();
             log(&keeper.operator.audited(outcome, &caller, None), &caller);
             Ok(())
         }

@@ -50,6 +50,8 @@ ETCD_AUTO_COMPACTION_MODE=periodic
 ETCD_AUTO_COMPACTION_RETENTION=1m
 # Or each new leader would start the timers of bans and scheduled pushes anew.
 ETCD_EXPERIMENTAL_ENABLE_LEASE_CHECKPOINT=true
+# With its older logger, etcd 3.4 crashes on the line above.
+ETCD_LOGGER=zap
 ",
         name = name(member),
         cluster = cluster.join(","),

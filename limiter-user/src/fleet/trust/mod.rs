@@ -9,16 +9,15 @@ mod roles;
 
 use anyhow::{Result, ensure};
 pub use authority::Authority;
+use etcd_client::TxnOp;
 pub use member::INSTALLED;
-pub use roles::{Holder, Role};
+pub use roles::{Holder, Role, secure};
 
-use super::{Etcd, history};
-use crate::report::fleet::{Credential, Event};
-
-/// Makes the roles, and closes the store to all others. It can be run again.
-pub async fn secure(etcd: &Etcd) -> Result<()> {
-    roles::establish(etcd).await
-}
+use super::{Etcd, history, keys};
+use crate::{
+    policy::printable,
+    report::fleet::{Credential, Event},
+};
 
 /// A holder who has a credential in the authority's directory keeps it.
 pub async fn issue(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Result<Credential> {
@@ -36,7 +35,10 @@ pub async fn revoke(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Resu
     let had_files = authority.discard(holder)?;
     ensure!(roles::expel(etcd, holder).await? || had_files, "{holder} has no credential");
     let event = history::event("revoke", format!("Revoked the credential of {holder}"), None);
-    history::commit(etcd, Vec::new(), Vec::new(), &event).await?;
+    // etcd lets anybody wind a timer, so the host would stay present.
+    let presence = TxnOp::delete(format!("{}{}", keys::PRESENT, holder.name), None);
+    let changes = Vec::from_iter((holder.role == Role::Host).then_some(presence));
+    history::commit(etcd, Vec::new(), changes, &event).await?;
     Ok(event)
 }
 
@@ -48,7 +50,7 @@ pub async fn audit_release(etcd: &Etcd) -> Result<Option<String>> {
             "etcd {} does not check all transactions against roles (GHSA-rfx7-8w68-q57q, \
              GHSA-x35m-3gp4-4fh5), so a stolen host credential can exceed its role; \
              use 3.4.44, 3.5.30, 3.6.11 or later",
-            crate::policy::printable(status.version())
+            printable(status.version())
         )
     }))
 }

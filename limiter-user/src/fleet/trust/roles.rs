@@ -71,7 +71,8 @@ impl fmt::Display for Holder {
     }
 }
 
-pub async fn establish(etcd: &Etcd) -> Result<()> {
+/// Makes the roles, and closes the store to all others. It can be run again.
+pub async fn secure(etcd: &Etcd) -> Result<()> {
     add_user(etcd, ROOT).await?;
     add_role(etcd, ROOT, Vec::new()).await?;
     grant(etcd, ROOT, ROOT).await?;

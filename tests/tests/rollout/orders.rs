@@ -1,0 +1,146 @@
+//! `ban`, `unban`, `disable` and `enable` with `--fleet`.
+
+use limiter_tests::daemon::{binary, wait_until};
+use limiter_user::{
+    fleet::{Etcd, encode, history, keys},
+    report::fleet::Event,
+};
+use nix::sys::signal::Signal;
+
+use crate::{
+    deny,
+    site::{Host, Site},
+};
+
+#[track_caller]
+fn await_ban(host: &Host, source: &str, banned: bool) {
+    wait_until(&format!("{source} is banned: {banned}"), || host.admits(source) != banned);
+}
+
+#[test]
+fn a_ban_reaches_every_host_even_a_later_one_and_spares_their_own_bans() {
+    let site = Site::new();
+    let a = site.host("a");
+    a.limiter("ban 192.0.2.9 198.51.100.1 --for ever").success();
+    site.order("ban 192.0.2.0/24 198.51.100.1 --for 1h --reason scanner").success();
+    let b = site.host("b");
+    for host in [&a, &b] {
+        await_ban(host, "192.0.2.1", true);
+    }
+    let ban = &b.limiter("bans --json").json()["bans"][0];
+    assert!((3400.0..=3600.0).contains(&ban["seconds_left"].as_f64().unwrap()), "{ban}");
+    assert!(ban["reason"] == "scanner" && ban["by"].as_str().unwrap().ends_with("(fleet)"));
+
+    // A local unban holds, whatever else the fleet bans, until it bans that address again.
+    b.limiter("unban 198.51.100.1").success();
+    let many = Vec::from_iter((0..1200).map(|n| format!("100.64.{}.{}", n / 200, n % 200)));
+    site.order(&format!("ban {} --for ever", many.join(" "))).success();
+    await_ban(&b, many.last().unwrap(), true);
+    assert!(b.admits("198.51.100.1"));
+    site.order("ban 198.51.100.1").success();
+    await_ban(&b, "198.51.100.1", true);
+    assert_eq!(site.status()["bans"], 1202);
+
+    site.order("unban 0.0.0.0/0").success();
+    for host in [&a, &b] {
+        await_ban(host, "192.0.2.1", false);
+    }
+    assert_eq!(["192.0.2.9", "198.51.100.1"].map(|source| a.admits(source)), [false; 2]);
+    wait_until("b has no ban", || b.limiter("bans").success() == "Nobody is banned\n");
+    assert_eq!(site.history("action"), ["ban", "ban", "ban", "unban"]);
+}
+
+#[test]
+fn a_ban_ends_in_the_kernel_with_the_daemon_and_the_store_dead() {
+    let mut site = Site::new();
+    let mut host = site.host("a");
+    site.order("ban 192.0.2.1 --for 5s").success();
+    site.order("ban 192.0.2.2 --for 1h").success();
+    await_ban(&host, "192.0.2.2", true);
+    host.daemon().await_log("Banned 192.0.2.1");
+    host.stop(Signal::SIGKILL);
+    site.store.kill(0);
+    await_ban(&host, "192.0.2.1", false);
+    assert!(!host.admits("192.0.2.2"));
+
+    // What was lifted while the daemon was away is lifted when it is back.
+    site.store.restart_all().unwrap();
+    site.order("unban 192.0.2.2").success();
+    host.start();
+    await_ban(&host, "192.0.2.2", false);
+}
+
+#[test]
+fn a_ban_on_a_lifeline_is_refused_and_nothing_cuts_a_host_off_from_the_store() {
+    let site = Site::new();
+    let host = site.host("a");
+    let mut over_ssh = site.desk.command(binary());
+    over_ssh.env("SSH_CONNECTION", "192.0.2.7 50000 198.18.0.1 22");
+    let ban = over_ssh.args(["ban", "192.0.2.0/24", "--fleet", &site.access]);
+    assert!(site.desk.spawn_command(ban).wait().failure().contains("logged in from 192.0.2.7"));
+
+    let gateway = host.wire.peer.ipv4.to_string();
+    site.order(&format!("ban {gateway} 192.0.2.1")).success();
+    let status = site.await_host(&host, "objects", |status| status["problems"][0].is_string());
+    assert!(status["problems"][0].as_str().unwrap().contains("would cut off the gateway"));
+    assert_eq!([&gateway, "192.0.2.1"].map(|source| host.admits(source)), [true, false]);
+
+    site.order("ban 0.0.0.0/0 --force").success();
+    await_ban(&host, &gateway, true);
+    site.order("unban 0.0.0.0/0").success();
+    await_ban(&host, &gateway, false);
+    let shut = "[[limit]]\nname = 'shut'\nper = 'total'\nrate = '9/s'\nscope = 'fleet'\nfallback = 'closed'";
+    for policy in ["[[deny]]\nname = 'all'\nfrom = '0.0.0.0/0'", shut] {
+        site.push(policy, "--force");
+        assert_eq!(host.closed(), [1, 2, 3, 4]);
+        site.push(&deny(1), "");
+        assert_eq!(host.closed(), [1]);
+    }
+}
+
+#[test]
+fn the_kill_switch_reaches_every_host_and_outlasts_a_push() {
+    let site = Site::new();
+    let [a, b] = ["a", "b"].map(|name| site.host(name));
+    let policy = [1, 2, 3].map(deny).concat();
+    site.push(&policy, "");
+    a.limiter("disable port-3").success();
+    assert!(site.order("disable prot-1").failure().contains("no version that is out has a rule"));
+    site.order("disable port-1").success();
+    a.await_closed(&[2]);
+    b.await_closed(&[2, 3]);
+
+    site.order("disable").success();
+    for host in [&a, &b] {
+        host.await_closed(&[]);
+        site.await_host(host, "says so", |status| status["disabled"] == true);
+    }
+    b.limiter("enable").success();
+    site.push(&(policy + &deny(4)), "");
+    assert_eq!([a.closed(), b.closed()], [vec![], vec![1, 2, 3, 4]]);
+    assert!(site.order("fleet status").success().contains("All dropping is DISABLED"));
+    site.order("disable").success();
+    b.await_closed(&[]);
+
+    site.order("enable").success();
+    a.await_closed(&[1, 2, 4]);
+    b.await_closed(&[1, 2, 3, 4]);
+}
+
+#[test]
+fn the_history_forgets_its_oldest_entries_and_keeps_the_stores_order() {
+    let site = Site::new();
+    let fill = async |etcd: Etcd| {
+        let old = history::event("old", String::new(), None);
+        for number in 0..history::KEPT + 99 {
+            let event = Event { what: number.to_string(), ..old.clone() };
+            etcd.put(&format!("{}{:x}", keys::HISTORY, !number), &encode(&event)).await?;
+        }
+        Ok(())
+    };
+    site.store.session(&site.store.access(None), fill).unwrap();
+    site.order("disable").success();
+    assert_eq!(site.keys(keys::HISTORY).len(), 10_000);
+    let events = site.order("fleet history --limit 10000 --json").json()["events"].take();
+    assert_eq!([&events[0]["what"], &events[9999]["action"]], ["100", "disable"]);
+}

@@ -1,0 +1,189 @@
+//! A store, an operator's machine and hosts, each in a namespace of its own.
+
+use std::{net::IpAddr, ops::Deref};
+
+use limiter_tests::daemon::{Instance, Outcome, Running, wait_until};
+use limiter_user::fleet::Etcd;
+use limiter_user::lab::{Flood, Namespace, Wire, WireOptions, etcd::Cluster, packet::udp};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+pub const STORE: [u8; 4] = [198, 19, 0, 1];
+const STRANGER: &str = "203.0.113.200";
+
+/// Joins all machines, and holds the store. It has no route out.
+pub struct Network(pub Namespace);
+
+impl Network {
+    pub fn new() -> Self {
+        let namespace = Namespace::new().unwrap();
+        namespace.ip(&format!("address add {} dev lo", IpAddr::from(STORE))).unwrap();
+        namespace.sysctl("net.ipv4.ip_forward", "0").unwrap();
+        Self(namespace)
+    }
+
+    /// Its way to the store lies through the interface that its daemon will guard.
+    pub fn machine(&self) -> Instance {
+        let wire = Wire::between(&Namespace::new().unwrap(), &self.0, WireOptions::default());
+        let Wire { host, peer } = wire.as_ref().unwrap();
+        host.namespace.ip(&format!("route add default via {}", peer.ipv4)).unwrap();
+        Instance::on(wire.unwrap())
+    }
+}
+
+pub struct Site {
+    pub network: Network,
+    pub store: Cluster,
+    pub desk: Instance,
+    /// What follows `--fleet` in the operator's commands.
+    pub access: String,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        Self::of(1)
+    }
+
+    pub fn of(members: u16) -> Self {
+        let network = Network::new();
+        let store = Cluster::start(&network.0, STORE, members).unwrap();
+        Self { desk: network.machine(), access: store.urls(), network, store }
+    }
+
+    /// `words` are the host's name, and any more arguments to `run`.
+    pub fn host(&self, words: &str) -> Host {
+        self.host_on(self.network.machine(), words)
+    }
+
+    pub fn host_on(&self, machine: Instance, words: &str) -> Host {
+        let (interface, urls) = (&machine.wire.host.name, self.store.urls());
+        let command = format!("run --interface {interface} --fleet {urls} --name {words}");
+        let name = words.split(' ').next().unwrap().into();
+        let mut host = Host { daemon: None, machine, name, command };
+        host.start();
+        self.await_host(&host, "has joined", |status| status["state"] != "absent");
+        host
+    }
+
+    pub fn spawn(&self, words: &str) -> Running {
+        self.desk.spawn(&format!("{words} --fleet {}", self.access))
+    }
+
+    #[track_caller]
+    pub fn order(&self, words: &str) -> Outcome {
+        self.spawn(words).wait()
+    }
+
+    #[track_caller]
+    pub fn try_push(&self, policy: &str, arguments: &str) -> Outcome {
+        self.desk.write("edge.toml", policy);
+        self.order(&format!("fleet push edge.toml {arguments}"))
+    }
+
+    /// Returns once every host has it.
+    #[track_caller]
+    pub fn push(&self, policy: &str, arguments: &str) -> String {
+        self.try_push(policy, &format!("{arguments} --wait 50s")).success()
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.order("fleet status --json").json()
+    }
+
+    /// Returns the host's part of `fleet status`, once `holds` is true of it.
+    #[track_caller]
+    pub fn await_host(&self, host: &Host, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let mut found = None;
+        wait_until(&format!("{} {what}", host.name), || {
+            let status = self.status();
+            let mut hosts = status["hosts"].as_array().unwrap().iter();
+            found = hosts.find(|status| status["name"] == host.name && holds(status)).cloned();
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// One field of every event.
+    pub fn history(&self, field: &str) -> Vec<String> {
+        let history = self.order("fleet history --json").json();
+        let events = history["events"].as_array().unwrap().iter();
+        events.map(|event| event[field].as_str().unwrap_or_default().into()).collect()
+    }
+
+    pub fn keys(&self, prefix: &str) -> Vec<String> {
+        let list = async |etcd: Etcd| etcd.list(prefix).await;
+        self.store.session(&self.store.access(None), list).unwrap().0.into_keys().collect()
+    }
+}
+
+pub struct Host {
+    daemon: Option<Running>,
+    machine: Instance,
+    pub name: String,
+    command: String,
+}
+
+impl Deref for Host {
+    type Target = Instance;
+
+    fn deref(&self) -> &Instance {
+        &self.machine
+    }
+}
+
+impl Host {
+    pub fn start(&mut self) {
+        let daemon = self.daemon.insert(self.machine.spawn(&self.command));
+        wait_until("the daemon enforces", || {
+            assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
+            daemon.stderr().contains("enforcing")
+        });
+    }
+
+    pub fn stop(&mut self, signal: Signal) {
+        self.daemon.take().unwrap().stop(signal);
+    }
+
+    /// Leaves nothing but the state directory.
+    pub fn reboot(&mut self) {
+        self.stop(Signal::SIGINT);
+        assert!(self.pinned().is_empty());
+        self.start();
+    }
+
+    pub fn daemon(&self) -> &Running {
+        self.daemon.as_ref().unwrap()
+    }
+
+    /// Whether a real packet gets in. UDP alone is counted, since the store talks all the time.
+    pub fn admits_from(&self, source: &str, port: u16) -> bool {
+        let Wire { host, peer } = &self.wire;
+        let arrived = || host.namespace.counter("Udp", "NoPorts").unwrap();
+        let before = arrived();
+        Flood::of(&udp().from(source).to(host.ipv4).port(port)).send(peer, 1).unwrap();
+        arrived() > before
+    }
+
+    pub fn admits(&self, source: &str) -> bool {
+        self.admits_from(source, 9999)
+    }
+
+    /// Those of the ports 1 to 4 on which a stranger's packet is dropped.
+    pub fn closed(&self) -> Vec<u16> {
+        (1..=4).filter(|&port| !self.admits_from(STRANGER, port)).collect()
+    }
+
+    #[track_caller]
+    pub fn await_closed(&self, ports: &[u16]) {
+        wait_until(&format!("{} drops just {ports:?}", self.name), || self.closed() == ports);
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        if let Some(daemon) = self.daemon.as_ref().filter(|_| std::thread::panicking()) {
+            eprintln!("the log of {}:\n{}", self.name, daemon.stderr());
+        }
+    }
+}
