@@ -10,7 +10,7 @@ use tokio::{
     task::JoinSet,
     time::{MissedTickBehavior, interval},
 };
-use tracing::{error, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::member::Member;
 use crate::{
@@ -44,7 +44,7 @@ pub async fn keep_leased(mut member: Member) {
             _ = samples.tick() => {
                 match counters.read(&member.pins) {
                     Ok(read) => demand = read,
-                    Err(error) => tracing::debug!("cannot measure demand: {error:#}"),
+                    Err(error) => debug!("cannot measure demand: {error:#}"),
                 }
                 log.observe(&demand);
             }
@@ -135,7 +135,7 @@ struct Log {
 
 impl Log {
     fn observe(&mut self, demand: &Demand) {
-        let (now, Tenure { expiry, grants, serial, .. }) = (kernel::now(), &self.tenure);
+        let (now, Tenure { expiry, grants, serial, policy, .. }) = (kernel::now(), &self.tenure);
         self.limits.retain(|id, _| demand.contains_key(id));
         for id in demand.keys() {
             let (since, said) = self.limits.entry(id.clone()).or_insert((now, None));
@@ -146,7 +146,10 @@ impl Log {
             }
             let limit = id.limit();
             if leased {
-                info!("\"{limit}\" has a lease, from epoch {}", serial.epoch);
+                info!(
+                    "\"{limit}\" has a lease under version {policy}, from epoch {}",
+                    serial.epoch
+                );
             } else if now < *expiry {
                 warn!("\"{limit}\" is on its fallback: no policy that is published has its budget");
             } else {

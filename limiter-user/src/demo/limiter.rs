@@ -1,23 +1,18 @@
 //! The limiter as an operator runs it: this same binary, started with `run` and asked for `status`.
 
-use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::lab::{Bpffs, End, Namespace, Process, output_of};
-
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::lab::{Bpffs, Daemon, End, Namespace, output_of};
 
 /// A daemon that shares nothing with any other on the machine, and leaves nothing behind.
 pub struct Limiter {
     // Fields drop in order: the daemon goes before the places it writes to.
-    daemon: Process,
+    daemon: Daemon,
     home: Home,
 }
 
@@ -48,18 +43,8 @@ impl Limiter {
         let mut run = home.command("run")?;
         run.args(devices.iter().flat_map(|device| ["--interface", &device.name]));
         run.args(["--xdp-mode", "native", "--policy"]);
-        // In a process group of its own, Ctrl-C reaches it only by way of the demo.
-        run.arg(policy_file).stderr(File::create(&log)?).process_group(0);
-        let mut limiter = Self { daemon: Process::spawn(&mut run)?, home };
-
-        let deadline = Instant::now() + PATIENCE;
-        while !fs::read_to_string(&log)?.contains("enforcing") {
-            if limiter.daemon.try_wait()?.is_some() {
-                bail!("the limiter did not start:\n{}", fs::read_to_string(&log)?.trim());
-            }
-            ensure!(Instant::now() < deadline, "the limiter did not start in {PATIENCE:?}");
-            thread::sleep(Duration::from_millis(10));
-        }
+        let mut limiter = Self { daemon: Daemon::spawn(run.arg(policy_file), log)?, home };
+        limiter.daemon.await_log("enforcing")?;
         Ok(limiter)
     }
 

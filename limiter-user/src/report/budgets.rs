@@ -63,6 +63,8 @@ pub struct Member {
 pub struct Holdings {
     /// `None` if it has never had one.
     pub lease_age: Option<f64>,
+    pub lease_epoch: Option<u64>,
+    pub lease_policy_version: Option<u64>,
     pub lapsed: bool,
     pub shares: Vec<Holding>,
 }

@@ -23,6 +23,8 @@ fn weights_minimums_and_the_reserve_move_real_packets() {
     let report: Value = serde_json::from_str(&scene.operate("fleet budgets --json")).unwrap();
     assert_eq!(report["budgets"][0]["fallbacks"], f64::from(2 * FALLBACK));
     assert_eq!(report["members"][0]["weight"], 3);
+    assert_eq!(report["members"][0]["lease_policy_version"], 1);
+    assert!(report["members"][0]["lease_epoch"].as_u64() > Some(0));
     let status: Value = serde_json::from_str(&scene.operate("fleet status --json")).unwrap();
     let host = &status["hosts"][1];
     assert!(host["lease_age"].is_f64() && host["shares"][0]["share"].is_f64(), "{host}");

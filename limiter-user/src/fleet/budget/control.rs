@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 
-use super::{election::Office, reign::Reign};
+use super::{election::Office, records::seat_key, reign::Reign};
 use crate::{
     fleet::{Etcd, Live, Name, Published},
     lease::{Budget, Budgets},
@@ -27,9 +27,13 @@ pub struct Upstream {
 }
 
 impl Control {
-    /// Works until `stop`, whatever becomes of the store.
+    /// Works until `stop`, whatever becomes of the store meanwhile.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
         let (mut stop, mut last) = (pin!(stop), None);
+        tokio::select! {
+            reached = self.reach() => reached?,
+            () = &mut stop => return Ok(()),
+        }
         let mut budgets = follow_budgets(&self.etcd);
         // A host renews after a fifth of a term, so this leaves two fifths for the new leader.
         let patience = self.term * 2 / 5;
@@ -50,11 +54,24 @@ impl Control {
                 () = &mut stop => None,
             }) else {
                 info!("stepping down");
-                return office.leave().await;
+                if let Err(error) = office.leave().await {
+                    warn!("the others must wait to take over: {error:#}");
+                }
+                return Ok(());
             };
             warn!("no longer leading: {error:#}");
             sleep(patience / 8).await;
         }
+    }
+
+    /// A store that is down is waited for. One that refuses our credential will go on refusing.
+    async fn reach(&self) -> Result<()> {
+        match self.etcd.get(&seat_key()).await {
+            Err(error) if !Etcd::is_unreachable(&error) => return Err(error),
+            Err(error) => warn!("{error:#}; waiting for it"),
+            Ok(_) => {}
+        }
+        Ok(())
     }
 }
 

@@ -11,13 +11,13 @@ use etcd_client::{Compare, CompareOp::Equal, Txn, TxnOp};
 use jiff::Timestamp;
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep, timeout_at},
+    time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
-use super::records::{Seat, epoch_key, seat_key};
+use super::records::{EPOCH, SEAT, Seat, epoch_key, seat_key};
 use crate::{
-    fleet::{Etcd, decode, encode},
+    fleet::{Entry, Etcd, Mirror, decode, encode, keys},
     policy::printable,
 };
 
@@ -38,47 +38,23 @@ pub struct Office {
 impl Office {
     /// Waits until the seat is vacant, or neglected, or still that of our own `last` epoch.
     pub async fn win(etcd: &Etcd, name: &str, patience: Duration, last: Option<i64>) -> Self {
-        let mut mirror = etcd.mirror(crate::fleet::keys::ELECTION);
+        let (mut mirror, mut warned) = (etcd.mirror(keys::ELECTION), false);
         mirror.changed().await;
-        let (mut watched, mut since, mut leader, mut complaint) = (0, Instant::now(), None, None);
         loop {
-            let (seat, revision, epoch) = {
-                let entries = mirror.entries();
-                let revision = |name| entries.get(name).map_or(0, |entry| entry.revision);
-                let seat = entries.get("leader").and_then(|it| decode::<Seat>(&it.value).ok());
-                (seat, revision("leader"), revision("epoch"))
-            };
-            if revision != watched {
-                (watched, since) = (revision, Instant::now());
-            }
-            let wait = match &seat {
-                _ if revision == 0 || last == Some(epoch) => Duration::ZERO,
-                Some(Seat { allocator: None, .. }) => Duration::ZERO,
-                Some(Seat { allocator: Some(other), patience_ms, .. }) => {
-                    if leader.replace(other.clone()).as_ref() != Some(other) {
-                        info!("standing by while {} leads", printable(other));
-                    }
-                    Duration::from_millis(*patience_ms)
-                }
-                None => patience,
-            };
-            if timeout_at(since + wait, mirror.changed()).await.is_ok() {
-                continue;
-            }
+            let (seat, revision) = await_vacancy(&mut mirror, patience, last).await;
             let seat = Seat {
                 allocator: Some(name.into()),
                 patience_ms: patience.as_millis() as u64,
                 written: Timestamp::now(),
-                ..seat.unwrap_or_default()
+                ..seat
             };
             match Self::take(etcd, seat, revision).await {
                 Ok(Some(office)) => return office,
-                Ok(None) => {}
-                Err(error) => {
-                    if complaint.replace(Etcd::is_unreachable(&error)).is_none() {
-                        warn!("cannot stand for election: {error:#}");
-                    }
+                Err(error) if !warned => {
+                    warn!("cannot stand for election: {error:#}");
+                    warned = true;
                 }
+                _ => {}
             }
             sleep(patience / 16).await;
         }
@@ -134,5 +110,30 @@ impl Office {
         self.seat.allocator = None;
         let change = self.heartbeat();
         self.commit([change]).await
+    }
+}
+
+/// The seat as its last holder left it, and its revision.
+async fn await_vacancy(mirror: &mut Mirror, patience: Duration, last: Option<i64>) -> (Seat, i64) {
+    let mut leader = None;
+    loop {
+        let [seat, epoch] = [SEAT, EPOCH].map(|name| mirror.entries().get(name).cloned());
+        let Some(Entry { value, revision, .. }) = seat else { return (Seat::default(), 0) };
+        let unreadable = || Seat {
+            allocator: Some("another version".into()),
+            patience_ms: patience.as_millis() as u64,
+            ..Seat::default()
+        };
+        let seat = decode(&value).unwrap_or_else(|_| unreadable());
+        let ours = epoch.is_some_and(|epoch| Some(epoch.revision) == last);
+        let Some(holder) = seat.allocator.as_ref().filter(|_| !ours) else {
+            return (seat, revision);
+        };
+        if leader.replace(holder.clone()).as_ref() != Some(holder) {
+            info!("standing by while {} leads", printable(holder));
+        }
+        if timeout(Duration::from_millis(seat.patience_ms), mirror.changed()).await.is_err() {
+            return (seat, revision);
+        }
     }
 }

@@ -16,13 +16,17 @@ const LARGEST_REPORT: usize = 512 << 10;
 /// A watch is on a prefix, and without this `web1` would hear all that is said to `web10`.
 const LEASE_SUFFIX: &str = "/lease";
 
+// These two are under `keys::ELECTION`.
 /// The revision of this key is the epoch. Every write of an allocator's depends on it.
+pub const EPOCH: &str = "epoch";
+pub const SEAT: &str = "leader";
+
 pub fn epoch_key() -> String {
-    format!("{}epoch", keys::ELECTION)
+    format!("{}{EPOCH}", keys::ELECTION)
 }
 
 pub fn seat_key() -> String {
-    format!("{}leader", keys::ELECTION)
+    format!("{}{SEAT}", keys::ELECTION)
 }
 
 pub fn config_key() -> String {

@@ -79,6 +79,8 @@ fn member(name: &str, page: Option<&Page>, reports: &Entries, config: &Config) -
         region: standing.region,
         holdings: Holdings {
             lease_age: page.map(|page| age(page.renewed)),
+            lease_epoch: page.map(|page| page.lease.serial.epoch),
+            lease_policy_version: page.map(|page| page.lease.policy),
             lapsed,
             shares: page.iter().flat_map(|page| &page.lease.accounts).map(holding).collect(),
         },
