@@ -106,7 +106,7 @@ impl Run<'_> {
         self.upsets.reloads += 1;
         let number = self.upsets.reloads;
         POLICY
-            .replace("burst = 100\n", &format!("burst = {}\n", 100 - number % 2 * 50))
+            .replace("burst = 20\n", &format!("burst = {}\n", 20 - number % 2 * 10))
             .replace("name = \"fragments\"", &format!("name = \"fragments {number}\""))
     }
 
