@@ -21,7 +21,8 @@ const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virt
 /// By the last word, tests know that the network cards are theirs to take.
 const COMMAND_LINE: &str =
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off systemd.show_status=false limiter.guest";
-const UNIT: &str = "[Service]\nExecStart=/bin/sh /session\n";
+const UNIT: &str =
+    "[Unit]\nWants=systemd-journald.service\n[Service]\nExecStart=/bin/sh /session\n";
 
 #[derive(clap::Args)]
 pub struct Guest {
@@ -141,7 +142,8 @@ impl Guest {
         let start = match self.systemd {
             true => {
                 "mount -t tmpfs units /new/etc/systemd/system; cp /guest.service /new/etc/systemd/system; \
-                     : >/new/etc/fstab; exec switch_root /new /lib/systemd/systemd --unit=guest.service"
+                     mount -t tmpfs boot /new/lib/systemd/system/sysinit.target.wants; \
+                     rm -f /new/etc/fstab /new/.dockerenv; exec switch_root /new /lib/systemd/systemd --unit=guest.service"
             }
             false => "exec switch_root /new /bin/sh /session",
         };
