@@ -4,6 +4,7 @@ mod audit;
 mod fuzz;
 mod guest;
 mod install;
+mod lua;
 mod package;
 mod root;
 mod setup;
@@ -110,6 +111,7 @@ fn lint() -> Result<()> {
         "packaging/debian/postrm",
     ];
     Command::new("shellcheck").args(scripts).current_dir(top()).run()?;
+    lua::lint()?;
     cargo("fmt --all --check").run()?;
     cargo("clippy --all-targets -- -D warnings").run()?;
     cargo("clippy --package limiter-fuzz --features targets -- -D warnings").run()?;

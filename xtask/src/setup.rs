@@ -48,6 +48,7 @@ const MAN: Tool = Tool { program: "man", package: "man-db" };
 const GIT: Tool = Tool { program: "git", package: "git" };
 const DPKG: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 const SHELLCHECK: Tool = Tool { program: "shellcheck", package: "shellcheck" };
+const LUACHECK: Tool = Tool { program: "luacheck", package: "lua-check" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
@@ -59,7 +60,7 @@ pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];
 pub const GUEST: &[Tool] = &[QEMU, BUSYBOX, CPIO, DEPMOD];
 pub const SOAK: &[Tool] = &[IP];
-pub const LINT: &[Tool] = &[SHELLCHECK];
+pub const LINT: &[Tool] = &[SHELLCHECK, LUACHECK];
 pub const PACKAGE: &[Tool] = &[DPKG];
 pub const INSTALL: &[Tool] = &[MAN, GIT];
 /// To package for the other architecture.
