@@ -28,6 +28,11 @@ fn text_of<'a>(rule: &'a Table, key: &str) -> &'a str {
     rule.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
+/// The name of a rule's parent, or else its own.
+fn family(rule: &Table) -> &str {
+    text_of(rule, if rule.contains_key("parent") { "parent" } else { "name" })
+}
+
 fn assemble<'a>(rules: impl Iterator<Item = (&'a str, Table)>) -> String {
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     rules.for_each(|(kind, rule)| kinds.entry(kind).or_default().push(Value::Table(rule)));
@@ -78,28 +83,26 @@ pub struct Shadowed {
 pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
     let old = enforced.map(document).transpose()?.unwrap_or_default();
     let mut lists = enforced.map(|bundle| bundle.lists.clone()).unwrap_or_default();
-    let (document, mut added, mut left_out) = (document(new)?, Vec::new(), Vec::new());
-    for (kind, rule) in rules(&document) {
-        let (mut rule, mut its_lists) = (rule.clone(), Vec::new());
-        for (_, value) in rule.iter_mut() {
-            each_list(value, &mut |name| {
-                let Some(bytes) = new.lists.get(name) else { return };
-                while lists.get(name).is_some_and(|other| other != bytes) {
-                    *name += SUFFIX;
-                }
-                its_lists.push((name.clone(), bytes.clone()));
-            });
-        }
-        if rules(&old).any(|same| same == (kind, &rule)) {
-            continue;
-        }
-        if kind == "allow" && enforced.is_some() {
-            left_out.push(text_of(&rule, "name").to_owned());
-        } else {
-            lists.extend(its_lists);
-            added.push((kind, rule));
-        }
+    let document = document(new)?;
+    let mut added = Vec::from_iter(rules(&document).map(|(kind, rule)| (kind, rule.clone())));
+    let mut new_lists = BTreeMap::new();
+    for (_, value) in added.iter_mut().flat_map(|(_, rule)| rule.iter_mut()) {
+        each_list(value, &mut |name| {
+            let Some(bytes) = new.lists.get(name) else { return };
+            while lists.get(name).is_some_and(|other| other != bytes) {
+                *name += SUFFIX;
+            }
+            new_lists.insert(name.clone(), bytes.clone());
+        });
     }
+    lists.extend(new_lists);
+
+    // A parent and its children share their mode, so they are tried together.
+    let changed = added.iter().filter(|(kind, rule)| !rules(&old).any(|it| it == (*kind, rule)));
+    let changed = Vec::from_iter(changed.map(|(_, rule)| family(rule).to_owned()));
+    added.retain(|(_, rule)| changed.iter().any(|name| name == family(rule)));
+    let allows = added.extract_if(.., |(kind, _)| *kind == "allow" && enforced.is_some());
+    let left_out = allows.map(|(_, rule)| text_of(&rule, "name").to_owned()).collect();
 
     let mut names = BTreeMap::<String, String>::new();
     for (_, rule) in added.iter().filter(|(kind, _)| *kind != "allow") {
@@ -124,7 +127,10 @@ pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::{Effect, Mode, Policy};
+    use crate::{
+        compile::Compiled,
+        policy::{Effect, Mode, Policy},
+    };
 
     fn bundle(text: &str, list: &str) -> Bundle {
         let lists = [("list".into(), list.into())].into();
@@ -153,6 +159,19 @@ mod tests {
             assert_eq!(rule(name).effect, Effect::Deny(mode));
             assert!(rule(name).matches.from.as_ref().unwrap().contains(listed.parse().unwrap()));
         }
+    }
+
+    #[test]
+    fn a_change_to_one_child_is_tried_with_its_whole_family() {
+        let old = "limit = [
+            { name = 'all', per = 'total', rate = '90/s' },
+            { name = 'a', per = 'total', rate = '10/s', protocol = 'udp', parent = 'all' },
+            { name = 'b', per = 'total', rate = '20/s', protocol = 'tcp', parent = 'all' },
+            { name = 'other', per = 'source', rate = '5/s' }]";
+        let new = bundle(&old.replace("20/s", "30/s"), "");
+        let shadowed = shadow(Some(&bundle(old, "")), &new).unwrap();
+        assert_eq!(shadowed.tried, ["a (shadow)", "all (shadow)", "b (shadow)"]);
+        Compiled::from_bundle(&shadowed.bundle).unwrap();
     }
 
     #[test]
