@@ -75,7 +75,10 @@ fn a_scheduled_push_waits_for_its_time_and_then_needs_no_store() {
     wait_until("the store agrees", || site.status()["stable"]["version"] == 3);
 
     site.try_push(&deny(4), "--at 4s").success();
-    host.daemon().await_log("ready for the fleet's version 4");
+    // On a busy machine it may be due by the time that the host hears of it.
+    wait_until("the host has fetched it", || {
+        host.daemon().stderr().contains("ready for the fleet's version 4") || host.closed() == [4]
+    });
     site.store.kill(0);
     host.await_closed(&[4]);
 }
