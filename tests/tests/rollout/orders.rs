@@ -1,5 +1,6 @@
 //! `ban`, `unban`, `disable` and `enable` with `--fleet`.
 
+use etcd_client::{Txn, TxnOp};
 use limiter_tests::daemon::{binary, wait_until};
 use limiter_user::{
     fleet::{Etcd, encode, history, keys},
@@ -132,9 +133,12 @@ fn the_history_forgets_its_oldest_entries_and_keeps_the_stores_order() {
     let site = Site::new();
     let fill = async |etcd: Etcd| {
         let old = history::event("old", String::new(), None);
-        for number in 0..history::KEPT + 99 {
-            let event = Event { what: number.to_string(), ..old.clone() };
-            etcd.put(&format!("{}{:x}", keys::HISTORY, !number), &encode(&event)).await?;
+        for first in (0..history::KEPT + 99).step_by(100) {
+            let puts = (first..history::KEPT + 99).take(100).map(|number| {
+                let event = Event { what: (number / 100).to_string(), ..old.clone() };
+                TxnOp::put(format!("{}{:x}", keys::HISTORY, !number), encode(&event), None)
+            });
+            etcd.txn(&Txn::new().and_then(Vec::from_iter(puts))).await?;
         }
         Ok(())
     };
@@ -142,5 +146,5 @@ fn the_history_forgets_its_oldest_entries_and_keeps_the_stores_order() {
     site.order("disable").success();
     assert_eq!(site.keys(keys::HISTORY).len(), 10_000);
     let events = site.order("fleet history --limit 10000 --json").json()["events"].take();
-    assert_eq!([&events[0]["what"], &events[9999]["action"]], ["100", "disable"]);
+    assert_eq!([&events[0]["what"], &events[9999]["action"]], ["1", "disable"]);
 }
