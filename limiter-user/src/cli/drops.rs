@@ -23,17 +23,19 @@ pub struct Drops {
 
 impl Drops {
     pub fn run(self, home: &Home, output: Output) -> Result<()> {
-        let mut before = (home.query::<Status>(Query::Status)?.tally, Instant::now());
+        let mut before = (home.query::<Status>(Query::Status)?, Instant::now());
         if !output.json {
             output.write(report::Drops::heading())?;
         }
         for _ in 0..self.count.unwrap_or(u64::MAX) {
             std::thread::sleep(self.interval.saturating_sub(before.1.elapsed()));
-            let now = (home.query::<Status>(Query::Status)?.tally, Instant::now());
+            let now = (home.query::<Status>(Query::Status)?, Instant::now());
             output.print(&report::Drops::new(
                 jiff::Timestamp::now(),
                 now.1 - before.1,
-                now.0.since(&before.0),
+                now.0.tally.since(&before.0.tally),
+                (now.0.requests.as_ref())
+                    .map(|it| it.since(&before.0.requests.unwrap_or_default())),
             ))?;
             before = now;
         }

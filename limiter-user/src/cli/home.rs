@@ -5,19 +5,21 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{
     api::{Caller, Change, Client, DEFAULT_SOCKET, Query, Request, Unanswered},
     kernel::{DEFAULT_PIN_DIR, Pins, require_privilege},
     live::{self, Operator},
-    report::{Changed, Outcome},
+    report::{Changed, Outcome, Status},
     store::Store,
 };
 
 /// A reload with the longest lists takes some seconds.
 const PATIENCE: Duration = Duration::from_secs(120);
+const STATUS_PATIENCE: Duration = Duration::from_secs(5);
 const KILL_SWITCH_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -52,12 +54,28 @@ impl Home {
     /// Root reads the pins itself, whatever state the daemon is in. Others ask the daemon.
     pub fn query<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
         match (require_privilege(), Client::connect(&self.socket)) {
-            (Ok(()), daemon) => Ok(serde_json::from_value(live::answer(
-                &self.pins(),
-                query,
-                matches!(daemon, Ok(Some(_))),
-            )?)?),
+            (Ok(()), Ok(Some(daemon))) => Ok(serde_json::from_value(self.read(query, daemon)?)?),
+            (Ok(()), _) => Ok(serde_json::from_value(live::answer(&self.pins(), query, false)?)?),
             (Err(lacking), daemon) => daemon?.ok_or(lacking)?.ask(&Request::Query(query), PATIENCE),
+        }
+    }
+
+    /// Requests are all that the pins say nothing of, and that `daemon` is asked about.
+    fn read(&self, query: Query, daemon: Client) -> Result<Value> {
+        let wants_status = matches!(query, Query::Status);
+        let pinned = live::answer(&self.pins(), query, true);
+        if pinned.as_ref().is_ok_and(|answer| !wants_status || answer["requests"].is_null()) {
+            return pinned;
+        }
+        match daemon.ask::<Status>(&Request::Query(Query::Status), STATUS_PATIENCE) {
+            Ok(status) if pinned.is_ok() || status.interfaces.is_empty() => {
+                ensure!(wants_status, Pins::NONE_HERE);
+                Ok(serde_json::to_value(status)?)
+            }
+            _ => pinned.map(|mut status| {
+                status["requests"].take();
+                status
+            }),
         }
     }
 

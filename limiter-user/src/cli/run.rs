@@ -7,15 +7,16 @@ use anyhow::Result;
 use super::{Home, Sizing, change::Safety};
 use crate::{
     daemon::{self, Membership},
+    endpoint::{Endpoint, redis::RedisAccess},
     fleet::{Access, Name},
-    kernel::XdpMode,
+    kernel::{Pins, XdpMode},
 };
 
 #[derive(clap::Args)]
 #[command(mut_arg("fleet", |fleet| Access::optional(fleet).requires("name")))]
 pub struct Run {
     /// The interfaces to guard; they share their buckets
-    #[arg(long, short, required = true, num_args = 1.., value_delimiter = ',', value_name = "IF")]
+    #[arg(long, short, required_unless_present = "requests", num_args = 1.., value_delimiter = ',', value_name = "IF")]
     interface: Vec<String>,
     /// The policy to enforce; in a fleet, only until one is pushed
     #[arg(long, value_name = "FILE", required_unless_present = "fleet")]
@@ -32,6 +33,11 @@ pub struct Run {
     /// Serve /metrics and /healthz here, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
+    /// Judge HTTP requests for a proxy here, such as 127.0.0.1:9470; alone, this needs no root
+    #[arg(long, value_name = "ADDR")]
+    requests: Option<SocketAddr>,
+    #[command(flatten)]
+    redis: RedisAccess,
     #[command(flatten)]
     access: Option<Access>,
     /// This host's name in the fleet
@@ -48,7 +54,12 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, home: &Home) -> Result<()> {
+        let table_size = self.sizing.table_size.unwrap_or_default();
+        let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, home.store());
         daemon::run(daemon::Options {
+            endpoint: self.requests.map(bind).transpose()?,
+            unpinned: Default::default(),
+            pins: if self.interface.is_empty() { Pins::none() } else { home.pins() },
             policy: self.policy,
             interfaces: self.interface,
             mode: self.xdp_mode,
@@ -64,7 +75,6 @@ impl Run {
                 cohorts: self.cohort,
             }),
             store: home.store(),
-            pins: home.pins(),
             socket: home.socket.clone(),
         })
     }

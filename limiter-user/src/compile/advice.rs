@@ -29,6 +29,12 @@ pub struct Warning {
     pub remedy: String,
 }
 
+impl std::fmt::Display for Warning {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; {}", self.message, self.remedy)
+    }
+}
+
 pub fn advise(compiled: &Compiled) -> Vec<Warning> {
     let adviser = Adviser {
         compiled,

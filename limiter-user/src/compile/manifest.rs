@@ -29,6 +29,9 @@ pub struct Manifest {
     pub last_id: u32,
     /// In the policy's order, and then their parts.
     pub rules: Vec<Placed>,
+    /// Whether the policy has request rules, of which only the daemon knows more.
+    #[serde(default)]
+    pub has_requests: bool,
 }
 
 impl Manifest {
@@ -115,6 +118,7 @@ impl Manifest {
             table_size,
             last_id,
             rules,
+            has_requests: !compiled.policy.requests.rules.is_empty(),
         })
     }
 

@@ -15,15 +15,15 @@ use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
 use super::{
-    Options, Vitals, activity::Activity, heap, policies::Policies, source::Source,
-    supervisor::Reloading,
+    Options, Vitals, activity::Activity, heap, policies::Policies, requests::Overview,
+    source::Source, supervisor::Reloading,
 };
 use crate::{
     api::{Caller, Change},
     compile::Compiled,
     kernel::Interface,
     live::{self, Operator},
-    policy::{Bundle, printable},
+    policy::{Bundle, Policy, printable},
     report::{Changed, Outcome, figures::counted},
 };
 
@@ -75,17 +75,25 @@ impl Keeper {
         bundle: Bundle,
     ) -> Result<Self> {
         let operator = Operator { pins: options.pins.clone(), store: options.store.clone() };
-        let rules = counted(compiled.policy.rules.len() as u64, "rule");
-        let place = format!("on {} in {} XDP", options.interfaces.join(", "), options.mode.name());
+        let Policy { rules, requests } = &compiled.policy;
+        let (rules, place) = match options.pins.is_none() {
+            true => (requests.rules.len(), "on requests".into()),
+            false => (
+                rules.len(),
+                format!("on {} in {} XDP", options.interfaces.join(", "), options.mode.name()),
+            ),
+        };
+        let (rules, overview) = (counted(rules as u64, "rule"), Overview::of(&options));
         let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
         let caller = Caller::this_process();
         let (policies, outcome) = Policies::start(options, source, compiled, bundle, &caller)?;
         log(&operator.audited(outcome, &caller, None), &caller);
         // An earlier daemon may have made bans that it could not store.
-        if let Err(error) = operator.save_bans() {
+        if let Some(Err(error)) = (!operator.pins.is_none()).then(|| operator.save_bans()) {
             warn!("{error:#}");
         }
-        let status = live::status(&operator.pins, true)?;
+        let status = overview.status()?;
+        policies.options().endpoint.iter().for_each(|it| it.set_disabled(status.disabled));
         if status.disabled {
             warn!("all dropping is disabled; `limiter enable` turns it on");
         }
@@ -121,7 +129,12 @@ impl Keeper {
                 }
                 Ok(Job::Fleet(work)) => work(&mut self),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
-                    info!("stopping; the policy stays in force until `limiter detach`");
+                    match self.operator.pins.is_none() {
+                        true => info!("stopping"),
+                        false => {
+                            info!("stopping; the policy stays in force until `limiter detach`")
+                        }
+                    }
                     return Ok(());
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -151,7 +164,7 @@ impl Keeper {
                     return Err(failure);
                 }
             },
-            change => self.operator.apply(change, caller)?,
+            change => self.operate(change, caller)?,
         };
         if matches!(outcome.changed, Changed::Confirmed { .. }) {
             outcome.warnings.extend(self.policies.confirm());
@@ -168,7 +181,7 @@ impl Keeper {
         match self.policies.go_back()? {
             Some(outcome) => log(&self.operator.audited(outcome, &caller, Some(reason)), &caller),
             None => {
-                log(&self.operator.apply(Change::Detach, &caller)?, &caller);
+                log(&self.operate(Change::Detach, &caller)?, &caller);
                 anyhow::bail!("{reason} and there was none before it, so limiter has detached");
             }
         }
@@ -183,6 +196,8 @@ impl Keeper {
             let _ = (self.operator.save_bans(), self.policies.save());
         }
         self.guard_interfaces();
+        self.follow_kill_switch();
+        self.ban_offenders();
         if let Ok(status) = live::status(&self.operator.pins, true) {
             self.activity
                 .observe(status.tally, Instant::now())

@@ -65,7 +65,9 @@ impl Member {
 
     pub fn start(self) {
         orders::follow(&self);
-        tokio::spawn(leases::keep_leased(self));
+        if !self.pins.is_none() {
+            tokio::spawn(leases::keep_leased(self));
+        }
     }
 
     /// Has the keeper do `work`, between its other jobs.

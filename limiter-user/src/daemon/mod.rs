@@ -9,6 +9,7 @@ mod leases;
 mod member;
 mod orders;
 mod policies;
+mod requests;
 mod source;
 pub mod supervisor;
 mod tenancy;
@@ -29,6 +30,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use keeper::{Job, Keeper};
 use member::Member;
 pub use member::Membership;
+use requests::{Overview, Unpinned};
 use source::Source;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -39,6 +41,7 @@ use tokio::{
 use crate::{
     api::{Answer, Caller, Change, Query, Reload, Request, Server},
     compile::TableSize,
+    endpoint::Endpoint,
     http::Exporter,
     kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
     live,
@@ -57,7 +60,10 @@ pub struct Options {
     pub force: bool,
     pub group: Option<String>,
     pub metrics: Option<SocketAddr>,
+    pub endpoint: Option<Arc<Endpoint>>,
+    /// [`Pins::none`] without an interface.
     pub pins: Pins,
+    pub unpinned: Arc<Unpinned>,
     pub store: Store,
     pub socket: PathBuf,
 }
@@ -79,21 +85,31 @@ pub async fn run(options: Options) -> Result<()> {
     let (source, compiled, bundle) = Source::open(&options)?;
     let (jobs, inbox) = mpsc::channel();
     let member = Member::of(&options, &source, &jobs).await?;
-    kernel::require_privilege()?;
+    let guards = !options.pins.is_none();
+    guards.then(kernel::require_privilege).transpose()?;
     options.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
     let pins = options.pins.clone();
     let server = Server::bind(&options.socket, options.group.as_deref())?;
     let exporter = options.metrics.map(Exporter::bind).transpose()?;
     let _store = options.store.claim()?;
-    let _pins = pins
-        .claim_soon()?
-        .with_context(|| format!("another daemon is using {}", pins.root().display()))?;
+    let claim = || {
+        let taken = || format!("another daemon is using {}", pins.root().display());
+        pins.claim_soon()?.with_context(taken)
+    };
+    let _pins = guards.then(claim).transpose()?;
 
     let events = InterfaceEvents::subscribe()?;
     let vitals = Arc::new(Vitals::default());
+    let (overview, endpoint) = (Overview::of(&options), options.endpoint.clone());
     let keeper = Keeper::start(options, vitals.clone(), source, compiled, bundle)?;
+    endpoint.as_ref().map(Endpoint::serve).transpose()?;
     if let Some(exporter) = exporter {
-        exporter.start(pins.clone(), move || vitals.reload_failures.load(Relaxed));
+        let overview = overview.clone();
+        exporter.start(
+            pins.clone(),
+            move || overview.status(),
+            move || vitals.reload_failures.load(Relaxed),
+        );
     }
     if let Some(member) = member {
         member.start();
@@ -106,8 +122,12 @@ pub async fn run(options: Options) -> Result<()> {
         jobs.send(Job::Change { change, caller: Caller::named(signal), reply: None }).is_ok()
     };
     let callers = jobs.clone();
-    let mut serving =
-        std::pin::pin!(server.serve(move |request| handle(request, pins.clone(), callers.clone())));
+    let mut serving = std::pin::pin!(server.serve(move |request| handle(
+        request,
+        pins.clone(),
+        overview.clone(),
+        callers.clone()
+    )));
     supervisor::ready();
     loop {
         tokio::select! {
@@ -118,15 +138,27 @@ pub async fn run(options: Options) -> Result<()> {
             result = &mut keeping => {
                 // Lets the answer to a `detach` go out.
                 tokio::time::sleep(Duration::from_millis(20)).await;
+                if let Some(Err(error)) = endpoint.as_deref().map(Endpoint::close) {
+                    tracing::warn!("what requests have spent is lost: {error:#}");
+                }
                 return result?;
             }
         };
     }
 }
 
-async fn handle(request: Request, pins: Pins, jobs: mpsc::Sender<Job>) -> Answer {
+async fn handle(
+    request: Request,
+    pins: Pins,
+    overview: Overview,
+    jobs: mpsc::Sender<Job>,
+) -> Answer {
     let answer = async {
         match request {
+            Request::Query(Query::Status) => {
+                Ok(serde_json::to_value(spawn_blocking(move || overview.status()).await??)?)
+            }
+            Request::Query(_) if pins.is_none() => bail!(Pins::NONE_HERE),
             Request::Query(query) => {
                 // The longest list of bans takes some hundred megabytes to build.
                 static LISTING: Mutex<()> = Mutex::const_new(());
@@ -134,12 +166,16 @@ async fn handle(request: Request, pins: Pins, jobs: mpsc::Sender<Job>) -> Answer
                     if matches!(query, Query::Bans) { Some(LISTING.lock().await) } else { None };
                 spawn_blocking(move || live::answer(&pins, query, true)).await?
             }
-            Request::Change { pin_dir: Some(meant), .. } if !pins.are_at(&meant) => bail!(
-                "the daemon on this socket uses {}, not {}, so nothing was changed; \
+            Request::Change { pin_dir: Some(meant), .. }
+                if !pins.is_none() && !pins.are_at(&meant) =>
+            {
+                bail!(
+                    "the daemon on this socket uses {}, not {}, so nothing was changed; \
                  give the --socket and the --pin-dir of one instance",
-                pins.root().display(),
-                meant.display()
-            ),
+                    pins.root().display(),
+                    meant.display()
+                )
+            }
             Request::Change { change, caller, .. } => {
                 let (reply, outcome) = oneshot::channel();
                 let _ = jobs.send(Job::Change { change, caller, reply: Some(reply) });

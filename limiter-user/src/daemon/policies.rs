@@ -1,11 +1,13 @@
 //! Which policy is in force, which awaits confirmation, and which to go back to.
 
+mod unpinned;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
 
-use super::{Options, source::Source, tenancy::Tenancy};
+use super::{Options, requests, source::Source, tenancy::Tenancy};
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, advise, digest},
@@ -30,6 +32,8 @@ pub struct Policies {
     /// Only `--shadow` makes the policy in force safe, so it must not pass for a proven one later.
     pub harmful: bool,
     log: Option<KernelLog>,
+    /// Of the policy in force.
+    digest: u64,
 }
 
 impl Policies {
@@ -67,6 +71,7 @@ impl Policies {
             on_trial: None,
             harmful: false,
             log: None,
+            digest: 0,
         };
         let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
         outcome.warnings.extend(lost);
@@ -90,7 +95,7 @@ impl Policies {
     pub fn reload(&mut self, reload: &Reload, caller: &Caller) -> Result<Outcome> {
         let (compiled, bundle) = match reload.previous {
             true => {
-                let live = self.options.pins.live()?.0.manifest.digest;
+                let live = self.digest;
                 let other = self.history.iter().find(|bundle| digest::of_bundle(bundle) != live);
                 let bundle = other.context("there is no previous policy to go back to")?.clone();
                 (self.source.compile(&bundle)?, bundle)
@@ -120,11 +125,27 @@ impl Policies {
         bans: Bans,
         caller: &Caller,
     ) -> Result<Outcome> {
+        let mut outcome = match self.options.pins.is_none() {
+            true => self.adopt(compiled, bundle, reload),
+            false => self.install(compiled, bundle, reload, bans, caller)?,
+        };
+        requests::load(&self.options, &compiled.policy, &mut outcome);
+        if !reload.dry_run {
+            self.digest = compiled.digest;
+        }
+        Ok(outcome)
+    }
+
+    fn install(
+        &mut self,
+        compiled: &Compiled,
+        bundle: Bundle,
+        reload: &Reload,
+        bans: Bans,
+        caller: &Caller,
+    ) -> Result<Outcome> {
         let Options { pins, mode, shadow, table_size, .. } = &self.options;
-        let mut warnings: Vec<_> = advise(compiled)
-            .into_iter()
-            .map(|warning| format!("{}; {}", warning.message, warning.remedy))
-            .collect();
+        let mut warnings = Vec::from_iter(advise(compiled).iter().map(ToString::to_string));
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
         for name in &self.options.interfaces {
             match Interface::find(name) {

@@ -1,6 +1,6 @@
 //! One request's way: the judge, the fleet's store if need be, a wait, and the answer.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use hyper::{HeaderMap, Response, StatusCode};
@@ -33,6 +33,10 @@ impl Endpoint {
         headers: &HeaderMap,
         dialect: Dialect,
     ) -> Response<Bytes> {
+        // What passed after the last save would be forgotten. The process is about to end.
+        if self.closed.load(Relaxed) {
+            return std::future::pending().await;
+        }
         let question = Question { peer, headers, may_wait: self.waiting.available_permits() > 0 };
         let (step, at) = self.with_judge(|judge, at| (judge.ask(&question, at), at));
         let (decision, at) = match step {

@@ -10,7 +10,11 @@ use std::{
     collections::BTreeMap,
     mem,
     net::{IpAddr, SocketAddr, TcpListener},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::{Duration, SystemTime},
 };
@@ -48,17 +52,12 @@ pub struct Endpoint {
     waiting: Semaphore,
     offenders: Mutex<BTreeMap<Prefix, Arc<RequestRule>>>,
     store: Store,
-    /// Held through each load and each save, which keeps them apart.
-    disk: Mutex<Disk>,
-}
-
-#[derive(Default)]
-struct Disk {
-    /// What the last daemon left, until the first load takes it.
-    inherited: Option<Saved>,
-    /// The requests that had passed at the last save; `None` after any other change.
-    saved_at: Option<u64>,
-    closed: bool,
+    /// What the last daemon left, until the first load takes it. Its lock is held through each
+    /// load and each save, which keeps them apart.
+    disk: Mutex<Option<Saved>>,
+    closed: AtomicBool,
+    /// Whether anything but traffic has changed since the last save.
+    unsaved: AtomicBool,
 }
 
 impl Endpoint {
@@ -67,18 +66,22 @@ impl Endpoint {
         address: SocketAddr,
         redis: &RedisAccess,
         table_size: TableSize,
+        shadow: bool,
         store: Store,
     ) -> Result<Arc<Self>> {
-        let connections = server::make_room();
+        let (connections, mut judge) = (server::make_room(), Judge::new(table_size));
+        judge.shadow = shadow;
         Ok(Arc::new(Self {
-            judge: Mutex::new(Judge::new(table_size)),
+            judge: Mutex::new(judge),
             redis: Redis::new(redis, secret())?.map(Arc::new),
             listener: server::listen(address)?,
             connections,
             journal: Journal::start(),
             waiting: Semaphore::new(connections / 4),
             offenders: Mutex::default(),
-            disk: Mutex::new(Disk { inherited: Some(store.requests()?), ..Disk::default() }),
+            disk: Mutex::new(Some(store.requests()?)),
+            closed: AtomicBool::new(false),
+            unsaved: AtomicBool::new(false),
             store,
         }))
     }
@@ -114,10 +117,10 @@ impl Endpoint {
         work(&mut judge, moment())
     }
 
-    fn change<T>(&self, work: impl FnOnce(&mut Judge, &mut Disk, Moment) -> T) -> T {
-        let mut disk = lock(&self.disk);
-        disk.saved_at = None;
-        self.with_judge(|judge, at| work(judge, &mut disk, at))
+    fn change<T>(&self, work: impl FnOnce(&mut Judge, Moment) -> T) -> T {
+        let result = self.with_judge(work);
+        self.unsaved.store(true, Relaxed);
+        result
     }
 
     fn believes(&self, peer: IpAddr) -> bool {
@@ -134,28 +137,34 @@ impl Endpoint {
 
     /// Each request sees wholly the old rules or wholly the new.
     pub fn load(&self, requests: &Requests) {
-        self.change(|judge, disk, at| {
-            judge.load(requests, &disk.inherited.take().unwrap_or_default(), secret, at)
-        });
+        let mut disk = lock(&self.disk);
+        let saved = disk.take().unwrap_or_default();
+        self.change(|judge, at| judge.load(requests, &saved, secret, at));
     }
 
     /// Runs a rule at another rate until the next load.
     pub fn set_rate(&self, rule: &RuleName, rate: Rate) -> Result<()> {
-        self.change(|judge, _, at| judge.set_rate(rule, rate, at))
+        let _no_save = lock(&self.disk);
+        self.change(|judge, at| judge.set_rate(rule, rate, at))
     }
 
-    /// Makes every rule only count, or lets them refuse again.
-    pub fn mute(&self, muted: bool) {
-        lock(&self.judge).muted = muted;
+    /// The kill switch.
+    pub fn set_disabled(&self, disabled: bool) {
+        let before = mem::replace(&mut lock(&self.judge).disabled, disabled);
+        self.unsaved.fetch_or(before != disabled, Relaxed);
+    }
+
+    pub fn is_disabled(&self) -> bool {
+        lock(&self.judge).disabled
     }
 
     /// Disables or enables one rule. Says whether there is such a rule.
     pub fn switch(&self, rule: &RuleName, disabled: bool) -> bool {
-        lock(&self.judge).switch(rule, disabled)
+        self.change(|judge, _| judge.switch(rule, disabled))
     }
 
     pub fn enable_all(&self) {
-        lock(&self.judge).enable_all();
+        self.change(|judge, _| judge.enable_all());
     }
 
     pub fn tally(&self) -> RequestTally {
@@ -163,15 +172,19 @@ impl Endpoint {
         RequestTally { redis_up: self.redis.as_deref().map(Redis::is_up), ..tally }
     }
 
-    /// The addresses that have earned a ban since this was last asked.
-    pub fn take_offenders(&self) -> BTreeMap<Prefix, Arc<RequestRule>> {
-        mem::take(&mut lock(&self.offenders))
+    /// The addresses that have earned a ban since this was last asked, by rule.
+    pub fn take_offenders(&self) -> Vec<(Arc<RequestRule>, Vec<Prefix>)> {
+        let mut by_rule = BTreeMap::new();
+        for (prefix, rule) in mem::take(&mut *lock(&self.offenders)) {
+            by_rule.entry(rule.name.clone()).or_insert((rule, Vec::new())).1.push(prefix);
+        }
+        by_rule.into_values().collect()
     }
 
-    /// The last save, which leaves nothing out.
+    /// Stops deciding, and saves all that has been spent.
     pub fn close(&self) -> Result<()> {
-        let mut disk = lock(&self.disk);
-        disk.closed = true;
+        self.closed.store(true, Relaxed);
+        let _disk = lock(&self.disk);
         self.save(0)
     }
 
@@ -183,21 +196,22 @@ impl Endpoint {
     }
 
     fn keep_house(&self) {
-        let mut failing = false;
+        let (mut passed, mut failing) = (0, false);
         for second in 1.. {
             thread::sleep(Duration::from_secs(1));
             self.with_judge(|judge, at| judge.sweep(at.now));
-            let (mut disk, passed) = (lock(&self.disk), Some(self.tally().passed));
-            if second % SAVE_EVERY.as_secs() != 0 || disk.saved_at == passed || disk.closed {
+            let _disk = lock(&self.disk);
+            if second % SAVE_EVERY.as_secs() != 0 || self.closed.load(Relaxed) {
                 continue;
             }
-            let result = self.save(WORTH_SAVING_NS);
-            match &result {
-                Ok(()) => disk.saved_at = passed,
-                Err(why) if !failing => warn!("request quotas will not outlast a restart: {why:#}"),
-                Err(_) => {}
+            let before = mem::replace(&mut passed, self.tally().passed);
+            if self.unsaved.swap(false, Relaxed) || passed != before || failing {
+                let failure = self.save(WORTH_SAVING_NS).err();
+                if let Some(why) = failure.as_ref().filter(|_| !failing) {
+                    warn!("request quotas will not outlast a restart: {why:#}");
+                }
+                failing = failure.is_some();
             }
-            failing = result.is_err();
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     live,
     policy::{Mode, Unit},
     report::{
-        RuleTally, Status, Tally,
+        RequestCounts, RequestTally, RuleTally, Status, Tally,
         budgets::{HostLease, LeaseState},
     },
 };
@@ -29,6 +29,9 @@ pub struct Occupancy {
 impl Occupancy {
     /// Packets look entries up without the locks that this takes, and it refreshes no entry's age.
     pub fn scan(pins: &Pins) -> Result<Self> {
+        if pins.is_none() {
+            return Ok(Self::default());
+        }
         let (state, bans) = (pins.live()?.1, live::bans(pins)?.bans);
         let mut entries = [0; 3];
         for table in Table::ALL {
@@ -52,6 +55,7 @@ impl Page {
         page.traffic(&status.tally);
         page.rules(&status.tally.rules);
         page.leases(&status.leases);
+        page.requests(&status.requests.clone().unwrap_or_default());
         page.tables(occupancy);
         page.state(status, reload_failures);
         page
@@ -143,6 +147,39 @@ impl Page {
         for HostLease { limit, state, .. } in leases {
             self.sample(&[("rule", limit.as_str())], u8::from(*state == LeaseState::Fallback));
         }
+    }
+
+    fn requests(&mut self, tally: &RequestTally) {
+        self.counter("requests", "All requests that a proxy asked about, by outcome.")
+            .sample(&[("outcome", "passed")], tally.passed)
+            .sample(&[("outcome", "dropped")], tally.counts.dropped);
+        self.counter(
+            "rule_requests",
+            "Requests that the rule had no room for at once, by outcome.",
+        );
+        for rule in &tally.rules {
+            let RequestCounts { dropped, would_drop, delayed, .. } = rule.counts;
+            for (outcome, count) in
+                [("dropped", dropped), ("would_drop", would_drop), ("delayed", delayed)]
+            {
+                self.sample(&[("rule", rule.name.as_str()), ("outcome", outcome)], count);
+            }
+        }
+        let mut by_rule = |name, help, count: fn(&RequestCounts) -> u64| {
+            self.counter(name, help);
+            for rule in &tally.rules {
+                self.sample(&[("rule", rule.name.as_str())], count(&rule.counts));
+            }
+        };
+        by_rule("rule_matched_requests", "Requests that the rule matched.", |it| it.matched);
+        by_rule("rule_fallback_requests", "Requests judged without Redis.", |it| it.fell_back);
+        by_rule("rule_quota_warnings", "Keys that passed 80% of a quota.", |it| it.quota_warnings);
+        self.gauge("request_rule_disabled", "Whether the request rule is disabled.");
+        for rule in &tally.rules {
+            self.sample(&[("rule", rule.name.as_str())], u8::from(rule.disabled));
+        }
+        self.gauge("redis_up", "Whether Redis answers.");
+        tally.redis_up.into_iter().for_each(|up| self.only(u8::from(up)));
     }
 
     fn tables(&mut self, occupancy: &Occupancy) {

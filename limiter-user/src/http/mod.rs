@@ -16,7 +16,7 @@ use hyper::{
 use metrics::{Occupancy, Page};
 use server::Server;
 
-use crate::{kernel::Pins, live};
+use crate::{kernel::Pins, report::Status};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -28,6 +28,7 @@ pub struct Exporter(Server);
 
 struct Pages {
     pins: Pins,
+    status: Box<dyn Fn() -> Result<Status> + Send + Sync>,
     reload_failures: Box<dyn Fn() -> u64 + Send + Sync>,
     health: Cache<Bytes>,
     metrics: Cache<Bytes>,
@@ -40,9 +41,15 @@ impl Exporter {
     }
 
     /// Serves in the background, for as long as the runtime lasts.
-    pub fn start(self, pins: Pins, reload_failures: impl Fn() -> u64 + Send + Sync + 'static) {
+    pub fn start(
+        self,
+        pins: Pins,
+        status: impl Fn() -> Result<Status> + Send + Sync + 'static,
+        reload_failures: impl Fn() -> u64 + Send + Sync + 'static,
+    ) {
         let pages = Arc::new(Pages {
             pins,
+            status: Box::new(status),
             reload_failures: Box::new(reload_failures),
             health: Cache::new(COUNTERS_LAST),
             metrics: Cache::new(COUNTERS_LAST),
@@ -73,13 +80,13 @@ impl Pages {
 
     fn metrics(&self) -> Result<Bytes> {
         let occupancy = self.occupancy.get(|| Occupancy::scan(&self.pins))?;
-        let status = live::status(&self.pins, true)?;
+        let status = (self.status)()?;
         Ok(Page::new(&status, &occupancy, (self.reload_failures)()).into())
     }
 
     fn health(&self) -> Result<Bytes> {
-        let interfaces = live::status(&self.pins, true)?.interfaces;
-        ensure!(!interfaces.is_empty(), "no interface is guarded");
+        let interfaces = (self.status)()?.interfaces;
+        ensure!(!interfaces.is_empty() || self.pins.is_none(), "no interface is guarded");
         let bare = interfaces.iter().filter(|interface| !interface.attached);
         let bare: Vec<_> = bare.map(ToString::to_string).collect();
         ensure!(bare.is_empty(), "not guarded: {}", bare.join(", "));

@@ -8,6 +8,7 @@ mod explain;
 mod fleet;
 mod heaviest;
 mod leases;
+mod offenders;
 mod refusals;
 mod status;
 mod traffic;

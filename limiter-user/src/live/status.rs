@@ -30,6 +30,7 @@ pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
         confirm_within: (switches.off & Switches::UNCONFIRMED != 0)
             .then(|| seconds_until(switches.deadline)),
         daemon,
+        requests: generation.manifest.has_requests.then(Default::default),
         leases: super::leases::leases(&generation)?,
     })
 }

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Tally, figures::scaled};
+use super::{RequestCounts, RequestTally, Tally, figures::scaled};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Drops {
@@ -15,11 +15,17 @@ pub struct Drops {
     /// What happened during it.
     #[serde(flatten)]
     pub tally: Tally,
+    pub requests: Option<RequestTally>,
 }
 
 impl Drops {
-    pub fn new(time: Timestamp, length: Duration, tally: Tally) -> Self {
-        Self { time, seconds: length.as_secs_f64(), tally }
+    pub fn new(
+        time: Timestamp,
+        length: Duration,
+        tally: Tally,
+        requests: Option<RequestTally>,
+    ) -> Self {
+        Self { time, seconds: length.as_secs_f64(), tally, requests }
     }
 
     /// Rows come one by one, so the columns have fixed widths and the names go last.
@@ -49,6 +55,13 @@ impl fmt::Display for Drops {
         let mut refusing = tally.rules.iter().filter(|rule| rule.refused() > 0);
         refusing.try_for_each(|rule| {
             line([rule.matched, rule.dropped + rule.banned, rule.would_drop], rule.name.as_str())
-        })
+        })?;
+        let Some(requests) = &self.requests else { return Ok(()) };
+        let columns = |it: RequestCounts| [it.matched, it.dropped, it.would_drop];
+        line(columns(requests.counts), "(all requests)")?;
+        let mut refusing =
+            requests.rules.iter().filter(|it| it.counts.dropped + it.counts.would_drop > 0);
+        refusing
+            .try_for_each(|rule| line(columns(rule.counts), &format!("{} (requests)", rule.name)))
     }
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::policy::printable;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     #[serde(flatten)]
     pub tally: Tally,
@@ -24,6 +24,9 @@ pub struct Status {
     pub confirm_within: Option<f64>,
     /// Whether a daemon is running. Limits hold either way.
     pub daemon: bool,
+    /// Only a daemon that judges requests counts them.
+    #[serde(default)]
+    pub requests: Option<super::RequestTally>,
     /// One for each fleet limit.
     #[serde(default)]
     pub leases: Vec<HostLease>,
@@ -51,7 +54,9 @@ impl fmt::Display for Guarded {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let interfaces: Vec<_> = self.interfaces.iter().map(Guarded::to_string).collect();
+        let mut interfaces: Vec<_> = self.interfaces.iter().map(Guarded::to_string).collect();
+        let requests = self.requests.as_ref().filter(|_| self.daemon);
+        interfaces.extend(requests.map(|_| "requests".into()));
         let doing = match self {
             Self { disabled: true, .. } => "is DISABLED, dropping nothing until `limiter enable`,",
             Self { confirm_within: Some(0.0), .. } => {
@@ -66,6 +71,12 @@ impl fmt::Display for Status {
         }
         if !self.daemon {
             writeln!(f, "No daemon is running, and packets need none")?;
+        }
+        match (&self.requests, requests) {
+            (_, Some(requests)) if self.interfaces.is_empty() => return requests.fmt(f),
+            (_, Some(requests)) => writeln!(f, "{requests}")?,
+            (Some(_), None) => writeln!(f, "Request rules do, so no request is being judged")?,
+            (None, None) => {}
         }
         self.tally.fmt(f)?;
         HostLeases(&self.leases).fmt(f)

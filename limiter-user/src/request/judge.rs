@@ -21,8 +21,9 @@ use crate::{
 };
 
 pub struct Judge {
-    /// Whether every rule only counts, as under `--shadow` or the kill switch.
-    pub muted: bool,
+    /// Under `--shadow`, and under the kill switch, every rule only counts.
+    pub shadow: bool,
+    pub disabled: bool,
     pub(super) table_size: TableSize,
     pub(super) proxies: Proxies,
     pub(super) rules: BTreeMap<RuleName, Seat>,
@@ -51,7 +52,8 @@ pub enum Step {
 impl Judge {
     pub fn new(table_size: TableSize) -> Self {
         Self {
-            muted: false,
+            shadow: false,
+            disabled: false,
             table_size,
             proxies: Proxies::default(),
             rules: BTreeMap::new(),
@@ -69,9 +71,9 @@ impl Judge {
             return Step::Stranger;
         }
         let facts = Facts::of(question, &self.proxies);
+        let muted = self.shadow || self.disabled;
         let met = self.rules.values_mut().filter(|seat| facts.meet(&seat.rule));
-        let claims =
-            met.map(|seat| seat.claim(&facts, self.muted, question.may_wait, at)).collect();
+        let claims = met.map(|seat| seat.claim(&facts, muted, question.may_wait, at)).collect();
         let mut decision = Decision { client: facts.client, claims, offender: None };
         // What this host refuses never reaches the store.
         if decision.refusal().is_some() || decision.claims.iter().all(|it| it.wants().is_none()) {
@@ -175,6 +177,7 @@ impl Judge {
     }
 
     pub fn enable_all(&mut self) {
+        self.disabled = false;
         self.rules.values_mut().for_each(|seat| seat.disabled = false);
     }
 

@@ -35,6 +35,7 @@ pub struct Identity {
 pub struct Saved {
     pub buckets: Vec<(Identity, Frozen)>,
     pub disabled: Vec<RuleName>,
+    pub all_disabled: bool,
 }
 
 impl Identity {
@@ -78,6 +79,7 @@ impl Judge {
         mut secret: impl FnMut() -> u64,
         at: Moment,
     ) {
+        self.disabled |= saved.all_disabled;
         let mut earlier = mem::take(&mut self.rules);
         let mut rules = BTreeMap::new();
         for rule in &requests.rules {
@@ -152,6 +154,7 @@ impl Judge {
     pub fn save(memory: u64, mut turn: impl FnMut(&mut dyn FnMut(&mut Self, Moment))) -> Saved {
         let (mut saved, mut identities) = (Saved::default(), Vec::new());
         turn(&mut |judge, _| {
+            saved.all_disabled = judge.disabled;
             for Seat { rule, disabled, .. } in judge.rules.values() {
                 identities.extend(rule.tiers.iter().map(|tier| Identity::of(rule, tier)));
                 saved.disabled.extend(disabled.then(|| rule.name.clone()));

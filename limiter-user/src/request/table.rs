@@ -135,7 +135,10 @@ impl Table {
             return &mut self.words[place * lanes..][..lanes];
         }
         let place = self.find(set, VACANT).unwrap_or_else(|| {
-            let debt = |&place: &usize| self.words[place * lanes..][..lanes].iter().max();
+            let debt = |&place: &usize| {
+                let words = self.words[place * lanes..][..lanes].iter();
+                (words.clone().max(), words.map(|&word| u128::from(word)).sum::<u128>())
+            };
             (set * WAYS..(set + 1) * WAYS).min_by_key(debt).expect("a set has entries")
         });
         self.tags[place] = tag;

@@ -133,6 +133,7 @@ mod tests {
         let heavy = Heavy { key: LONGEST.into(), volume: volume(100_000) };
         heaviest.all.sources = Ranking::new(vec![heavy], volume(900_000));
         let status = Status {
+            requests: None,
             tally: Tally { dropped: 1_000_000, dropped_bytes: 125_000_000, ..Tally::default() },
             interfaces: Vec::new(),
             policy_version: 1,

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use limiter_common::layout::Switches;
 use tokio::{sync::watch, time::sleep};
 use tracing::{error, info, warn};
 
@@ -110,13 +109,12 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
 async fn observe(member: &Member) -> Result<Account> {
     member
         .ask(|keeper| {
-            let switches = keeper.operator.pins.live().and_then(|(live, _)| live.switches());
-            let (off, source) = (switches.unwrap_or_default().off, &keeper.policies.source);
+            let (status, source) = (keeper.status().unwrap_or_default(), &keeper.policies.source);
             Ok(Account {
                 policy: source.pushed.as_ref().map(|pushed| pushed.version.number),
                 overridden: source.is_overridden(),
-                disabled: off & Switches::DISABLED != 0,
-                shadow: off & Switches::SHADOW != 0,
+                disabled: status.disabled,
+                shadow: status.shadow,
                 ..Account::default()
             })
         })

@@ -21,7 +21,9 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub fn follow(member: &Member) {
     let troubles = Troubles::default();
     tokio::spawn(switches::follow(member.clone(), troubles.clone()));
-    tokio::spawn(bans::follow(member.clone(), troubles.clone()));
+    if !member.pins.is_none() {
+        tokio::spawn(bans::follow(member.clone(), troubles.clone()));
+    }
     tokio::spawn(policies::follow(member.clone(), troubles.clone()));
     tokio::spawn(policies::follow_addresses(member.clone()));
     tokio::spawn(account::give(member.clone(), troubles));

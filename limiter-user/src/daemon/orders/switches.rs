@@ -15,6 +15,8 @@ use crate::{
         keys,
         switches::{Switch, read},
     },
+    policy::RuleName,
+    report::Status,
 };
 
 const NOTE: &str = "switches";
@@ -58,9 +60,12 @@ fn heed(keeper: &mut Keeper, wanted: &[Switch], heeded: Vec<Switch>) -> Result<V
     if wanted.is_empty() && heeded.is_empty() {
         return Ok(heeded);
     }
-    let manifest = keeper.operator.pins.live()?.0.manifest;
+    let Status { tally, requests, .. } = keeper.status()?;
     let applies = |switch: &&Switch| {
-        let drops = |name| manifest.written().any(|it| &it.name == name && it.role != Role::Allow);
+        let drops = |name: &RuleName| {
+            tally.rule(name.as_str()).is_some_and(|rule| rule.kind != Role::Allow)
+                || requests.as_ref().is_some_and(|it| it.rule(name.as_str()).is_some())
+        };
         switch.rule.as_ref().is_none_or(drops)
     };
     for switch in wanted.iter().filter(applies).filter(|switch| !heeded.contains(switch)) {
@@ -71,7 +76,7 @@ fn heed(keeper: &mut Keeper, wanted: &[Switch], heeded: Vec<Switch>) -> Result<V
     for lifted in heeded.iter().filter(applies) {
         match &lifted.rule {
             rule if wanted.iter().any(|switch| switch.rule == *rule) => {}
-            None => log(&keeper.operator.resume_dropping(&caller)?, &caller),
+            None => log(&keeper.resume_dropping(&caller)?, &caller),
             rule => drop(keeper.apply(Change::Enable { rule: rule.clone() }, &caller)?),
         }
     }

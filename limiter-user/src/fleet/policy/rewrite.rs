@@ -45,8 +45,11 @@ fn each_list(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| each_list(item, visit)),
         Value::Table(table) => {
-            if let Some(Value::String(name)) = table.get_mut("file") {
-                visit(name);
+            for (key, value) in table {
+                match value {
+                    Value::String(name) if key == "file" => visit(name),
+                    inner => each_list(inner, visit),
+                }
             }
         }
         _ => {}
@@ -119,7 +122,14 @@ pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
             }
         }
     }
-    let text = assemble(rules(&old).map(|(kind, rule)| (kind, rule.clone())).chain(added));
+    let mut text = assemble(rules(&old).map(|(kind, rule)| (kind, rule.clone())).chain(added));
+    // Whose word is believed cannot be tried in shadow.
+    if let Some(proxies) = if enforced.is_some() { &old } else { &document }.get("proxies") {
+        each_list(&mut proxies.clone(), &mut |name| {
+            lists.entry(name.clone()).or_insert_with(|| new.lists[name].clone());
+        });
+        text.insert_str(0, &format!("proxies = {proxies}\n"));
+    }
     let bundle = Bundle { file_name: format!("{}{SUFFIX}", new.file_name), text, lists };
     Ok(Shadowed { bundle, tried: names.into_values().collect(), left_out })
 }

@@ -233,7 +233,7 @@ mod tests {
             let target = Target::new(uri.as_bytes());
             for habits in [0, u16::MAX, rng.u16(..), rng.u16(..), rng.u16(..)] {
                 let read = reading(&uri, habits);
-                let inside = read.starts_with("/a/b/");
+                let inside = format!("{read}/").starts_with("/a/b/");
                 assert!(!inside || target.may_be_under(&prefix), "{uri} reads as {read}");
                 assert!(inside || !target.is_surely_under(&prefix), "{uri} reads as {read}");
                 found += u32::from(inside && !uri.starts_with("/a/b/"));

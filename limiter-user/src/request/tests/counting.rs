@@ -109,7 +109,7 @@ fn a_rule_in_shadow_or_disabled_counts_and_neither_refuses_nor_delays() {
     let keys = "per = 'total'; rate = '1/s'; algorithm = 'leaky-bucket'";
     let mut courts =
         [keys, keys, &format!("{keys}; mode = 'shadow'")].map(|it| Court::new(&rule("r", it)));
-    courts[0].judge.muted = true;
+    courts[0].judge.shadow = true;
     assert!(courts[1].judge.switch(&"r".parse().unwrap(), true));
     for mut court in courts {
         assert!(

@@ -5,6 +5,7 @@ mod lists;
 mod packets;
 mod reload;
 mod replay;
+mod requests;
 mod rig;
 mod scenes;
 mod score;
@@ -43,6 +44,8 @@ enum Part {
     Replay,
     /// Real clients of nginx and NSD under a flood, beside nftables and no limiter
     Scenes,
+    /// What a check adds to a request through nginx, and the endpoint beside nginx
+    Requests,
     /// A fleet under one budget: its use, its delays, and a thousand hosts' load on etcd
     Fleet,
 }
@@ -55,6 +58,7 @@ impl Part {
             Self::Replay => replay::measure(),
             Self::Reload => reload::measure(),
             Self::Watching => watching::measure(),
+            Self::Requests => requests::measure(),
             Self::Scenes => scenes::measure(),
             Self::Fleet => fleet::measure(),
             Self::Wire => Ok(wire::measure()?.scores()),

@@ -1,0 +1,149 @@
+//! What a check adds to a request through nginx, and how many the endpoint serves by itself.
+
+use anyhow::{Context, Result, ensure};
+use limiter_tests::{
+    daemon::Instance,
+    requests::{BACKEND, ENDPOINT, GUARDED, Proxy, Redis, UNGUARDED},
+};
+use limiter_user::lab::output_of;
+
+use crate::score::{
+    Score,
+    Target::{self, AtLeast, AtMost},
+};
+
+const POLICY: &str = "
+[[request]]
+name = 'host'
+path = '/host/'
+per = { header = 'X-Api-Key' }
+rate = '10M/s'
+
+[[request]]
+name = 'exact'
+path = '/exact/'
+per = { header = 'X-Api-Key' }
+rate = '10M/s'
+scope = 'fleet'
+fallback = 'closed'
+
+[[request]]
+name = 'batches'
+path = '/batches/'
+per = { header = 'X-Api-Key' }
+rate = '10M/s'
+scope = 'fleet'
+fallback = 'closed'
+batch = 1000
+
+[[request]]
+name = 'dry'
+path = '/dry/'
+per = { header = 'X-Api-Key' }
+rate = '1/day'
+";
+
+/// Sides of a comparison take turns, and each keeps its median.
+const ROUNDS: usize = 3;
+/// Few enough that latency is the work of one request, and not a queue for the CPU.
+const CALM: u32 = 2;
+const BUSY: u32 = 64;
+
+struct Run {
+    requests: u64,
+    refused: u64,
+    per_second: f64,
+    p99_ms: f64,
+}
+
+pub fn measure() -> Result<Vec<Score>> {
+    let host = Instance::new();
+    let _redis = Redis::start(&host.wire.host.namespace, "")?;
+    let _daemon = host.serve(POLICY, &format!("--redis {} --redis-timeout 1s", Redis::NEAR));
+    let _proxy = Proxy::start(&host.wire.host.namespace, "closed")?;
+
+    let mut scores = Vec::new();
+    for (rule, what, most) in
+        [("host", "", 1.0), ("exact", ", with Redis", 2.0), ("batches", ", with batches", 2.0)]
+    {
+        let [with, without] = medians(|| {
+            let with = checked(&host, rule, &format!("{GUARDED}/{rule}/"), CALM)?;
+            let without = wrk(&host, rule, &format!("{UNGUARDED}/{rule}/"), CALM)?;
+            Ok([with.p99_ms, without.p99_ms])
+        })?;
+        let workload = format!("a check through nginx{what}, 99th percentile");
+        let measured = format!("{with:.2} ms - {without:.2} ms");
+        scores.push(Score::new(workload, measured, with - without, " ms", AtMost(most)));
+    }
+    for (rule, what, target) in [
+        ("host", "passing", AtLeast(0.5)),
+        ("dry", "refusing", Target::None),
+        ("exact", "with Redis", Target::None),
+        ("batches", "with batches", Target::None),
+    ] {
+        let [endpoint, nginx] = medians(|| {
+            let endpoint = checked(&host, rule, &format!("{ENDPOINT}/check"), BUSY)?;
+            let nginx = wrk(&host, rule, &format!("{BACKEND}/empty"), BUSY)?;
+            Ok([endpoint.per_second, nginx.per_second])
+        })?;
+        let workload = format!("the endpoint {what}, to nginx's empty response");
+        let measured = format!("{endpoint:.0}/s / {nginx:.0}/s");
+        scores.push(Score::new(workload, measured, endpoint / nginx, "×", target));
+    }
+    Ok(scores)
+}
+
+fn medians(mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<[f64; 2]> {
+    let mut rounds = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    Ok([0, 1].map(|side| {
+        rounds.sort_by(|a, b| a[side].total_cmp(&b[side]));
+        rounds[ROUNDS / 2][side]
+    }))
+}
+
+/// A run whose every request must have been judged by `rule`, in the way that its name says.
+fn checked(host: &Instance, rule: &str, url: &str, connections: u32) -> Result<Run> {
+    let matched = || {
+        let requests = host.requests();
+        ensure!(requests["fell_back"] == 0, "Redis was not asked: {requests}");
+        let mut rules = requests["rules"].as_array().into_iter().flatten();
+        rules.find(|it| it["name"] == rule).and_then(|it| it["matched"].as_u64()).context("no rule")
+    };
+    let before = matched()?;
+    let run = wrk(host, rule, url, connections)?;
+    ensure!(matched()? - before >= run.requests, "\"{rule}\" did not judge every request");
+    let meant = if rule == "dry" { run.refused + 1 >= run.requests } else { run.refused == 0 };
+    ensure!(meant, "\"{rule}\" refused {} of {}", run.refused, run.requests);
+    Ok(run)
+}
+
+fn wrk(host: &Instance, rule: &str, url: &str, connections: u32) -> Result<Run> {
+    let mut wrk = host.command("wrk");
+    wrk.args([
+        "--latency",
+        "--threads=1",
+        "--duration=2s",
+        &format!("--connections={connections}"),
+    ]);
+    let uri = format!("X-Forwarded-Uri: /{rule}/items?page=2");
+    let key = "X-Api-Key: 4f1c7a0e9b2d48e6a35f60c1d87b92ae";
+    for header in [key, "X-Forwarded-For: 192.0.2.1", "X-Forwarded-Method: GET", &uri] {
+        wrk.args(["--header", header]);
+    }
+    let report = output_of(wrk.arg(format!("http://{url}")))?;
+    ensure!(!report.contains("Socket errors"), "wrk lost requests:\n{report}");
+    parse(&report).with_context(|| format!("cannot read wrk's report:\n{report}"))
+}
+
+fn parse(report: &str) -> Option<Run> {
+    let after =
+        |label: &str| report.lines().find_map(|it| Some(it.trim().strip_prefix(label)?.trim()));
+    let p99 = after("99%")?;
+    let in_ms = |(unit, ms): (&str, f64)| Some(p99.strip_suffix(unit)?.parse::<f64>().ok()? * ms);
+    Some(Run {
+        requests: report.split_once(" requests in ")?.0.rsplit(' ').next()?.parse().ok()?,
+        refused: after("Non-2xx or 3xx responses:").unwrap_or("0").parse().ok()?,
+        per_second: after("Requests/sec:")?.parse().ok()?,
+        p99_ms: [("us", 0.001), ("ms", 1.0), ("s", 1000.0)].into_iter().find_map(in_ms)?,
+    })
+}
