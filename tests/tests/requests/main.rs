@@ -4,6 +4,7 @@
 
 mod bans;
 mod endpoint;
+mod fleet;
 mod nginx;
 mod operating;
 mod redis;

@@ -65,6 +65,10 @@ fn no_trick_gets_a_request_past_a_site_that_fails_open() {
     for unreadable in [&["X-Api-Key: a", "X-Api-Key: b"][..], &["X: \x01"], &["X: y"; 300]] {
         assert_eq!(get(&host, "/api/x", unreadable).problem()["status"], 400, "{}", unreadable[0]);
     }
+    // The daemon gives up on this one with most of it unread, which resets nginx's connection.
+    for _ in 0..20 {
+        assert_eq!(get(&host, "/api/x", &["X: \x01", &wide, &wide, &wide]).status, 400);
+    }
     assert_eq!(get(&host, "/.limiter", &[]).status, 404);
 }
 

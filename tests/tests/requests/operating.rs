@@ -169,3 +169,18 @@ fn check_describes_request_rules_and_a_daemon_says_when_it_cannot_serve_them() {
     host.write("policy.toml", policy + &rule("address", THREE));
     assert_eq!(host.limiter("check policy.toml --json").json()["warnings"], serde_json::json!([]));
 }
+
+#[test]
+fn the_example_does_what_its_comments_say() {
+    let host = Instance::new();
+    // A minute's rate becomes a day's, so that a slow machine earns nothing.
+    let policy = include_str!("../../../examples/api.toml").replace("/min", "/day");
+    let _daemon = host.serve(&policy, "");
+    let mut proxy = host.connect(ENDPOINT);
+    assert_eq!(proxy.passes(CLIENT, "/api/export", 9), 3);
+    assert_eq!(["/api/items", "/api/health"].map(|path| proxy.passes(CLIENT, path, 1)), [0, 1]);
+    let pro = proxy.check(CLIENT, "/api/items", &["X-Api-Key: abc"]);
+    assert!(pro.header("ratelimit").contains("\"api/pro\";r=599;"), "{pro:?}");
+    let login = ["X-Forwarded-Method: POST", "X-Forwarded-Uri: /login"];
+    assert_eq!((0..9).filter(|_| proxy.get("/check", &login).status == 204).count(), 5);
+}
