@@ -46,21 +46,6 @@ fn without_nginx_the_demo_drops_a_udp_flood_and_serves_the_client() {
 }
 
 #[test]
-fn the_fleet_demo_grows_from_4_hosts_to_12_under_one_budget() {
-    let host = Instance::new();
-    // It fails if any span breaks the bound.
-    let report = host.spawn_command(demo(&host).args(["--fleet", "--json"])).wait().json();
-    let stages = report["stages"].as_array().unwrap();
-    assert_eq!(Vec::from_iter(stages.iter().map(|stage| &stage["hosts"])), [4, 8, 12]);
-    for stage in stages {
-        let each = stage["admitted_by_host"].as_array().unwrap();
-        assert_eq!(stage["hosts"], each.len());
-        assert!(each.iter().all(|rate| rate.as_f64() > Some(0.0)), "{report}");
-    }
-    assert_eq!(leftovers(&host), [""; 0]);
-}
-
-#[test]
 fn an_interrupted_demo_leaves_nothing_behind() {
     let host = Instance::new();
     let demo = host.spawn_command(&mut demo(&host));

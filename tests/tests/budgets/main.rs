@@ -1,5 +1,6 @@
 //! Real daemons under one budget, with a real etcd and real packets.
 
+mod demo;
 mod failures;
 mod hosts;
 mod operators;
