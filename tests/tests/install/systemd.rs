@@ -6,7 +6,7 @@ use limiter_tests::{
     daemon::{Hook, Instance, in_guest, program_id, wait_until},
     scene::rules::deny,
 };
-use limiter_user::lab::{Flood, Process, packet::udp};
+use limiter_user::lab::{Flood, Process, etcd::Cluster, packet::udp};
 
 use crate::{deb, run};
 
@@ -14,6 +14,9 @@ const POLICY: &str = "/etc/limiter/policy.toml";
 
 #[track_caller]
 fn systemctl(arguments: &str) -> String {
+    if !arguments.starts_with("show") {
+        println!("systemctl {arguments}");
+    }
     let output = Command::new("systemctl").args(arguments.split(' ')).output().unwrap();
     if !output.status.success() {
         let journal = run(Command::new("journalctl").args(["--lines=30", "--output=cat"]));
@@ -27,7 +30,33 @@ fn property(name: &str) -> String {
 }
 
 fn install() {
+    println!("dpkg --install");
     run(Command::new("dpkg").args(["--no-triggers", "--force-unsafe-io", "--install"]).arg(deb()));
+}
+
+/// All that differs from a real host, but for more patience.
+fn join_namespace(unit: &str, process: &Process) {
+    let directory = format!("/run/systemd/system/{unit}.service.d");
+    let drop_in =
+        format!("[Service]\nNetworkNamespacePath=/proc/{}/ns/net\nTimeoutSec=600\n", process.id());
+    fs::create_dir_all(&directory).unwrap();
+    fs::write(directory + "/wire.conf", drop_in).unwrap();
+}
+
+fn the_allocator_takes_office(host: &Instance) {
+    let etcd = Cluster::start(&host.wire.host.namespace, host.wire.host.ipv4, 1).unwrap();
+    fs::write("/etc/default/limiter-control", format!("ARGS=\"--fleet {}\"\n", etcd.urls()))
+        .unwrap();
+    fs::create_dir("/etc/limiter/control").unwrap();
+    fs::write("/etc/limiter/control/tls.key", "a key").unwrap();
+    systemctl("start limiter-control");
+    wait_until("the allocator leads", || {
+        assert_eq!(systemctl("show limiter-control --value --property=NRestarts"), "0");
+        run(Command::new("journalctl").arg("--unit=limiter-control")).contains("leading")
+    });
+    assert_eq!(fs::read("/run/credentials/limiter-control.service/tls.key").unwrap(), b"a key");
+    systemctl("stop limiter-control");
+    assert_eq!(systemctl("show limiter-control --value --property=Result"), "success");
 }
 
 #[test]
@@ -39,12 +68,10 @@ fn stopping_detaches_and_nothing_else_leaves_a_gap() {
     install();
     assert_eq!([property("UnitFileState"), property("ActiveState")], ["disabled", "inactive"]);
 
-    // All that differs from a real host: the unit runs in the wire's namespace.
     let anchor = Process::spawn(host.command("sleep").arg("1h")).unwrap();
-    let drop_in =
-        format!("[Service]\nNetworkNamespacePath=/proc/{}/ns/net\nTimeoutSec=600\n", anchor.id());
-    fs::create_dir_all("/run/systemd/system/limiter.service.d").unwrap();
-    fs::write("/run/systemd/system/limiter.service.d/wire.conf", drop_in).unwrap();
+    for unit in ["limiter", "limiter-control"] {
+        join_namespace(unit, &anchor);
+    }
     let arguments = format!("--interface host0 --policy {POLICY} --table-size 1024 --group daemon");
     fs::write("/etc/default/limiter", format!("ARGS=\"{arguments}\"\n")).unwrap();
     fs::write(POLICY, deny("nine", "port = 9")).unwrap();
@@ -76,6 +103,7 @@ fn stopping_detaches_and_nothing_else_leaves_a_gap() {
 
     systemctl("stop limiter");
     assert_eq!((Hook::of(device), &*property("Result")), (Hook::Empty, "success"));
+    the_allocator_takes_office(&host);
     systemctl("start limiter");
     run(Command::new("dpkg").args(["--no-triggers", "--purge", "limiter"]));
     assert_eq!(Hook::of(device), Hook::Empty);
