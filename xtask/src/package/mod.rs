@@ -69,9 +69,16 @@ fn lay_out(binary: &Binary, prefix: &Path) -> Result<()> {
         write(&prefix.join(path), binary.command().args(["completions", shell]).read()? + "\n")?;
     }
     let doc = prefix.join(DOC);
-    for source in
-        ["README.md", "docs", "examples", "contrib", "packaging/default", "packaging/container"]
-    {
+    for source in [
+        "README.md",
+        "CONTRIBUTING.md",
+        "LICENSE",
+        "docs",
+        "examples",
+        "contrib",
+        "packaging/default",
+        "packaging/container",
+    ] {
         copy(&top().join(source), &doc.join(source.trim_start_matches("packaging/")))?;
     }
     write(&doc.join("copyright"), copyright::notices(binary.arch)?)
