@@ -115,3 +115,15 @@ tests:
           - exp_labels: {severity: warning, instance: edge, rule: dns}
             exp_annotations:
               summary: "dns on edge has no lease. `limiter fleet budgets` shows whether an allocator leads."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_quota_used_ratio{instance="edge", rule="plan"}', values: 0.79 0.8}
+    alert_rule_test:
+      - {alertname: LimiterQuotaLow, eval_time: 0m, exp_alerts: []}
+      - alertname: LimiterQuotaLow
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, rule: plan}
+            exp_annotations:
+              summary: "Four fifths of the quota plan on edge are used. `limiter buckets` shows by whom."

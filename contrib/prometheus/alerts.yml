@@ -57,3 +57,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Bans on {{ $labels.instance }} may end early for lack of room. Raise --table-size."
+
+      - alert: LimiterQuotaLow
+        expr: limiter_quota_used_ratio >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "Four fifths of the quota {{ $labels.rule }} on {{ $labels.instance }} are used. `limiter buckets` shows by whom."

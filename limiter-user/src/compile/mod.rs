@@ -18,6 +18,7 @@ mod rows;
 mod size;
 mod space;
 pub mod trie;
+mod usage;
 
 use std::{cmp::Reverse, path::Path};
 
@@ -37,6 +38,7 @@ pub use placed::{Buckets, Placed, Role, Varies};
 use rows::Set;
 pub use size::TableSize;
 use space::Space;
+pub use usage::{Usage, Usages};
 
 use crate::policy::{self, Bundle, Effect, Per, Policy, Rule};
 

@@ -15,13 +15,13 @@ use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
 use super::{
-    Options, Vitals, activity::Activity, heap, policies::Policies, requests::Overview,
-    source::Source, supervisor::Reloading,
+    Options, Vitals, accountant::Accountant, activity::Activity, heap, policies::Policies,
+    requests::Overview, source::Source, supervisor::Reloading,
 };
 use crate::{
     api::{Caller, Change},
     compile::Compiled,
-    kernel::Interface,
+    kernel::{self, Interface},
     live::{self, Operator},
     policy::{Bundle, Policy, printable},
     report::{Changed, Outcome, figures::counted},
@@ -61,6 +61,7 @@ pub struct Keeper {
     pub operator: Operator,
     pub policies: Policies,
     activity: Activity,
+    accountant: Accountant,
     pub vitals: Arc<Vitals>,
     /// The interfaces that are known to be unguarded, and have been logged as such.
     unguarded: BTreeSet<String>,
@@ -99,6 +100,7 @@ impl Keeper {
         }
         info!("enforcing {rules} {place}{manner}");
         Ok(Self {
+            accountant: Accountant::start(operator.pins.clone(), operator.store.clone()),
             operator,
             policies,
             activity: Activity::new(status.tally),
@@ -116,6 +118,9 @@ impl Keeper {
             match inbox.recv_timeout(wait) {
                 Ok(Job::Change { change, caller, reply }) => {
                     let detach = matches!(change, Change::Detach);
+                    if detach {
+                        self.accountant.settle();
+                    }
                     let result = self.apply(change, &caller);
                     let done = detach && result.is_ok();
                     reply.map(|reply| reply.send(result));
@@ -132,6 +137,7 @@ impl Keeper {
                     match self.operator.pins.is_none() {
                         true => info!("stopping"),
                         false => {
+                            self.accountant.settle();
                             info!("stopping; the policy stays in force until `limiter detach`")
                         }
                     }
@@ -198,6 +204,9 @@ impl Keeper {
         self.guard_interfaces();
         self.follow_kill_switch();
         self.ban_offenders();
+        // Should this fail, the kernel has the next period already.
+        let _ =
+            self.operator.pins.live().and_then(|(live, _)| live.turn_calendars(kernel::moment()));
         if let Ok(status) = live::status(&self.operator.pins, true) {
             self.activity
                 .observe(status.tally, Instant::now())

@@ -2,6 +2,7 @@
 //!
 //! One thread, the keeper, makes every change, one at a time. Sockets and signals only post to it.
 
+mod accountant;
 mod activity;
 mod heap;
 mod keeper;

@@ -10,7 +10,7 @@ use limiter_common::layout::Switches;
 use super::{Options, requests, source::Source, tenancy::Tenancy};
 use crate::{
     api::{Caller, Reload},
-    compile::{Bans, Compiled, Manifest, advise, digest},
+    compile::{Bans, Compiled, Manifest, Usages, advise, digest},
     doctor, guard,
     kernel::{self, Interface, KernelLog, Settings},
     policy::Bundle,
@@ -191,6 +191,8 @@ impl Policies {
             });
         }
 
+        let quotas = if live.is_none() { self.options.store.quotas()? } else { Usages::new() };
+
         // A restart or a SIGHUP that reads the same file again does not confirm it, whatever
         // has become of its lists.
         let same = live
@@ -216,6 +218,7 @@ impl Policies {
             fallback: self.has_fallback,
             table_size,
             bans,
+            quotas,
             closed_until: self.tenancy.as_ref().map(Tenancy::end_of_grace),
             ..Settings::default()
         };

@@ -9,7 +9,7 @@ use limiter_common::layout::{self, Table};
 use crate::{
     kernel::Pins,
     live,
-    policy::{Mode, Unit},
+    policy::{Mode, RuleName, Unit},
     report::{
         RequestCounts, RequestTally, RuleTally, Status, Tally,
         budgets::{HostLease, LeaseState},
@@ -24,6 +24,8 @@ pub struct Occupancy {
     capacities: [u32; 3],
     manual_bans: usize,
     rule_bans: usize,
+    /// The part of each that its heaviest key has used.
+    quotas: Vec<(RuleName, f64)>,
 }
 
 impl Occupancy {
@@ -32,14 +34,16 @@ impl Occupancy {
         if pins.is_none() {
             return Ok(Self::default());
         }
-        let (state, bans) = (pins.live()?.1, live::bans(pins)?.bans);
+        let ((generation, state), bans) = (pins.live()?, live::bans(pins)?.bans);
+        let quotas = live::quotas(&generation, &state)?;
+        let quotas = quotas.iter().map(|quota| (quota.rule.name.clone(), quota.ratio())).collect();
         let mut entries = [0; 3];
         for table in Table::ALL {
             state.entries(table, |_, _| entries[table as usize] += 1)?;
         }
         let manual_bans = bans.iter().filter(|ban| ban.rule.is_none()).count();
         let capacities = Table::ALL.map(|table| state.capacity(table));
-        Ok(Self { entries, capacities, manual_bans, rule_bans: bans.len() - manual_bans })
+        Ok(Self { entries, capacities, manual_bans, rule_bans: bans.len() - manual_bans, quotas })
     }
 }
 
@@ -195,6 +199,10 @@ impl Page {
         self.gauge("bans", "Running bans, by what made them.")
             .sample(&[("origin", "manual")], occupancy.manual_bans)
             .sample(&[("origin", "rule")], occupancy.rule_bans);
+        self.gauge("quota_used_ratio", "The part of the quota that its heaviest key has used.");
+        for (rule, ratio) in &occupancy.quotas {
+            self.sample(&[("rule", rule.as_str())], ratio);
+        }
     }
 
     fn state(&mut self, status: &Status, reload_failures: u64) {

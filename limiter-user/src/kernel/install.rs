@@ -12,7 +12,7 @@ use super::{
     program::Program,
     schedules,
 };
-use crate::compile::{Bans, Compiled, Manifest, Metering, Moment, TableSize};
+use crate::compile::{Bans, Compiled, Manifest, Metering, Moment, TableSize, Usages, Varies};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -28,9 +28,10 @@ pub struct Settings {
     pub fallback: bool,
     /// A fleet's limit that is new admits nothing before this time, unless it is given a lease.
     pub closed_until: Option<u64>,
-    /// This and `bans` are heeded only where nothing is pinned yet.
+    /// This, `bans` and `quotas` are heeded only where nothing is pinned yet.
     pub table_size: TableSize,
     pub bans: Bans,
+    pub quotas: Usages,
     /// Starts the program's clock at this time and leaves it to the caller to move, by writing
     /// [`Switches::scripted_now`]. Salts are then seeded, as the model's are.
     pub scripted_now: Option<u64>,
@@ -114,9 +115,10 @@ impl Change<'_> {
     fn plan(&self) -> Result<Manifest> {
         let live = self.earlier.last().map(|live| &live.manifest);
         let mut seeded = fastrand::Rng::with_seed(live.map_or(0, |live| live.generation.into()));
-        let secret = |_: &_| match self.settings.scripted_now {
-            Some(_) => seeded.u64(..),
-            None => getrandom::u64().expect("Linux has getrandom"),
+        let secret = |name: &_| match (self.settings.quotas.get(name), self.settings.scripted_now) {
+            (Some(saved), _) if live.is_none() => saved.salt,
+            (_, Some(_)) => seeded.u64(..),
+            (_, None) => getrandom::u64().expect("Linux has getrandom"),
         };
         let table_size = live.map_or(self.settings.table_size, |live| live.table_size);
         Manifest::plan(self.compiled, live, &self.manifests(), table_size, secret)
@@ -167,7 +169,27 @@ impl Change<'_> {
         let old = old.as_ref().map(|(manifest, metering)| (*manifest, metering));
         let metering = Metering::new(manifest, old, self.moment(), self.settings.closed_until);
         program.meters.set(0, &metering.meters)?;
+        if live.is_none() {
+            self.restore_quotas(state, manifest, &metering)?;
+        }
         schedules::write(&program.schedules, &metering.terms)
+    }
+
+    fn restore_quotas(
+        &self,
+        state: &State,
+        manifest: &Manifest,
+        metering: &Metering,
+    ) -> Result<()> {
+        for (rule, buckets) in manifest.limits() {
+            if let (Some(Varies::Calendar(_)), Some(saved)) =
+                (&rule.varies, self.settings.quotas.get(&rule.name))
+            {
+                let at = self.moment();
+                saved.restore(buckets, metering.in_force(rule, at.now), &state.cells(buckets)?, at);
+            }
+        }
+        Ok(())
     }
 
     /// What can fail goes first, and is undone by dropping it: new links are not pinned until the

@@ -8,6 +8,7 @@ mod bans;
 mod enrolment;
 mod fleet;
 mod history;
+mod quotas;
 mod requests;
 
 use std::{

@@ -17,6 +17,7 @@ mod guard;
 mod guide;
 mod lifecycle;
 mod metrics;
+mod quotas;
 mod reload;
 mod reports;
 mod service;

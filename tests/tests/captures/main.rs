@@ -6,6 +6,7 @@ mod mutation;
 mod public;
 mod quirks;
 mod reports;
+mod windows;
 
 /// No token comes back within a capture, so every count is exact.
 const TEN_PER_SOURCE: &str = "[[limit]]\nname = 'ten'\nper = 'source'\nrate = '1/h'\nburst = 10\n";

@@ -11,7 +11,7 @@ fn assert_says(error: &Error, line: usize, words: &str) {
 
 /// Checks that the last of `keys` takes the blame.
 #[track_caller]
-fn assert_refused(kind: &str, keys: &str, words: &str) {
+pub(super) fn assert_refused(kind: &str, keys: &str, words: &str) {
     assert_says(&rule(kind, keys).expect_err(keys), 2 + keys.lines().count(), words);
 }
 

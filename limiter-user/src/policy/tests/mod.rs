@@ -1,5 +1,6 @@
 //! The policy reader, from text to rules and diagnostics.
 
+mod allowances;
 mod files;
 mod lists;
 mod mistakes;

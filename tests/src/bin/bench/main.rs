@@ -1,5 +1,6 @@
 //! The benchmark. Targets are ratios within one run, and each workload checks its verdicts.
 
+mod algorithms;
 mod fleet;
 mod lists;
 mod packets;
@@ -32,6 +33,8 @@ struct Arguments {
 enum Part {
     /// The cost of a packet under BPF_PROG_TEST_RUN
     Packets,
+    /// What each algorithm costs, and the sliding window's error
+    Algorithms,
     /// A million prefixes: loading them, and looking them up
     Lists,
     /// Reloading 256 rules
@@ -54,6 +57,7 @@ impl Part {
     fn measure(self) -> Result<Vec<Score>> {
         match self {
             Self::Packets => packets::measure(),
+            Self::Algorithms => algorithms::measure(),
             Self::Lists => lists::measure(),
             Self::Replay => replay::measure(),
             Self::Reload => reload::measure(),
