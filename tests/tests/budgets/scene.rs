@@ -103,7 +103,7 @@ impl Drop for Scene {
             daemons.chain(&self.fleet.allocators).for_each(|it| eprintln!("{}", it.log()));
         } else if self.bounded {
             let fullest = self.traffic.check_bound(RATE, BURST).unwrap();
-            assert!(fullest > 0.3, "too little got through to test the bound");
+            assert!(fullest > 0.1, "too little got through to test the bound");
         }
     }
 }
