@@ -136,10 +136,14 @@ fn enter(plan: &mut Plan, tables: &Tables, seat: usize, muted: bool) {
         limits.count = limits.count.wrapping_add(1);
     };
     if !rule.is(Rule::ANSWERS) {
-        push(if muted { Plan::MUTED } else { Plan::ENFORCED });
+        // Reckoned, since each branch here multiplies the verifier's work.
+        let marks = opaque((rule.flags & Rule::MARKS) as usize) / Rule::MARKS as usize % 2;
+        push(marks * Plan::MARKING + if muted { Plan::MUTED } else { Plan::ENFORCED });
     }
     // A flood that is challenged must not drain a limit that other traffic shares.
-    if !muted && !rule.is(Rule::CHALLENGES) && rule.is(Rule::ANSWERS | Rule::BY_SOURCE | Rule::SYNS)
+    if !muted
+        && !rule.is(Rule::CHALLENGES | Rule::MARKS)
+        && rule.is(Rule::ANSWERS | Rule::BY_SOURCE | Rule::SYNS)
     {
         push(Plan::CHALLENGED);
     }

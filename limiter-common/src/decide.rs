@@ -90,7 +90,7 @@ pub fn conclude(
 
 #[inline(always)]
 fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
-    let Cpu { desk, counters, plans, samples } = cpu;
+    let Cpu { desk, counters, plans, samples, .. } = cpu;
     let mut ledger = Ledger { host, samples, counters, length: desk.packet.length };
     let switches = host.switches();
     let banned = switches.banning != 0 && host.is_banned(desk);
@@ -107,7 +107,11 @@ fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
     };
 
     let hash = (class[0] ^ class[1] << 10 ^ class[2] << 5).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let plan = at_mut(plans, (hash >> (64 - PLAN_BITS)) as usize);
+    let index = hash >> (64 - PLAN_BITS);
+    if host.uses(Field::Reject) || host.uses(Field::Mark) {
+        desk.plan = index as u32;
+    }
+    let plan = at_mut(plans, index as usize);
     if plan.class[0] != class[0]
         || plan.epoch != switches.epoch
         || H::BUILT_FOR != Field::COMMON && (plan.class[1] != class[1] || plan.class[2] != class[2])
@@ -167,6 +171,9 @@ fn limit(
     // A loop that the optimiser cannot unroll keeps what follows in the program once.
     for round in 0..opaque(2) {
         let list = if challenger != NOBODY { Plan::CHALLENGED } else { opaque(round) % 2 };
+        if host.uses(Field::Mark) && list == Plan::MUTED {
+            desk.may_mark = plan.flags as u32 & Rule::MARKS;
+        }
         if list == Plan::MUTED && plan.filter == Plan::MUTED_DENY {
             ledger.rule(plan.filter_slot, |counts| &mut counts.matched);
             return ledger.spare(Reason::Denied(plan.filter_slot));

@@ -3,8 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    answer::Draft,
     bucket::{Charge, Meter},
     kind::Kind,
+    outcome::{Exit, MAX_EXITS, Outcomes, Treatment},
     packet::{Address, PAYLOAD_SEEN, Packet},
     sample::Samples,
     word::Word,
@@ -39,8 +41,8 @@ pub enum Field {
     /// A limit bans.
     Ban = 64,
     Payload = 128,
-    /// Sockets are looked up, for any reason.
-    Socket = 256,
+    /// Headers are gone back to: to look a socket up, to answer or to mark.
+    Offsets = 256,
     /// Rules depend on a packet's [`Standing`].
     Standing = 512,
     /// Clients become known.
@@ -54,6 +56,9 @@ pub enum Field {
     Stake = 1 << 14,
     /// Some limit's rate is leased, so what it admits is counted.
     Lease = 1 << 15,
+    Reject = 1 << 16,
+    Mark = 1 << 17,
+    Redirect = 1 << 18,
 }
 
 impl Field {
@@ -87,6 +92,8 @@ pub struct Tables {
     /// By [`Standing::index`].
     pub standings: [u32; 8],
     pub rows: [u64; ROW_WORDS],
+    /// By slot.
+    pub treatments: [Treatment; SLOTS],
 }
 
 /// The roots in the array of trie nodes: IPv4 here, and IPv6 in the node after.
@@ -197,6 +204,8 @@ impl Rule {
     pub const SCHEDULED: u32 = 1 << 11;
     /// It borrows from a parent.
     pub const CHILD: u32 = 1 << 12;
+    /// What it has no room for passes, marked.
+    pub const MARKS: u32 = 1 << 13;
 
     #[inline(always)]
     pub fn is(&self, flag: u32) -> bool {
@@ -273,6 +282,7 @@ pub struct Switches {
     pub muted: RuleSet,
     /// The disabled ones alone. Only user space reads this.
     pub disabled: RuleSet,
+    pub exits: [Exit; MAX_EXITS],
 }
 
 impl Switches {
@@ -316,7 +326,8 @@ pub struct Totals {
     pub banned: Count,
     /// Dropped, and answered with a cookie.
     pub challenged: Count,
-    pub _reserved: Count,
+    pub outcomes: Outcomes,
+    pub _reserved: [Count; 3],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -331,7 +342,7 @@ pub struct RuleCounts {
     pub challenged: Count,
     /// Paid to a limit whose rate is leased.
     pub admitted: Count,
-    pub _reserved: [Count; 2],
+    pub outcomes: Outcomes,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -363,7 +374,8 @@ pub struct Plan {
     pub flags: u64,
     pub _reserved: u64,
     /// By [`Plan::ENFORCED`] and its like.
-    pub limits: [Limits; 3],
+    pub limits: [Limits; 6],
+    pub _padding: [u64; 23],
 }
 
 impl Plan {
@@ -376,6 +388,11 @@ impl Plan {
     pub const MUTED: usize = 1;
     /// What a challenged SYN pays: the limits on answers, and those that drop by source or drop SYNs.
     pub const CHALLENGED: usize = 2;
+    /// The limits that mark are in these two alone.
+    pub const MARKING: usize = 3;
+    pub const MUTED_MARKING: usize = 4;
+    /// The limits on a rejection, filled in for each.
+    pub const ANSWERING: usize = 5;
 }
 
 /// Limits that a packet pays all together or not at all, from narrow to wide.
@@ -448,7 +465,10 @@ pub struct Desk {
     /// For a challenged SYN, as [`Host::cookie`](crate::host::Host::cookie) gave it.
     pub cookie: u64,
     pub refusal: Refusal,
-    pub _reserved: u64,
+    /// Which is the packet's, under a policy that rejects or marks.
+    pub plan: u32,
+    /// Not zero if it has yet to pay limits that mark.
+    pub may_mark: u32,
     pub claims: [Claim; MAX_LIMITS],
     /// One that is about to be inserted. The stack has no room for it on Linux 6.1.
     pub entry: Entry,
@@ -463,11 +483,12 @@ pub struct Cpu {
     pub counters: Counters,
     pub plans: [Plan; 1 << PLAN_BITS],
     pub samples: Samples,
+    pub draft: Draft,
 }
 
 // Powers of two index with a shift, and neighbouring CPUs must not share a cache line.
 const _: () = assert!(
-    size_of::<Plan>() == 256
+    size_of::<Plan>() == 512
         && size_of::<Meter>() == 128
         && size_of::<Rule>() == 128
         && size_of::<Cpu>().is_multiple_of(64)

@@ -243,7 +243,7 @@ fn ipv4<F: Frame + ?Sized>(
     if fragment & (MORE_FRAGMENTS | POSITION) != 0 {
         rest.flags = Kind::FRAGMENT;
         if fragment & POSITION != 0 {
-            return later_fragment(&rest, fragment & POSITION, packet);
+            return later_fragment(uses, &rest, fragment & POSITION, packet);
         }
     }
     if rest.protocol == kind::AH {
@@ -299,7 +299,7 @@ fn ipv6<F: Frame + ?Sized>(
                     rest.flags |= Kind::FRAGMENT;
                 }
                 if position != 0 {
-                    return later_fragment(&rest, position, packet);
+                    return later_fragment(uses, &rest, position, packet);
                 }
             }
             _ => rest.skip(next, (usize::from(size) + 1) * 8),
@@ -341,10 +341,18 @@ pub(crate) fn halves(address: &[u8; 16]) -> Address {
 }
 
 #[inline(always)]
-fn later_fragment(rest: &Rest, position: u16, packet: &mut Packet) -> Result<(), Unjudged> {
+fn later_fragment(
+    uses: &impl Fn(Field) -> bool,
+    rest: &Rest,
+    position: u16,
+    packet: &mut Packet,
+) -> Result<(), Unjudged> {
     // Eight bytes in, a fragment would overwrite the TCP flags that were judged (RFC 1858).
     require(rest.offset <= rest.end && (rest.protocol != kind::TCP || position > 1))?;
     rest.leave_unread(packet);
+    if uses(Field::Offsets) {
+        packet.inner.network = rest.network as u16;
+    }
     Ok(())
 }
 
@@ -365,7 +373,7 @@ fn transport<F: Frame + ?Sized>(
     let &Rest { protocol, offset, end, flags, family, network } = rest;
     let room = end.checked_sub(offset).ok_or(Unjudged::Malformed)?;
     let fragment = flags & Kind::FRAGMENT != 0;
-    if uses(Field::Socket) {
+    if uses(Field::Offsets) {
         (packet.inner.network, packet.inner.transport) = (network as u16, offset as u16);
     }
     let Packet { ends, kind, inner, .. } = packet;

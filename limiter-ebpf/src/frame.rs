@@ -3,10 +3,14 @@
 
 use aya_ebpf::{
     bindings::xdp_md,
-    helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
+    helpers::generated::{
+        bpf_xdp_adjust_head, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
+        bpf_xdp_store_bytes,
+    },
     programs::XdpContext,
 };
 use limiter_common::{
+    edit::Edit,
     frame::Frame,
     opaque::opaque,
     packet::{MAX_READ, Packet, Unjudged, parse_for},
@@ -126,5 +130,36 @@ impl Frame for Gathered {
     #[inline(always)]
     fn length(&self, _expected: usize) -> usize {
         self.length
+    }
+}
+
+/// The whole frame, through helpers that find a byte in any of its buffers.
+pub struct Buffers(pub *mut xdp_md);
+
+impl Edit for Buffers {
+    #[inline(always)]
+    fn load(&self, offset: usize, into: &mut [u8]) -> bool {
+        let (bytes, length) = (into.as_mut_ptr().cast(), into.len() as u32);
+        // SAFETY: the pointer and the length are a slice's, and the kernel checks the offset.
+        unsafe { bpf_xdp_load_bytes(self.0, offset as u32, bytes, length) == 0 }
+    }
+
+    #[inline(always)]
+    fn store(&mut self, offset: usize, from: &[u8]) -> bool {
+        let (bytes, length) = (from.as_ptr().cast_mut().cast(), from.len() as u32);
+        // SAFETY: as above, and the helper only reads through the pointer.
+        unsafe { bpf_xdp_store_bytes(self.0, offset as u32, bytes, length) == 0 }
+    }
+
+    /// It grows at its head, where XDP promises room. A veth leaves next to none at the tail.
+    #[inline(always)]
+    fn resize(&mut self, length: usize) -> bool {
+        // SAFETY: the verifier refuses any later use of a pointer into the frame.
+        unsafe {
+            match length as i32 - bpf_xdp_get_buff_len(self.0) as i32 {
+                growth @ 1.. => bpf_xdp_adjust_head(self.0, -growth) == 0,
+                growth => bpf_xdp_adjust_tail(self.0, growth) == 0,
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
-mod answer;
+mod act;
 mod apart;
 mod frame;
 mod host;
@@ -18,9 +18,10 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_common::{
-    decide::{Action, Reason, Verdict, conclude},
+    decide::conclude,
     host::Rules,
     layout::Field,
+    outcome::Sequel,
     packet::{Unjudged, parse_for},
 };
 
@@ -55,14 +56,14 @@ fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
     if parsed == Err(Unjudged::Malformed) && frame.is_split() {
         parsed = frame::parse_gathered(context, &mut cpu.desk.packet);
     }
-    match conclude(&host, cpu, &frame, parsed) {
-        Verdict { action: Action::Drop, reason: Reason::Challenged(_) }
-            if uses(Field::Challenge) =>
-        {
-            answer::limiter_answer(context.ctx)
-        }
-        Verdict { action: Action::Drop, .. } => XDP_DROP,
-        _ => XDP_PASS,
+    let verdict = conclude(&host, cpu, &frame, parsed);
+    match verdict.sequel(&host, cpu, |draft, packet| act::may_reject(context.ctx, draft, packet)) {
+        Sequel::Pass => XDP_PASS,
+        Sequel::Drop => XDP_DROP,
+        Sequel::Challenge => act::limiter_challenge(context.ctx),
+        Sequel::Reject(slot) => act::limiter_reject(context.ctx, slot),
+        Sequel::Redirect(slot) => act::limiter_redirect(context.ctx, slot),
+        Sequel::Mark(list) => act::limiter_mark(context.ctx, list),
     }
 }
 

@@ -82,7 +82,7 @@ extern "C" fn limiter_socket(context: *mut xdp_md, packet: *const Packet) -> u32
 #[unsafe(no_mangle)]
 extern "C" fn limiter_cookie(context: *mut xdp_md, packet: *const Packet) -> i64 {
     let Some(packet) =
-        checked(packet).filter(|packet| packet.tcp_flags().is_some() && is_unicast(packet))
+        checked(packet).filter(|packet| packet.tcp_flags().is_some() && packet.is_unicast())
     else {
         return -1;
     };
@@ -108,15 +108,6 @@ extern "C" fn limiter_cookie(context: *mut xdp_md, packet: *const Packet) -> i64
             tcp.as_mut_ptr().cast(),
             size as u32,
         )
-    }
-}
-
-#[inline(always)]
-fn is_unicast(packet: &Packet) -> bool {
-    let [source, destination] = [packet.source[0] >> 56, packet.destination[0] >> 56];
-    match packet.family() {
-        0 => source != 0 && source != 127 && source < 224 && destination < 224,
-        _ => source != 0 && source != 0xff && destination != 0xff,
     }
 }
 

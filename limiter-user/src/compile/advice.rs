@@ -6,7 +6,7 @@ use limiter_common::kind::{self, Kind, Transport};
 use serde::Serialize;
 
 use super::{Compiled, fields::needs_ports, rows::Set, trie::Family};
-use crate::policy::{Effect, Limit, Mode, Prefix, Rule, RuleName};
+use crate::policy::{Action, Effect, Limit, Mode, Only, Prefix, Rule, RuleName};
 
 const PRIVATE: [&str; 8] = [
     "10.0.0.0/8",
@@ -50,6 +50,7 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
             found.push(("forged-ban", forged_ban(rule)));
             found.push(("pardon", adviser.pardon(rule)));
             found.push(("soft-limit", soft_limit(rule)));
+            found.push(("reset", adviser.reset(rule, bit)));
             found.push(("broad-list", broad_list(rule)));
             if !fragments_told && let Some(advice) = adviser.fragments(rule) {
                 fragments_told = true;
@@ -79,7 +80,7 @@ struct Adviser<'a> {
     rules: Vec<(&'a Rule, usize)>,
 }
 
-/// A shadow rule drops nothing, so it can make up only for another that is on trial.
+/// A rule that marks or is in shadow drops nothing, so it can make up only for another like it.
 fn backs(other: &Rule, rule: &Rule) -> bool {
     let in_shadow = |rule: &Rule| {
         matches!(
@@ -87,7 +88,7 @@ fn backs(other: &Rule, rule: &Rule) -> bool {
             Effect::Deny(Mode::Shadow) | Effect::Limit(Limit { mode: Mode::Shadow, .. })
         )
     };
-    !in_shadow(other) || in_shadow(rule)
+    (!in_shadow(other) || in_shadow(rule)) && (!other.action.marks() || rule.action.marks())
 }
 
 impl Adviser<'_> {
@@ -168,6 +169,7 @@ impl Adviser<'_> {
         let harmless = match &rule.effect {
             Effect::Allow => true,
             Effect::Deny(_) => false,
+            Effect::Limit(_) if rule.action.marks() => true,
             Effect::Limit(limit) => {
                 asks.icmp_types.as_ref().is_some_and(deliberate)
                     || limit.per.source.is_some() && asks.protocols.is_none()
@@ -190,6 +192,19 @@ impl Adviser<'_> {
             (
                 format!("\"{}\" limits each source, and that alone cannot stop a spoofed flood: every forged address gets a full bucket", rule.name),
                 "add a limit on the same traffic with per = \"port\" or per = \"total\"",
+            )
+        })
+    }
+
+    fn reset(&self, rule: &Rule, bit: usize) -> Advice {
+        rule.limit().filter(|_| {
+            matches!(rule.action, Action::Reject(_)) && rule.matches.only != Some(Only::Unsolicited)
+        })?;
+        let established = |kind| kind == Kind::new(Transport::Tcp { flags: kind::ACK }, 0);
+        self.escapes(established, Some(bit), self.before(rule)).then(|| {
+            (
+                format!("\"{}\" resets an established TCP connection as soon as one of its segments is over the limit", rule.name),
+                "write only = \"new-connections\", or let it drop, which makes TCP slow down",
             )
         })
     }
@@ -232,7 +247,7 @@ impl Adviser<'_> {
 }
 
 fn soft_limit(rule: &Rule) -> Advice {
-    rule.limit().filter(|limit| limit.challenge.is_some())?.per.source?;
+    rule.limit().filter(|_| rule.action.challenges())?.per.source?;
     Some((
         format!(
             "\"{}\" holds back no real client, since a real client passes every challenge",

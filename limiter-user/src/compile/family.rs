@@ -47,6 +47,9 @@ pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overre
                 "give both the same \"per\", \"mode\" and unit",
             );
         }
+        if rule.action.marks() != whole.action.marks() {
+            return blame("and only one of them marks", "give both action = \"mark\", or neither");
+        }
         if !space.covers(parent_bit, bit) {
             return blame(
                 "which does not match all of its packets",

@@ -18,7 +18,9 @@ use super::{
     space::Space,
     trie::{self, Family, Step},
 };
-use crate::policy::{Addresses, Effect, Limit, Match, Mode, Only, Payload, Ranges, Rule, Unit};
+use crate::policy::{
+    Action, Addresses, Effect, Limit, Match, Mode, Only, Payload, Ranges, Rule, Unit,
+};
 
 pub struct Fields {
     /// [`Field`]s, as bits.
@@ -148,8 +150,8 @@ fn needs(rules: &[&Rule]) -> u32 {
     let of = |rule: &&Rule| {
         let limit = |has: fn(&Limit) -> bool| rule.limit().is_some_and(has);
         let sockets = rule.matches.asks_socket();
-        let (reserves, challenges) =
-            (limit(|it| it.reserve.is_some()), limit(|it| it.challenge.is_some()));
+        let (reserves, challenges) = (limit(|it| it.reserve.is_some()), rule.action.challenges());
+        let (rejects, marks) = (matches!(rule.action, Action::Reject(_)), rule.action.marks());
         [
             (Field::Quic, rule.matches.only == Some(Only::QuicInitial)),
             (Field::Payload, rule.matches.payloads.is_some()),
@@ -157,11 +159,14 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Ban, limit(|it| it.ban.is_some())),
             (Field::Stake, limit(|it| !it.is_plain())),
             (Field::Lease, limit(|it| it.fleet.is_some())),
-            (Field::Socket, sockets || reserves || challenges),
+            (Field::Offsets, sockets || reserves || challenges || rejects || marks),
             (Field::Standing, sockets || reserves),
             (Field::Learning, reserves),
             (Field::Listed, limit(|it| it.known.is_some())),
             (Field::Challenge, challenges),
+            (Field::Reject, rejects),
+            (Field::Mark, marks),
+            (Field::Redirect, rule.action.exit().is_some()),
             (Field::Pardon, limit(|it| it.reserve.is_some() && it.mode == Mode::Enforce)),
         ]
     };

@@ -99,6 +99,7 @@ impl Manifest {
                 digest: digest::of_addresses(rule),
                 parent,
                 purpose,
+                action: rule.action.clone(),
                 asks_socket: rule.matches.asks_socket(),
                 bit,
                 slot,

@@ -17,6 +17,7 @@ pub mod quota;
 mod rows;
 mod size;
 mod space;
+mod treatment;
 pub mod trie;
 mod usage;
 
@@ -112,7 +113,7 @@ impl Compiled {
         let pieces = parts::pieces(&policy.rules);
         if pieces.len() > MAX_RULES {
             let message = format!(
-                "more than {MAX_RULES} rules, counting one more for each reserve and two for each challenge"
+                "more than {MAX_RULES} rules, counting one more for each reserve and two for each that challenges or rejects"
             );
             return Err(blame_last(message, "join rules by listing their ports"));
         }
@@ -160,6 +161,7 @@ impl Compiled {
             }
         }
         drop(pieces);
+        treatment::check(&policy.rules)?;
         family::check(&policy.rules, &bits, &fields.space)?;
         Ok(Self {
             policy,
@@ -183,6 +185,9 @@ impl Compiled {
         bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
         for rule in &manifest.rules {
             tables.rules[rule.seat()] = rule.entry();
+        }
+        for rule in manifest.written() {
+            tables.treatments[rule.slot as usize] = manifest.treatment(rule);
         }
         tables
     }

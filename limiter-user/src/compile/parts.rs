@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use limiter_common::layout;
 
-use crate::policy::{Effect, Limit, Only, Per, PrefixLengths, Rate, Rule};
+use crate::policy::{Action, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Rate, Rule};
+
+/// The names of the limits on a rule's answers, from narrow to wide.
+pub const ANSWERS: [&str; 2] = ["answers per prefix", "answers"];
 
 /// A rule as the decision has it: one of the policy's, or a part of one.
 pub struct Piece<'a> {
@@ -26,43 +29,53 @@ impl Piece<'_> {
 pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     let (mut whole, mut parts) = (Vec::new(), Vec::new());
     for (index, rule) in rules.iter().enumerate() {
-        let mut purpose = 0;
-        if let Effect::Limit(limit) = &rule.effect {
-            purpose |= limit.challenge.map_or(0, |_| layout::Rule::CHALLENGES)
-                | limit.reserve.map_or(0, |_| layout::Rule::RESERVES);
-            if rule.matches.only == Some(Only::NewConnections) {
-                purpose |= layout::Rule::SYNS;
-            }
-            let mut part = |name, part: Limit, purpose| {
-                let limit = Limit { mode: limit.mode, ..part };
-                let rule = Rule {
-                    name: rule.name.part(name),
-                    line: rule.line,
-                    matches: rule.matches.clone(),
-                    effect: Effect::Limit(limit),
-                };
-                parts.push(Piece {
-                    rule: Cow::Owned(rule),
-                    parent: Some(index),
-                    purpose: purpose | layout::Rule::PART,
-                });
+        let (purpose, reserve) = (purpose(rule), rule.limit().and_then(|limit| limit.reserve));
+        let mut part = |name, matches: &Match, limit: Limit, purpose| {
+            let mode = rule.limit().map_or(Mode::Enforce, |limit| limit.mode);
+            let rule = Rule {
+                name: rule.name.part(name),
+                line: rule.line,
+                matches: matches.clone(),
+                effect: Effect::Limit(Limit { mode, ..limit }),
+                action: Action::Drop,
             };
-            // Everybody pays the whole limit, and strangers pay this too.
-            if let Some(percent) = limit.reserve {
-                part("unreserved", share(limit, 100 - percent), purpose);
-            }
-            if let Some(challenge) = limit.challenge {
-                let per_prefix = Per { source: Some(PrefixLengths::PREFIX), ..Per::default() };
-                let answers = |per, (rate, burst)| Limit { per, ..Limit::new(rate, burst) };
-                let purpose = layout::Rule::ANSWERS;
-                part("answers per prefix", answers(per_prefix, challenge.per_prefix), purpose);
-                part("answers", answers(Per::default(), challenge.total), purpose);
+            let purpose = purpose | layout::Rule::PART;
+            parts.push(Piece { rule: Cow::Owned(rule), parent: Some(index), purpose });
+        };
+        // Everybody pays the whole limit, and strangers pay this too.
+        if let Some((limit, percent)) = rule.limit().zip(reserve) {
+            part("unreserved", &rule.matches, share(limit, 100 - percent), purpose);
+        }
+        if let Action::Challenge(answers) | Action::Reject(answers) = rule.action {
+            // A rejection finds these through its rule, so they take no place among a packet's limits.
+            let nothing = Match { protocols: Some([].into()), ..Match::default() };
+            let matches = if rule.action.challenges() { &rule.matches } else { &nothing };
+            let per_prefix = Per { source: Some(PrefixLengths::PREFIX), ..Per::default() };
+            let limits = [(per_prefix, answers.per_prefix), (Per::default(), answers.total)];
+            for (name, (per, (rate, burst))) in ANSWERS.into_iter().zip(limits) {
+                part(
+                    name,
+                    matches,
+                    Limit { per, ..Limit::new(rate, burst) },
+                    layout::Rule::ANSWERS,
+                );
             }
         }
         whole.push(Piece { rule: Cow::Borrowed(rule), parent: None, purpose });
     }
     whole.extend(parts);
     whole
+}
+
+fn purpose(rule: &Rule) -> u32 {
+    let Some(limit) = rule.limit() else { return 0 };
+    let flags = [
+        (layout::Rule::CHALLENGES, rule.action.challenges()),
+        (layout::Rule::MARKS, rule.action.marks()),
+        (layout::Rule::RESERVES, limit.reserve.is_some()),
+        (layout::Rule::SYNS, rule.matches.only == Some(Only::NewConnections)),
+    ];
+    flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum()
 }
 
 fn share(limit: &Limit, percent: u8) -> Limit {
@@ -80,5 +93,5 @@ fn share(limit: &Limit, percent: u8) -> Limit {
         period_ns: ((period >> excess) as u64).max(1),
         ..rate
     };
-    Limit { rate, burst, reserve: None, known: None, challenge: None, ..limit.clone() }
+    Limit { rate, burst, reserve: None, known: None, ..limit.clone() }
 }

@@ -14,7 +14,7 @@ use super::{
     seat_of,
     trie::{Family, halves},
 };
-use crate::policy::{Algorithm, Calendar, Mode, Per, Prefix, RuleName, Unit};
+use crate::policy::{Action, Algorithm, Calendar, Mode, Per, Prefix, RuleName, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -36,6 +36,7 @@ pub struct Placed {
     pub parent: Option<usize>,
     /// Those of its flags that say what it is for.
     pub purpose: u32,
+    pub action: Action,
     pub asks_socket: bool,
     pub bit: usize,
     pub slot: u32,

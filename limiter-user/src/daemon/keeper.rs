@@ -228,6 +228,16 @@ impl Keeper {
                 _ => {}
             }
         }
+        for generation in pins.generations().unwrap_or_default() {
+            for (name, there) in generation.follow_exits().unwrap_or_default() {
+                match (printable(name), there) {
+                    (name, true) => info!("packets are redirected to {name} again"),
+                    (name, false) => {
+                        warn!("{name} is gone, so packets are dropped, not redirected")
+                    }
+                }
+            }
+        }
     }
 }
 

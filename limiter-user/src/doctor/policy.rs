@@ -4,7 +4,8 @@ use std::fs;
 
 use super::{good, lacking, sysctl};
 use crate::{
-    policy::{Effect, Mode, Only, Policy, Rule, printable},
+    kernel::Interface,
+    policy::{Action, Effect, Mode, Only, Policy, Rule, printable},
     report::{Finding, Health},
 };
 
@@ -12,12 +13,12 @@ const SYN_COOKIES: &str = "net.ipv4.tcp_syncookies";
 const LOOSE_TRACKING: &str = "net.netfilter.nf_conntrack_tcp_loose";
 
 fn challenges(rule: &Rule) -> bool {
-    rule.limit().is_some_and(|limit| limit.challenge.is_some())
+    rule.action.challenges()
 }
 
 /// Whether the policy sends any packet back.
 pub fn answers(policy: &Policy) -> bool {
-    policy.rules.iter().any(challenges)
+    policy.rules.iter().any(|rule| matches!(rule.action, Action::Challenge(_) | Action::Reject(_)))
 }
 
 /// With no policy at hand, this says what one would need, and finds no fault.
@@ -50,6 +51,7 @@ pub fn for_policy(policy: &Policy) -> Vec<Finding> {
         let message = format!("connection tracking never sees the SYNs that \"{}\" answers, and will call those connections invalid", rule.name);
         lacking("conntrack", message, format!("run `sysctl -w {LOOSE_TRACKING}=1`"))
     }));
+    findings.extend(policy.rules.iter().filter_map(exit));
     let in_shadow = |rule: &Rule| {
         rule.effect == Effect::Deny(Mode::Shadow)
             || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow)
@@ -77,6 +79,21 @@ pub fn for_policy(policy: &Policy) -> Vec<Finding> {
         });
     }
     findings
+}
+
+fn exit(rule: &Rule) -> Option<Finding> {
+    let (name, line) = (&rule.name, rule.line);
+    Some(match Interface::find(rule.action.exit()?) {
+        Ok(exit) => {
+            good("redirect", format!("\"{name}\" can redirect to {}", printable(&exit.name)))
+        }
+        Err(why) => {
+            let message =
+                format!("\"{name}\" on line {line} would drop what it should redirect: {why:#}");
+            let remedy = "correct its \"redirect-to\", or create the interface";
+            Finding { health: Health::Unsafe, ..lacking("redirect", message, remedy) }
+        }
+    })
 }
 
 /// A setting by which some interface forwards.

@@ -8,7 +8,7 @@ use limiter_common::{
     bucket::Meter,
     classify::address_row,
     host::Rules,
-    layout::{Field, KNOWN_ROOT, Limits, Plan, Rule, Switches},
+    layout::{Field, KNOWN_ROOT, Limits, Plan, Switches},
     packet::Packet,
 };
 pub use probe::{Probe, Sketch};
@@ -18,7 +18,7 @@ use crate::{
         Ban, Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role,
         TableSize,
     },
-    policy::{Mode, RuleName},
+    policy::{Action, Mode, RuleName},
     report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Standing},
 };
 
@@ -99,34 +99,57 @@ impl Snapshot<'_> {
         };
         let refused = if off.is_some() { Fate::WouldDrop } else { Fate::Drop };
         let by_filter = |cause| (cause, filter.as_ref().map(|rule| rule.name.clone()));
-        let challenges = |name: &RuleName| {
-            self.manifest
-                .rule(name.as_str())
-                .is_some_and(|rule| rule.purpose & Rule::CHALLENGES != 0)
+        // As in the counters, a part's doing is its rule's.
+        let whole = |name: &Option<RuleName>| {
+            Some(self.manifest.whole(self.manifest.rule(name.as_ref()?.as_str())?))
         };
         let mut answering = Vec::new();
         let refusal = match first(&enforced) {
-            Some((Cause::Limited, Some(name))) if challenges(&name) && off.is_none() => {
+            Some((Cause::Limited, name))
+                if off.is_none() && whole(&name).is_some_and(|rule| rule.action.challenges()) =>
+            {
                 answering = limits(&plan.limits[Plan::CHALLENGED])?;
-                first(&answering).or(Some((Cause::Challenged, Some(name))))
+                first(&answering).or(Some((Cause::Challenged, name)))
             }
             refusal => refusal,
         };
         answering.retain(|rule| enforced.iter().all(|listed| listed.name != rule.name));
-        let (verdict, (reason, rule)) = match (plan.filter, refusal, first(&muted)) {
+        let marking = limits(&plan.limits[Plan::MARKING])?;
+        let muted_marking = limits(&plan.limits[Plan::MUTED_MARKING])?;
+        let mark = match (first(&marking), first(&muted_marking)) {
+            (Some((_, name)), _) if off.is_none() => Some((Cause::Marked, name)),
+            (enforced, muted) => enforced.or(muted).map(|(_, name)| (Cause::WouldMark, name)),
+        };
+        let (verdict, (mut reason, rule)) = match (plan.filter, refusal, first(&muted)) {
             (Plan::ALLOWED, ..) => (Fate::Pass, by_filter(Cause::Allowed)),
             _ if !bans.is_empty() => (refused, (Cause::Banned, None)),
             (Plan::DENIED, ..) => (refused, by_filter(Cause::Denied)),
             (_, Some(refusal), _) => (refused, refusal),
             (Plan::MUTED_DENY, ..) => (Fate::WouldDrop, by_filter(Cause::Denied)),
             (.., Some(refusal)) => (Fate::WouldDrop, refusal),
-            _ => (Fate::Pass, (Cause::Admitted, None)),
+            _ => (Fate::Pass, mark.unwrap_or((Cause::Admitted, None))),
         };
-        // As in the counters, a part's doing is its rule's.
-        let rule = rule
-            .and_then(|name| self.manifest.rule(name.as_str()))
-            .map(|rule| self.manifest.whole(rule).name.clone());
-        let rules = filter.into_iter().chain(enforced).chain(answering).chain(muted).collect();
+        let rule = whole(&rule);
+        if let (Fate::Drop, Cause::Denied | Cause::Limited, Some(rule)) = (verdict, reason, rule) {
+            let treatment = self.manifest.treatment(rule);
+            // A probe without a destination is for some address of this host.
+            let sent = Probe { to: probe.to.or(Some(probe.from)), ..probe }.packet();
+            match rule.action {
+                Action::Reject(_) if sent.is_answerable() => {
+                    answering = limits(&treatment.limits_on_answers())?;
+                    reason = first(&answering).map_or(Cause::Rejected, |_| reason);
+                }
+                Action::Redirect { .. }
+                    if self.switches.exits[usize::from(treatment.exit)].gone == 0 =>
+                {
+                    reason = Cause::Redirected;
+                }
+                _ => {}
+            }
+        }
+        let rule = rule.map(|rule| rule.name.clone());
+        let lists = [enforced, answering, marking, muted, muted_marking];
+        let rules = filter.into_iter().chain(lists.into_iter().flatten()).collect();
         Ok(Explanation { packet: probe, verdict, reason, rule, off, known, rules, bans })
     }
 

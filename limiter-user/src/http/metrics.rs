@@ -60,6 +60,7 @@ impl Page {
         page.rules(&status.tally.rules);
         page.leases(&status.leases);
         page.requests(&status.requests.clone().unwrap_or_default());
+        page.outcomes(&status.tally);
         page.tables(occupancy);
         page.state(status, reload_failures);
         page
@@ -184,6 +185,23 @@ impl Page {
         }
         self.gauge("redis_up", "Whether Redis answers.");
         tally.redis_up.into_iter().for_each(|up| self.only(u8::from(up)));
+    }
+
+    fn outcomes(&mut self, tally: &Tally) {
+        self.counter("action_packets", "Packets that were rejected, redirected or marked.");
+        for (action, count) in tally.outcomes.named() {
+            self.sample(&[("action", action)], count);
+        }
+        self.counter(
+            "rule_action_packets",
+            "Packets that the rule rejected, redirected or marked.",
+        );
+        for rule in &tally.rules {
+            // A rule has one action at a time, so most of these series would stay at zero.
+            for (action, count) in rule.outcomes.named().into_iter().filter(|it| it.1 > 0) {
+                self.sample(&[("rule", rule.name.as_str()), ("action", action)], count);
+            }
+        }
     }
 
     fn tables(&mut self, occupancy: &Occupancy) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use limiter_common::layout::Switches;
 
 use super::{
-    Generation, Interface, KernelLog, Link, Pins, State, XdpMode,
+    Generation, Interface, KernelLog, Link, Pins, State, XdpMode, exits,
     pins::{live_among, make_dir},
     program::Program,
     schedules,
@@ -156,6 +156,7 @@ impl Change<'_> {
             deadline: deadline.unwrap_or(0),
             fallback: self.settings.fallback.into(),
             scripted_now: self.now(),
+            exits: exits::find(manifest),
             ..Switches::default()
         };
         program.switches.set(

@@ -15,6 +15,7 @@ use nix::{
 pub struct Interface {
     pub name: String,
     pub index: u32,
+    pub mac: [u8; 6],
 }
 
 impl Interface {
@@ -36,7 +37,8 @@ impl Interface {
                 .contains(&address.hatype())),
             "{name} has no Ethernet headers, which limiter needs; guard the interface that carries it instead"
         );
-        Ok(Self { name: name.into(), index })
+        let mac = device.and_then(|(_, address)| address.addr()).unwrap_or_default();
+        Ok(Self { name: name.into(), index, mac })
     }
 }
 

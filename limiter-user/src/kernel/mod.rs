@@ -9,6 +9,7 @@
 //! ```
 
 mod document;
+mod exits;
 mod generation;
 mod install;
 mod interface;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::Map as AnyMap,
     programs::{ProgramError, Xdp},
 };
@@ -54,7 +54,14 @@ impl Program {
         let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
         let last_scheduled = scheduled.map(|rule| rule.seat() as u32).max();
         let mut loader = EbpfLoader::new();
+        // A trace of every step makes a refusal ten times slower, and the reason needs none.
+        let traced = tracing::enabled!(tracing::Level::DEBUG);
         loader
+            .verifier_log_level(if traced {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::STATS
+            })
             .btf(None)
             .override_global("FIELDS", &compiled.fields, true)
             .override_global("SCRIPTED", &scripted, true)

@@ -4,7 +4,7 @@
 //! [`Wire`](super::Wire). A description that makes no sense is a mistake in the calling code, and
 //! panics.
 
-pub use limiter_common::kind::{ACK, RST, SYN};
+pub use limiter_common::kind::{ACK, FIN, RST, SYN};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
@@ -13,7 +13,6 @@ use bytes::BufMut;
 use super::checksum;
 use super::wire::Side;
 
-pub const FIN: u8 = 0x01;
 pub const PSH: u8 = 0x08;
 
 pub const HOP_BY_HOP: u8 = 0;
@@ -61,6 +60,7 @@ pub struct Packet {
     from: Option<IpAddr>,
     to: Option<IpAddr>,
     hop_limit: u8,
+    traffic_class: u8,
     ipv4_options: Vec<u8>,
     extensions: Vec<Extension>,
     source_port: u16,
@@ -95,6 +95,7 @@ impl Packet {
             from: None,
             to: None,
             hop_limit: 64,
+            traffic_class: 0,
             ipv4_options: Vec::new(),
             extensions: Vec::new(),
             source_port: 40_000,
@@ -138,6 +139,11 @@ impl Packet {
 
     pub fn hop_limit(self, hop_limit: u8) -> Self {
         Self { hop_limit, ..self }
+    }
+
+    /// The DSCP, and the two ECN bits under it.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
     }
 
     pub fn macs(self, source_mac: [u8; 6], destination_mac: [u8; 6]) -> Self {
@@ -318,7 +324,7 @@ impl Packet {
         });
         let length = header.len();
         let mut rest = &mut *header;
-        rest.put_slice(&[0x40 | (length / 4) as u8, 0]);
+        rest.put_slice(&[0x40 | (length / 4) as u8, self.traffic_class]);
         rest.put_u16(length_field(length + body));
         rest.put_u16(DATAGRAM_ID);
         rest.put_u16(fragment.unwrap_or(0));
@@ -331,7 +337,7 @@ impl Packet {
     }
 
     fn write_ipv6(&self, mut rest: &mut [u8], from: Ipv6Addr, to: Ipv6Addr, next: u8, body: usize) {
-        rest.put_u32(6 << 28);
+        rest.put_u32(6 << 28 | u32::from(self.traffic_class) << 20);
         rest.put_u16(length_field(body));
         rest.put_slice(&[next, self.hop_limit]);
         rest.put_u128(from.into());

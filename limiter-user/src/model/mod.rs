@@ -13,6 +13,7 @@ use limiter_common::{
         Bucket, Cpu, Entry, Field, MAX_LIMITS, Meters, Roll, Rule, SLOTS, Socket, Switches, Table,
         Tables,
     },
+    outcome,
     packet::Packet,
     term::Term,
     trie::Node,
@@ -156,7 +157,9 @@ impl Model {
 
     #[inline]
     pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-        decide(self, cpu, frame)
+        let verdict = decide(self, cpu, frame);
+        outcome::rehearse(self, cpu, frame, verdict);
+        verdict
     }
 
     pub fn entries(&self, table: Table) -> usize {

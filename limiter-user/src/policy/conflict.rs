@@ -11,9 +11,7 @@ struct Conflict(&'static str, &'static str, &'static str);
 
 pub fn check(rule: &Rule, table: &Table<'_>) -> Result<(), Error> {
     let matches = &rule.matches;
-    if matches!(&rule.effect, Effect::Limit(it) if it.challenge.is_some())
-        && matches.only != Some(Only::NewConnections)
-    {
+    if rule.action.challenges() && matches.only != Some(Only::NewConnections) {
         let mistake =
             Mistake::new("only a SYN can be challenged", "write only = \"new-connections\"");
         return Err(table.require("action", "challenge")?.blame(mistake));

@@ -16,9 +16,13 @@ const SHOWN: usize = 6;
 impl Rule {
     /// What the rule matches and what it does, without its name.
     pub fn describe(&self) -> String {
+        let action = self.action.describe();
         let (effect, mode) = match &self.effect {
             Effect::Allow => ("always allowed".to_owned(), Mode::Enforce),
-            Effect::Deny(mode) => ("denied".to_owned(), *mode),
+            Effect::Deny(mode) => (
+                action.map_or("denied".into(), |action| format!("denied; the packets {action}")),
+                *mode,
+            ),
             Effect::Limit(limit) => {
                 let ban = limit
                     .ban
@@ -29,20 +33,13 @@ impl Rule {
                     .known
                     .as_ref()
                     .map(|known| format!("; known: {}", known.written.join(", ")));
-                let challenge = limit.challenge.map(|it| {
-                    format!(
-                        "; the rest get SYN cookies, up to {} and {} for each prefix",
-                        it.total.0.describe(),
-                        it.per_prefix.0.describe()
-                    )
-                });
                 (
                     [
                         Some(format!("{} {}", holder(limit.per), limit.allowance())),
                         ban,
                         reserve,
                         known,
-                        challenge,
+                        action.map(|action| format!("; the rest {action}")),
                     ]
                     .into_iter()
                     .flatten()
@@ -51,7 +48,11 @@ impl Rule {
                 )
             }
         };
-        let shadow = if mode == Mode::Shadow { " (shadow: counted, not dropped)" } else { "" };
+        let shadow = match mode {
+            Mode::Enforce => "",
+            Mode::Shadow if self.action.marks() => " (shadow: counted, not marked)",
+            Mode::Shadow => " (shadow: counted, not dropped)",
+        };
         format!("{}: {effect}{shadow}", self.matches)
     }
 }

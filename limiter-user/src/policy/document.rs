@@ -13,7 +13,8 @@ use super::table::{Field, Table};
 use super::text::{BOM, quoted};
 use super::vocabulary::look_up;
 use super::{
-    Effect, Error, Mistake, Mode, Policy, Rule, RuleName, allowance, conflict, limit, matches,
+    Effect, Error, Mistake, Mode, Policy, Rule, RuleName, action, allowance, conflict, limit,
+    matches,
 };
 
 pub const MAX_RULES: usize = 1024;
@@ -33,7 +34,7 @@ impl Kind {
     fn keys(self) -> Vec<&'static str> {
         let own: &[&str] = match self {
             Self::Allow => &[],
-            Self::Deny => &["mode", "action"],
+            Self::Deny => &[&["mode"], action::DENY_KEYS].concat(),
             Self::Limit => &limit::keys(),
             Self::Request => return [&["name"], &request::KEYS[..], &allowance::KEYS].concat(),
         };
@@ -87,7 +88,8 @@ pub fn parse(
             continue;
         }
         let matches = matches::read(&table, &mut lists)?;
-        let rule = Rule { name, line, matches, effect: effect(kind, &table, &mut lists)? };
+        let action = action::read(&table, kind == Kind::Limit)?;
+        let rule = Rule { name, line, matches, effect: effect(kind, &table, &mut lists)?, action };
         conflict::check(&rule, &table)?;
         rules.push(rule);
     }
@@ -199,35 +201,11 @@ fn mode(table: &Table<'_>) -> Result<Mode, Error> {
 }
 
 fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect, Error> {
-    const ACTIONS: [&str; 3] = ["reject", "mark", "redirect"];
-
-    let actions = [("drop", false), ("challenge", true)];
-    let challenge =
-        table.read("action", |field| match supported(field, &actions, &ACTIONS)? {
-            true if kind != Kind::Limit => Err(field
-                .blame(Mistake::new("a [[deny]] rule cannot challenge", "make it a [[limit]]"))),
-            challenge => Ok(challenge),
-        })?;
     let mode = mode(table)?;
     Ok(match kind {
         Kind::Request => unreachable!("it has no effect on packets"),
         Kind::Allow => Effect::Allow,
         Kind::Deny => Effect::Deny(mode),
-        Kind::Limit => Effect::Limit(limit::read(table, mode, challenge == Some(true), lists)?),
-    })
-}
-
-/// Reads a key of which only some values work. The first is its default.
-fn supported<T: Copy>(
-    field: Field<'_>,
-    values: &[(&str, T)],
-    unsupported: &[&str],
-) -> Result<T, Error> {
-    field.parse(|word| {
-        if unsupported.contains(&word) {
-            let remedy = format!("write \"{}\", or remove the key", values[0].0);
-            return Err(Mistake::unsupported(&format!("{} = \"{word}\"", field.key()), &remedy));
-        }
-        look_up(field.key(), word, values)
+        Kind::Limit => Effect::Limit(limit::read(table, mode, lists)?),
     })
 }

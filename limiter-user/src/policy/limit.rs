@@ -7,29 +7,17 @@ use super::matches::addresses;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{
-    Algorithm, Challenge, Error, Limit, Mistake, Mode, Per, PrefixLengths, Rate, Unit, allowance,
-    parse_duration,
+    Algorithm, Error, Limit, Mistake, Mode, Per, PrefixLengths, action, allowance, parse_duration,
 };
 
 const LONGEST_BAN: Duration = Duration::from_secs(366 * 86_400);
 
-/// Beside [`allowance::KEYS`].
-const OWN_KEYS: [&str; 11] = [
-    "per",
-    "ipv4-prefix",
-    "ipv6-prefix",
-    "mode",
-    "ban",
-    "reserve",
-    "known",
-    "parent",
-    "challenge-rate",
-    "challenge-prefix-rate",
-    "action",
-];
+/// Beside [`allowance::KEYS`] and [`action::KEYS`].
+const OWN_KEYS: [&str; 8] =
+    ["per", "ipv4-prefix", "ipv6-prefix", "mode", "ban", "reserve", "known", "parent"];
 
 pub fn keys() -> Vec<&'static str> {
-    [&allowance::KEYS[..], &OWN_KEYS].concat()
+    [&allowance::KEYS[..], &OWN_KEYS, &action::KEYS].concat()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,12 +39,7 @@ const PARTS: [(&str, Part); 6] = [
     ("total", Part::Total),
 ];
 
-pub fn read(
-    rule: &Table<'_>,
-    mode: Mode,
-    challenges: bool,
-    lists: &mut Lists<'_>,
-) -> Result<Limit, Error> {
+pub fn read(rule: &Table<'_>, mode: Mode, lists: &mut Lists<'_>) -> Result<Limit, Error> {
     let mut per = per(rule.require("per", "source")?)?;
     rule.read("ipv4-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v4), 32))?;
     rule.read("ipv6-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v6), 128))?;
@@ -64,22 +47,12 @@ pub fn read(
     rule.read("scope", |it| leasable(it, &limit))?;
     let parent = rule.read("parent", |it| it.parse(str::parse))?;
     let ban = rule.read("ban", |it| ban(it, per))?;
-    if challenges && ban.is_some() {
-        let mistake = Mistake::new(
-            "a limit cannot both challenge and ban",
-            "ban in a limit per source, and challenge in a shared one",
-        );
-        return Err(rule.require("ban", "10m")?.blame_key(mistake));
-    }
     let reserve = rule.read("reserve", |it| reserve(it, per))?;
     let known = rule.read("known", |it| match reserve.is_some() || ban.is_some() {
         true => addresses(it, lists),
         false => Err(idle(it, "add \"reserve\" or \"ban\"")),
     })?;
-    let total = answers(rule, "challenge-rate", "1M/s", challenges)?;
-    let per_prefix = answers(rule, "challenge-prefix-rate", "100/s", challenges)?;
-    let challenge = challenges.then_some(Challenge { total, per_prefix });
-    Ok(Limit { parent, ban, reserve, known, challenge, ..limit })
+    Ok(Limit { parent, ban, reserve, known, ..limit })
 }
 
 fn leasable(scope: Field<'_>, limit: &Limit) -> Result<(), Error> {
@@ -121,25 +94,6 @@ fn reserve(field: Field<'_>, per: Per) -> Result<u8, Error> {
             )
         })
     })
-}
-
-fn answers(
-    rule: &Table<'_>,
-    key: &str,
-    default: &str,
-    challenges: bool,
-) -> Result<(Rate, u64), Error> {
-    let written = rule.read(key, |field| match challenges {
-        false => Err(idle(field, "add action = \"challenge\"")),
-        true => field.parse(|text| match Rate::with_default_burst(text)? {
-            (Rate { unit: Unit::Bytes, .. }, _) => Err(Mistake::new(
-                "answers are counted in packets",
-                format!("write a rate such as \"{default}\""),
-            )),
-            rate => Ok(rate),
-        }),
-    })?;
-    Ok(written.unwrap_or_else(|| Rate::with_default_burst(default).expect("the default is a rate")))
 }
 
 pub(super) fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {

@@ -1,5 +1,6 @@
 //! A policy as the operator meant it: parsed once, valid from then on.
 
+mod action;
 mod address;
 mod allowance;
 mod bundle;
@@ -25,6 +26,7 @@ mod vocabulary;
 
 use std::collections::BTreeSet;
 
+pub use action::{Action, Answers};
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
 pub use calendar::{Calendar, Cycle};
@@ -56,6 +58,8 @@ pub struct Rule {
     pub line: usize,
     pub matches: Match,
     pub effect: Effect,
+    /// For the packets that it refuses.
+    pub action: Action,
 }
 
 impl Rule {
@@ -196,8 +200,6 @@ pub struct Limit {
     /// The percentage that only known clients can use, from 1 to 99.
     pub reserve: Option<u8>,
     pub known: Option<Addresses>,
-    /// Set where a SYN over the limit is answered with a cookie.
-    pub challenge: Option<Challenge>,
 }
 
 impl Limit {
@@ -216,7 +218,6 @@ impl Limit {
             ban: None,
             reserve: None,
             known: None,
-            challenge: None,
         }
     }
 
@@ -262,13 +263,6 @@ pub enum Fallback {
     Rate(Rate, u64),
     Open,
     Closed,
-}
-
-/// The limits on a challenge's answers, each with its burst.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Challenge {
-    pub total: (Rate, u64),
-    pub per_prefix: (Rate, u64),
 }
 
 /// The parts of a packet that pick its bucket. With none, all packets share one.

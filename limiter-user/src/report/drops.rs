@@ -52,10 +52,16 @@ impl fmt::Display for Drops {
                 line([count, count, 0], name)?;
             }
         }
-        let mut refusing = tally.rules.iter().filter(|rule| rule.refused() > 0);
-        refusing.try_for_each(|rule| {
-            line([rule.matched, rule.dropped + rule.banned, rule.would_drop], rule.name.as_str())
-        })?;
+        for rule in &tally.rules {
+            let outcomes = rule.outcomes.named().into_iter().filter(|&(_, count)| count > 0);
+            let asides: String = outcomes
+                .map(|(name, count)| format!(" ({name} {}/s)", scaled(count as f64 / self.seconds)))
+                .collect();
+            if rule.refused() > 0 || !asides.is_empty() {
+                let counts = [rule.matched, rule.dropped + rule.banned, rule.would_drop];
+                line(counts, &format!("{}{asides}", rule.name))?;
+            }
+        }
         let Some(requests) = &self.requests else { return Ok(()) };
         let columns = |it: RequestCounts| [it.matched, it.dropped, it.would_drop];
         line(columns(requests.counts), "(all requests)")?;

@@ -41,6 +41,10 @@ pub enum Cause {
     Limited,
     Banned,
     Challenged,
+    Rejected,
+    Redirected,
+    Marked,
+    WouldMark,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,14 +107,23 @@ impl Explanation {
             (Cause::Challenged, Some(rule)) => {
                 format!("\"{rule}\" has no room for it, and answers it with a SYN cookie")
             }
+            (Cause::Rejected, Some(rule)) => {
+                format!("\"{rule}\" refuses it, and answers it with a reset or an ICMP error")
+            }
+            (Cause::Redirected, Some(rule)) => {
+                format!("\"{rule}\" refuses it, and sends it out of another interface")
+            }
+            (Cause::Marked, Some(rule)) => format!("\"{rule}\" has no room for it, and marks it"),
+            (Cause::WouldMark, Some(rule)) => format!("\"{rule}\" would mark it"),
             (Cause::Banned, Some(rule)) => format!("\"{rule}\" has banned its source"),
             (Cause::Banned, None) => "its source is banned".into(),
             _ if self.rules.is_empty() => "it meets no rule".into(),
             _ => "every limit that it meets has room".into(),
         };
-        match (self.verdict, self.off, rule) {
-            (Fate::WouldDrop, Some(off), _) => format!("{why}, but the policy is {}", off.words()),
-            (Fate::WouldDrop, _, Some(rule)) => format!("{why}, but is {}", rule.state.words()),
+        let spared = self.verdict == Fate::WouldDrop || self.reason == Cause::WouldMark;
+        match (spared, self.off, rule) {
+            (true, Some(off), _) => format!("{why}, but the policy is {}", off.words()),
+            (true, _, Some(rule)) => format!("{why}, but is {}", rule.state.words()),
             _ => why,
         }
     }

@@ -6,6 +6,7 @@ use limiter_common::layout::{Counters, RuleCounts, Switches, Totals};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    OutcomeTally,
     figures::{counted, grouped},
     table::Table,
 };
@@ -34,6 +35,8 @@ pub struct Tally {
     pub malformed_bytes: u64,
     pub banned_bytes: u64,
     pub would_drop_bytes: u64,
+    #[serde(flatten)]
+    pub outcomes: OutcomeTally,
     pub rules: Vec<RuleTally>,
 }
 
@@ -54,6 +57,8 @@ pub struct RuleTally {
     pub matched_bytes: u64,
     pub dropped_bytes: u64,
     pub would_drop_bytes: u64,
+    #[serde(flatten)]
+    pub outcomes: OutcomeTally,
 }
 
 impl Tally {
@@ -64,7 +69,7 @@ impl Tally {
         counts: impl Fn(u32) -> RuleCounts,
     ) -> Self {
         let rules = manifest.written().map(|rule| {
-            let RuleCounts { matched, dropped, would_drop, banned, challenged, .. } =
+            let RuleCounts { matched, dropped, would_drop, banned, challenged, outcomes, .. } =
                 counts(rule.slot);
             RuleTally {
                 name: rule.name.clone(),
@@ -76,6 +81,7 @@ impl Tally {
                 would_drop: would_drop.packets,
                 banned: banned.packets,
                 challenged: challenged.packets,
+                outcomes: outcomes.into(),
                 banned_bytes: banned.bytes,
                 matched_bytes: matched.bytes,
                 dropped_bytes: dropped.bytes,
@@ -90,6 +96,7 @@ impl Tally {
             would_drop: totals.would_drop.packets,
             banned: totals.banned.packets,
             challenged: totals.challenged.packets,
+            outcomes: totals.outcomes.into(),
             malformed_bytes: totals.malformed.bytes,
             banned_bytes: totals.banned.bytes,
             would_drop_bytes: totals.would_drop.bytes,
@@ -118,6 +125,7 @@ impl Tally {
         self.banned += earlier.banned;
         self.would_drop += earlier.would_drop;
         self.challenged += earlier.challenged;
+        self.outcomes = self.outcomes.with(earlier.outcomes, u64::wrapping_add);
         self.raced += earlier.raced;
         self.passed_bytes += earlier.passed_bytes;
         self.dropped_bytes += earlier.dropped_bytes;
@@ -130,6 +138,7 @@ impl Tally {
             rule.dropped += then.dropped;
             rule.would_drop += then.would_drop;
             rule.challenged += then.challenged;
+            rule.outcomes = rule.outcomes.with(then.outcomes, u64::wrapping_add);
             rule.banned += then.banned;
             rule.matched_bytes += then.matched_bytes;
             rule.dropped_bytes += then.dropped_bytes;
@@ -149,6 +158,7 @@ impl Tally {
                 would_drop: grown(now.would_drop, then.would_drop),
                 banned: grown(now.banned, then.banned),
                 challenged: grown(now.challenged, then.challenged),
+                outcomes: now.outcomes.with(then.outcomes, grown),
                 banned_bytes: grown(now.banned_bytes, then.banned_bytes),
                 matched_bytes: grown(now.matched_bytes, then.matched_bytes),
                 dropped_bytes: grown(now.dropped_bytes, then.dropped_bytes),
@@ -166,6 +176,7 @@ impl Tally {
             would_drop: grown(self.would_drop, earlier.would_drop),
             banned: grown(self.banned, earlier.banned),
             challenged: grown(self.challenged, earlier.challenged),
+            outcomes: self.outcomes.with(earlier.outcomes, grown),
             malformed_bytes: grown(self.malformed_bytes, earlier.malformed_bytes),
             banned_bytes: grown(self.banned_bytes, earlier.banned_bytes),
             would_drop_bytes: grown(self.would_drop_bytes, earlier.would_drop_bytes),
@@ -201,14 +212,18 @@ impl fmt::Display for Tally {
         };
         writeln!(
             f,
-            "{}: {} passed{}, {} dropped{}{}{}",
+            "{}: {} passed{}{}{}, {} dropped{}{}{}{}{}",
             counted(self.packets, "packet"),
             grouped(self.passed),
             aside(self.would_drop, "would be dropped"),
+            aside(self.outcomes.marked, "marked"),
+            aside(self.outcomes.would_mark, "would be marked"),
             grouped(self.dropped),
             aside(self.malformed, "malformed"),
             aside(self.banned, "banned"),
             aside(self.challenged, "challenged"),
+            aside(self.outcomes.rejected, "rejected"),
+            aside(self.outcomes.redirected, "redirected"),
         )?;
         if self.rules.is_empty() {
             return Ok(());
@@ -219,8 +234,14 @@ impl fmt::Display for Tally {
             (">DROPPED", |rule| rule.dropped),
             (">WOULD DROP", |rule| rule.would_drop),
         ];
-        let rare: [Column; 2] =
-            [(">BANNED", |rule| rule.banned), (">CHALLENGED", |rule| rule.challenged)];
+        let rare: [Column; 6] = [
+            (">BANNED", |rule| rule.banned),
+            (">CHALLENGED", |rule| rule.challenged),
+            (">REJECTED", |rule| rule.outcomes.rejected),
+            (">REDIRECTED", |rule| rule.outcomes.redirected),
+            (">MARKED", |rule| rule.outcomes.marked),
+            (">WOULD MARK", |rule| rule.outcomes.would_mark),
+        ];
         columns.extend(
             rare.into_iter().filter(|(_, count)| self.rules.iter().any(|rule| count(rule) > 0)),
         );

@@ -48,9 +48,10 @@ impl Engine for Loaded {
         const XDP_DROP: u32 = 1;
         const XDP_PASS: u32 = 2;
         const XDP_TX: u32 = 3;
+        const XDP_REDIRECT: u32 = 4;
         match test_run(self.installed.generation.program(), frame, linear) {
             Ok(XDP_PASS) => true,
-            Ok(XDP_DROP | XDP_TX) => false,
+            Ok(XDP_DROP | XDP_TX | XDP_REDIRECT) => false,
             Err(error) if linear.is_some() => {
                 panic!("cannot run a split frame, which takes Linux 6.18: {error}")
             }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod algorithms;
+mod answers;
 mod bans;
 mod bound;
 mod capacity;
@@ -12,6 +13,7 @@ mod families;
 mod known;
 mod leases;
 mod naive;
+mod outcomes;
 mod parser;
 mod payload;
 mod pitfalls;

@@ -5,10 +5,6 @@ use std::{
     time::Duration,
 };
 
-use limiter_common::{
-    answer::syn_ack,
-    packet::{Packet, parse},
-};
 use limiter_tests::{
     daemon::wait_until,
     on_both,
@@ -197,46 +193,4 @@ fn the_segments_right_behind_a_valid_cookie_are_not_unsolicited() {
             [true, true, false]
         );
     });
-}
-
-#[test]
-fn an_answer_mirrors_its_syn_and_has_right_checksums() {
-    let sum = |bytes: &[u8]| {
-        bytes.chunks(2).map(|pair| u64::from(u16::from_be_bytes([pair[0], pair[1]]))).sum::<u64>()
-            % 0xffff
-    };
-    let mut rng = fastrand::Rng::with_seed(2);
-    for round in 0..2000 {
-        let mut address = || -> std::net::IpAddr {
-            if round % 2 == 0 {
-                rng.u32(..).to_be_bytes().into()
-            } else {
-                rng.u128(..).to_be_bytes().into()
-            }
-        };
-        let (client, server, port, sequence, cookie) =
-            (address(), address(), rng.u16(..), rng.u32(..), rng.u32(..));
-        let frame = syn().from(client).to(server).source_port(port).port(443).build();
-        let (mut asked, mut answered, mut words) = (Packet::default(), Packet::default(), [0; 16]);
-        parse(&frame[..], &mut asked).unwrap();
-        let start = syn_ack(&asked, sequence, 1460 << 32 | u64::from(cookie), &mut words);
-        let answer = &bytemuck::bytes_of(&words)[start..];
-        parse(&[&frame[..14], answer].concat()[..], &mut answered).unwrap();
-        assert_eq!((answered.source, answered.destination), (asked.destination, asked.source));
-        assert_eq!(
-            (answered.source_port(), answered.port(), answered.tcp_flags()),
-            (443, port, Some(SYN | ACK))
-        );
-
-        let (ip, tcp) = answer.split_at(answer.len() - 24);
-        assert_eq!(
-            [&tcp[4..8], &tcp[8..12], &tcp[20..]],
-            [cookie.to_be_bytes(), sequence.wrapping_add(1).to_be_bytes(), [2, 4, 5, 180]]
-        );
-        assert!(client.is_ipv6() || sum(ip) == 0);
-        assert_eq!(
-            sum(&[&ip[if client.is_ipv6() { 8 } else { 12 }..], &[0, 6, 0, 24], tcp].concat()),
-            0
-        );
-    }
 }

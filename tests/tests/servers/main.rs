@@ -5,5 +5,6 @@
 mod challenge;
 mod examples;
 mod host;
+mod outcomes;
 mod reserve;
 mod sockets;

@@ -52,8 +52,30 @@ fn an_unknown_key_is_shown_the_nearest_valid_one() {
 }
 
 #[test]
-fn what_this_version_cannot_do_is_refused() {
-    assert_refused("limit", "per = 'total'\nrate = '1/s'\naction = 'reject'", "not supported");
+fn actions_are_refused_where_they_cannot_work() {
+    for (keys, words) in [
+        ("action = 'rejects'", "reject"),
+        ("action = 'mark'\nban = '1h'", "both mark and ban"),
+        ("action = 'mark'\ndscp = 64", "0 to 63"),
+        ("action = 'mark'\ndscp = 'af14'", "unknown DSCP"),
+        ("dscp = 8", "add action = \"mark\""),
+        ("action = 'mark'\nreject-rate = '1/s'", "add action = \"reject\""),
+        ("action = 'reject'\nreject-prefix-rate = '1MB/s'", "in packets"),
+        ("action = 'redirect'", "\"redirect-to\" is missing"),
+        ("action = 'redirect'\nredirect-to = 'eth 1'", "not the name"),
+        (
+            "action = 'redirect'\nredirect-to = 'a'\nredirect-mac = 'ff:ff:ff:ff:ff:ff'",
+            "one device",
+        ),
+        (
+            "action = 'redirect'\nredirect-to = 'a'\nredirect-mac = '02:00:00:00:+1:01'",
+            "one device",
+        ),
+    ] {
+        assert_refused("limit", &format!("per = 'source'\nrate = '1/s'\n{keys}"), words);
+    }
+    assert_refused("deny", "action = 'mark'", "cannot mark");
+    assert_refused("allow", "action = 'reject'", "an [[allow]] rule cannot have");
     let defaults =
         limit("per = 'total'\nrate = '1/s'\naction = 'drop'\nalgorithm = 'token-bucket'");
     assert_eq!(defaults, limit("per = 'total'\nrate = '1/s'"));

@@ -1,0 +1,157 @@
+//! The bytes of answers and of marks, for random packets.
+
+use std::net::IpAddr;
+
+use bytemuck::Zeroable;
+use limiter_common::{
+    answer::Draft,
+    edit::{Edit, set_dscp},
+    kind::{ICMPV6, TCP},
+    packet::{Packet, parse},
+};
+use limiter_user::lab::packet::{self, ACK, DESTINATION_OPTIONS, FIN, RST, SYN, syn, tcp, udp};
+
+struct Bytes(Vec<u8>);
+
+impl Edit for Bytes {
+    fn load(&self, offset: usize, into: &mut [u8]) -> bool {
+        self.0.get(offset..offset + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
+    }
+
+    fn store(&mut self, offset: usize, from: &[u8]) -> bool {
+        let place = self.0.get_mut(offset..offset + from.len());
+        place.map(|bytes| bytes.copy_from_slice(from)).is_some()
+    }
+
+    fn resize(&mut self, length: usize) -> bool {
+        self.0 = vec![0xa5; length];
+        true
+    }
+}
+
+fn parsed(frame: &[u8]) -> Packet {
+    let mut packet = Packet::default();
+    parse(frame, &mut packet).unwrap();
+    packet
+}
+
+/// Zero if the checksum in these bytes is right.
+fn sum(parts: &[&[u8]]) -> u64 {
+    let word = |pair: &[u8]| u64::from(u16::from_be_bytes([pair[0], pair[1]]));
+    parts.concat().chunks(2).map(word).sum::<u64>() % 0xffff
+}
+
+/// `packet` in many shapes, between random ends.
+fn variants(packet: packet::Packet) -> impl Iterator<Item = packet::Packet> {
+    let mut rng = fastrand::Rng::with_seed(2);
+    (0..2000).map(move |round| {
+        let mut address = || -> IpAddr {
+            if round % 2 == 0 {
+                rng.u32(..).to_be_bytes().into()
+            } else {
+                rng.u128(..).to_be_bytes().into()
+            }
+        };
+        let packet = packet.clone().from(address()).to(address()).source_port(rng.u16(..));
+        let packet = (0..rng.u16(..3)).fold(packet, packet::Packet::vlan);
+        let packet = packet.length(rng.usize(..300));
+        match rng.usize(..40) {
+            0..20 => packet,
+            size => {
+                packet.ipv4_options(&vec![1; size]).extension(DESTINATION_OPTIONS, &vec![0; size])
+            }
+        }
+    })
+}
+
+/// Checks that an answer goes back under right checksums, and returns what follows its IP header.
+fn body_of(answer: &[u8], asked: &[u8]) -> Vec<u8> {
+    let (there, back) = (parsed(asked), parsed(answer));
+    let (network, transport) = (back.inner.network.into(), back.inner.transport.into());
+    assert_eq!(answer[..network], [&asked[6..12], &asked[..6], &asked[12..network]].concat());
+    assert_eq!((back.source, back.destination), (there.destination, there.source));
+    assert!(answer.len() >= 60);
+
+    let (ip, is_v6) = (&answer[network..transport], back.family() == 1);
+    let field = |at: usize| usize::from(u16::from_be_bytes([ip[at], ip[at + 1]]));
+    let (length, protocol, addresses) =
+        if is_v6 { (field(4), ip[6], &ip[8..]) } else { (field(2) - 20, ip[9], &ip[12..]) };
+    let body = &answer[transport..][..length];
+    let pseudo_header = [addresses, &[0, protocol, 0, length as u8]].concat();
+    assert!(is_v6 || sum(&[ip]) == 0);
+    assert_eq!(
+        sum(&[if [TCP, ICMPV6].contains(&protocol) { &pseudo_header } else { &[] }, body]),
+        0
+    );
+    if protocol == TCP {
+        assert_eq!((back.source_port(), back.port()), (there.port(), there.source_port()));
+    }
+    body.to_vec()
+}
+
+#[test]
+fn a_challenge_mirrors_its_syn() {
+    let (mut draft, mut rng) = (Draft::zeroed(), fastrand::Rng::with_seed(1));
+    for mut asked in variants(syn()).map(|syn| syn.build()) {
+        let (syn, sequence, cookie) = (parsed(&asked), rng.u32(..), rng.u32(..));
+        asked[usize::from(syn.inner.transport) + 4..][..4].copy_from_slice(&sequence.to_be_bytes());
+        let mut frame = Bytes(asked.clone());
+        assert!(draft.challenge(&mut frame, &syn, 1460 << 32 | u64::from(cookie)));
+        let tcp = body_of(&frame.0, &asked);
+        assert_eq!(
+            [&tcp[4..8], &tcp[8..12], &tcp[20..]],
+            [cookie.to_be_bytes(), sequence.wrapping_add(1).to_be_bytes(), [2, 4, 5, 180]]
+        );
+        assert_eq!(tcp[13], SYN | ACK);
+    }
+}
+
+#[test]
+fn a_reset_has_the_numbers_that_its_sender_expects_and_is_no_longer() {
+    let (mut draft, mut rng) = (Draft::zeroed(), fastrand::Rng::with_seed(1));
+    for segment in variants(tcp()) {
+        let flags = rng.u8(..) & !RST;
+        let mut asked = segment.flags(flags).build();
+        let (segment, sequence, acknowledged) = (parsed(&asked), rng.u32(..), rng.u32(..));
+        let transport = usize::from(segment.inner.transport);
+        asked[transport + 4..][..8]
+            .copy_from_slice(&[sequence, acknowledged].map(u32::to_be_bytes).concat());
+        let length = (asked.len() - transport - 20) as u32 + (flags & (SYN | FIN)).count_ones();
+        // Padding is no part of the segment.
+        asked.extend([0; 3]);
+        let mut frame = Bytes(asked.clone());
+        assert!(draft.reject(&mut frame, &segment));
+        let (numbers, flags) = match flags & ACK {
+            0 => ([0, sequence.wrapping_add(length)], RST | ACK),
+            _ => ([acknowledged, 0], RST),
+        };
+        let tcp = body_of(&frame.0, &asked);
+        assert_eq!((&tcp[4..12], tcp[13]), (&numbers.map(u32::to_be_bytes).concat()[..], flags));
+        assert!(frame.0.len() <= asked.len().max(60));
+    }
+}
+
+#[test]
+fn an_icmp_error_quotes_the_headers_and_eight_bytes() {
+    let mut draft = Draft::zeroed();
+    for asked in variants(udp()).map(|packet| packet.build()) {
+        let (packet, mut frame) = (parsed(&asked), Bytes(asked.clone()));
+        assert!(draft.reject(&mut frame, &packet));
+        let (icmp, inner) = (body_of(&frame.0, &asked), packet.inner);
+        assert_eq!(icmp[..2], [[3, 13], [1, 1]][packet.family()]);
+        assert_eq!(icmp[8..], asked[inner.network.into()..usize::from(inner.transport) + 8]);
+        assert!(frame.0.len() <= asked.len() + [28, 48][packet.family()]);
+    }
+}
+
+#[test]
+fn marking_equals_building_with_that_dscp_and_the_same_ecn() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for packet in variants(udp()).chain(variants(udp().fragment(64, true))) {
+        let (class, dscp) = (rng.u8(..), rng.u8(..64));
+        let mut frame = Bytes(packet.clone().traffic_class(class).build());
+        let facts = parsed(&frame.0);
+        assert!(set_dscp(&mut frame, &facts, dscp));
+        assert_eq!(frame.0, packet.traffic_class(dscp << 2 | class & 3).build());
+    }
+}
