@@ -13,7 +13,7 @@
 
 use crate::{
     bucket::{Charge, Meter},
-    opaque::opaque,
+    opaque::{least, opaque},
 };
 
 /// The longest log. A power of two.
@@ -110,17 +110,20 @@ impl Meter {
     /// reload to a smaller count there are more lanes than may be in use.
     #[inline(always)]
     fn next_in_log(&self, level: u64, mut word: impl FnMut(u32) -> u64) -> u32 {
-        // A debt and its lane in one number, so that taking the least needs no branch.
-        let (mut busy, mut free, mut soonest) = (0, u64::MAX, u64::MAX);
+        // A debt and its lane in one number, so that taking the least needs no branch. With one,
+        // Linux 6.1 would follow every combination of the lanes.
+        const LAST: u64 = i64::MAX as u64;
+        let (mut busy, mut free, mut soonest) = (0, LAST, LAST);
         for lane in 0..MAX_LANES {
             if lane as usize >= opaque(self.lanes as usize) {
                 break;
             }
-            let debt = word(lane).saturating_sub(level).min(u64::MAX / u64::from(MAX_LANES));
-            let (ranked, is_busy) = (debt * u64::from(MAX_LANES) + u64::from(lane), debt.min(1));
+            let word = word(lane);
+            let debt = least(word.wrapping_sub(least(word, level)), LAST / u64::from(MAX_LANES));
+            let (ranked, is_busy) = (debt * u64::from(MAX_LANES) + u64::from(lane), least(debt, 1));
             busy += is_busy;
-            free = free.min(ranked);
-            soonest = soonest.min(ranked | is_busy.wrapping_sub(1));
+            free = least(free, ranked);
+            soonest = least(soonest, ranked | is_busy.wrapping_sub(1) & LAST);
         }
         (if busy < self.entries.into() { free } else { soonest }) as u32 % MAX_LANES
     }

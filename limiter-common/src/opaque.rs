@@ -14,6 +14,14 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// `a.min(b)`, with no branch for the verifier to follow both ways.
+#[inline(always)]
+pub fn least(a: u64, b: u64) -> u64 {
+    let difference = opaque(a.wrapping_sub(b) as usize) as u64;
+    let borrow = opaque((!a & b | !(a ^ b) & difference) as usize) as i64 >> 63;
+    b.wrapping_add(difference & opaque(borrow as usize) as u64)
+}
+
 /// An element of an array whose length is a power of two. The mask stays in the program even
 /// where the optimiser can prove it idle, since the verifier may not follow the proof.
 #[inline(always)]
