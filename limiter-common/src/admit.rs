@@ -9,9 +9,9 @@ use crate::{
     ban,
     bucket::Shortfall,
     host::Host,
-    layout::{Bucket, Claim, Desk, Entry, Limits, MAX_LIMITS, Plan, Rule, UNSET},
+    layout::{Bucket, Claim, Desk, Entry, Field, Limits, MAX_LIMITS, Plan, Rule, UNSET},
     opaque::{afresh, at, at_mut, opaque},
-    refusal,
+    refusal, stake,
     word::Word,
 };
 
@@ -114,8 +114,12 @@ fn pay_all(host: &impl Host, desk: &mut Desk, limits: &Limits) -> Result<(), Lac
         let rule = limits.rule(host, position);
         if !rule.is(Rule::STAKED) {
             let now = desk.open_claim(host, rule, position);
-            at_mut(&mut desk.claims, position).charge =
-                at(host.meters(), limits.seat(position)).charge(now, rule.tokens(&desk.packet));
+            // A lease is charged here too, since staking it would cost two calls.
+            let (seat, tokens) = (limits.seat(position), rule.tokens(&desk.packet));
+            at_mut(&mut desk.claims, position).charge = match host.uses(Field::Lease) {
+                true => stake::meter(host, seat, now).charge_share(now, tokens),
+                false => at(host.meters(), seat).charge(now, tokens),
+            };
         }
         let claim = at(&desk.claims, position);
         if rule.bans(host)

@@ -48,7 +48,7 @@ pub fn stake(host: &impl Host, desk: &mut Desk, limits: &Limits, position: usize
 
 /// The meter that is in force.
 #[inline(always)]
-fn meter(host: &impl Host, seat: usize, now: u64) -> &Meter {
+pub(crate) fn meter(host: &impl Host, seat: usize, now: u64) -> &Meter {
     if at(&host.tables().rules, seat).is(Rule::SCHEDULED)
         && let Some(term) = host.term(seat)
     {

@@ -164,14 +164,15 @@ pub fn schedule(seat: u32) -> Option<&'static Schedule> {
 #[inline(always)]
 pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket> {
     // One call per map, because the kernel inlines a lookup only where it knows the map.
+    // Null stands for `None`, whose unset pointer the verifier would not let the compiler copy.
     let entry = match table {
-        Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key)),
-        Table::Services => apart::<1, _>(SERVICES.get_ptr_mut(key)),
-        Table::Offenders => OFFENDERS.get_ptr_mut(key),
+        Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key).unwrap_or_default()),
+        Table::Services => apart::<1, _>(SERVICES.get_ptr_mut(key).unwrap_or_default()),
+        Table::Offenders => OFFENDERS.get_ptr_mut(key).unwrap_or_default(),
     };
     // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory
     // is allocated up front, so it stays valid even if the entry is evicted meanwhile.
-    unsafe { entry?.cast::<Bucket>().as_ref() }
+    unsafe { entry.cast::<Bucket>().as_ref() }
 }
 
 /// Keeps the optimiser from merging the calls in two arms of a `match`.

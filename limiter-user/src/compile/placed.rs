@@ -135,7 +135,7 @@ impl Placed {
         let source = buckets.per.source;
         let is_plain = buckets.gauge.algorithm == Algorithm::TokenBucket
             && buckets.gauge.cost == 1
-            && self.varies.is_none()
+            && matches!(self.varies, None | Some(Varies::Leased(_)))
             && self.borrows_from.is_none()
             && self.headroom.is_none();
         let flags = [
