@@ -98,11 +98,17 @@ fn judge<H: Host>(host: &H, cpu: &mut Cpu) -> Verdict {
         host.watch_handshakes(desk);
     }
     let now = if host.uses(Field::Learning) { desk.now(host, 0) } else { 0 };
-    let standing = |asks| Standing {
-        socket: if asks & ASKS_SOCKET != 0 { host.socket(&desk.packet) } else { Socket::Open },
-        known: asks & ASKS_KNOWN != 0 && known::is_known(host, &desk.packet, now),
-    };
-    let Some(class) = classify(host, &desk.packet, standing) else {
+    // Left to itself, the optimiser would make the closure one function for all the full builds.
+    let class = classify(
+        host,
+        &desk.packet,
+        #[inline(always)]
+        |asks| Standing {
+            socket: if asks & ASKS_SOCKET != 0 { host.socket(&desk.packet) } else { Socket::Open },
+            known: asks & ASKS_KNOWN != 0 && known::is_known(host, &desk.packet, now),
+        },
+    );
+    let Some(class) = class else {
         return if banned { ledger.refuse(Reason::Banned) } else { ledger.pass(Reason::Admitted) };
     };
 

@@ -11,6 +11,7 @@ mod log;
 mod maps;
 mod sample;
 mod socket;
+mod successor;
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
@@ -43,6 +44,21 @@ pub fn limiter_headers(context: XdpContext) -> u32 {
 #[inline(always)]
 pub fn limiter_full(context: XdpContext) -> u32 {
     run::<{ u32::MAX }>(&context)
+}
+
+// A tail call costs even a program that never makes it, so it has builds of its own. There are two
+// because the kernel joins only programs that agree on whether a frame may lie in several buffers.
+
+#[xdp]
+#[inline(always)]
+pub fn limiter_before(context: XdpContext) -> u32 {
+    successor::hand_over(&context, run::<{ u32::MAX }>(&context))
+}
+
+#[xdp(frags)]
+#[inline(always)]
+pub fn limiter_before_frags(context: XdpContext) -> u32 {
+    successor::hand_over(&context, run::<{ u32::MAX }>(&context))
 }
 
 #[inline(always)]

@@ -3,9 +3,10 @@
 //!
 //! Imports run one way. First come the modules that need no root: `policy`, `compile`, `model`,
 //! `explain`, `capture`, `report`, `request`, `replay` and `suggest`. Then `kernel`, `guard`,
-//! `doctor`, `store`, `api`, `live`, `fleet`, `endpoint`, `http`, `top`, `daemon` and `cli`. `lab`
-//! makes the private networks of `demo` and of the tests.
+//! `doctor`, `store`, `api`, `live`, `fleet`, `endpoint`, `adaptive`, `http`, `top`, `daemon` and
+//! `cli`. `lab` makes the private networks of `demo` and of the tests.
 
+pub mod adaptive;
 pub mod api;
 pub mod capture;
 pub mod cli;

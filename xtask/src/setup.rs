@@ -49,12 +49,13 @@ const GIT: Tool = Tool { program: "git", package: "git" };
 const DPKG: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 const SHELLCHECK: Tool = Tool { program: "shellcheck", package: "shellcheck" };
 const LUACHECK: Tool = Tool { program: "luacheck", package: "lua-check" };
+const XDP_FILTER: Tool = Tool { program: "xdp-filter", package: "xdp-tools" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
 pub const TEST: &[Tool] = &[
     IP, ANALYZE, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL,
-    OPENSSL, NSD, DIG, ETCD, ETCDCTL, REDIS,
+    OPENSSL, NSD, DIG, ETCD, ETCDCTL, REDIS, XDP_FILTER,
 ];
 pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];

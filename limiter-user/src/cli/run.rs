@@ -27,6 +27,9 @@ pub struct Run {
     /// Where the program runs
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     xdp_mode: XdpMode,
+    /// Hand the packets that pass to the XDP program that is pinned here
+    #[arg(long, requires = "interface", value_name = "PIN")]
+    before: Option<PathBuf>,
     /// Let this group's members read, through the control socket
     #[arg(long, value_name = "GROUP")]
     group: Option<String>,
@@ -63,6 +66,7 @@ impl Run {
             policy: self.policy,
             interfaces: self.interface,
             mode: self.xdp_mode,
+            before: self.before,
             shadow: self.shadow,
             table_size: self.sizing.table_size,
             confirm_within: self.safety.confirm_within,

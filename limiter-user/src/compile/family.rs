@@ -38,7 +38,7 @@ pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overre
         if !can_share(child) || !can_share(parent) {
             return blame(
                 "and both must be plain token buckets",
-                "remove \"algorithm\", \"quota\", \"scope\", \"reserve\" and \"ban\" from them",
+                "remove \"algorithm\", \"quota\", \"scope\", \"adaptive\", \"reserve\" and \"ban\" from them",
             );
         }
         if (child.per, child.rate.unit, child.mode) != (parent.per, parent.rate.unit, parent.mode) {
@@ -73,6 +73,7 @@ pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overre
 fn can_share(limit: &Limit) -> bool {
     limit.algorithm == Algorithm::TokenBucket
         && limit.fleet.is_none()
+        && limit.adaptive.is_none()
         && limit.reserve.is_none()
         && limit.ban.is_none()
 }

@@ -158,7 +158,7 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Size, limit(|it| it.rate.unit == Unit::Bytes)),
             (Field::Ban, limit(|it| it.ban.is_some())),
             (Field::Stake, limit(|it| !it.is_plain())),
-            (Field::Lease, limit(|it| it.fleet.is_some())),
+            (Field::Lease, limit(|it| it.fleet.is_some() || it.adaptive.is_some())),
             (Field::Offsets, sockets || reserves || challenges || rejects || marks),
             (Field::Standing, sockets || reserves),
             (Field::Learning, reserves),

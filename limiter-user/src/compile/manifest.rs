@@ -175,7 +175,8 @@ impl Manifest {
 fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
     let part = |share: Share| share.part(percent, limit.rate.unit);
     let leased = |fallback| Varies::Leased(Share::of_fallback(fallback).map(part));
-    limit.fleet.map(leased).or_else(|| limit.calendar.clone().map(Varies::Calendar))
+    let adaptive = limit.adaptive.as_ref().map(|it| Varies::Adaptive { floor: it.floor });
+    limit.fleet.map(leased).or(adaptive).or_else(|| limit.calendar.clone().map(Varies::Calendar))
 }
 
 fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {

@@ -52,6 +52,17 @@ impl Metering {
                     quota::renew(calendar, &meter, term, at)
                 }
                 (Varies::Calendar(calendar), _) => quota::first(calendar, &meter, at),
+                (Varies::Adaptive { .. }, _) => {
+                    let ceiling = Share::of(buckets.gauge.rate, buckets.gauge.burst);
+                    let terms = match held {
+                        Some((Varies::Adaptive { .. }, term)) => Terms::of(term),
+                        _ => Terms { share: ceiling, asked: 0, expiry: 0, fallback: None },
+                    };
+                    // A new one starts full, as any limit of the host's own does.
+                    let old = old.copied().unwrap_or(Meter { base: 1, ..meter });
+                    within(Terms { fallback: Some(ceiling), ..terms }, buckets)
+                        .term(&meter, &old, at.now)
+                }
                 (&Varies::Leased(fallback), _) => {
                     let terms = match held {
                         Some((was, term)) if was == varies => Terms::of(term),
@@ -77,7 +88,7 @@ impl Metering {
     /// The terms that put a lease on this rule, and on its parts. Empty if it takes none.
     pub fn lease(&self, manifest: &Manifest, name: &str, terms: &Terms, now: u64) -> Schedules {
         let leased = manifest.limits().filter(|(rule, _)| {
-            matches!(rule.varies, Some(Varies::Leased(_)))
+            rule.varies.as_ref().is_some_and(Varies::takes_terms)
                 && manifest.whole(rule).name.as_str() == name
         });
         let term = |(rule, buckets): (&Placed, &Buckets)| {

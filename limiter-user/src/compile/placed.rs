@@ -14,7 +14,7 @@ use super::{
     seat_of,
     trie::{Family, halves},
 };
-use crate::policy::{Action, Algorithm, Calendar, Mode, Per, Prefix, RuleName, Unit};
+use crate::policy::{Action, Algorithm, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -57,6 +57,16 @@ pub enum Varies {
     /// With the policy's fallback, as [`Terms`](super::Terms) has it.
     Leased(Option<Share>),
     Calendar(Calendar),
+    /// Its terms give way to the limit's own rate.
+    Adaptive {
+        floor: Rate,
+    },
+}
+
+impl Varies {
+    pub fn takes_terms(&self) -> bool {
+        !matches!(self, Self::Calendar(_))
+    }
 }
 
 /// A limit's buckets. They last as long as the rule keeps its name, key, unit and algorithm.
@@ -135,7 +145,7 @@ impl Placed {
         let source = buckets.per.source;
         let is_plain = buckets.gauge.algorithm == Algorithm::TokenBucket
             && buckets.gauge.cost == 1
-            && matches!(self.varies, None | Some(Varies::Leased(_)))
+            && self.varies.as_ref().is_none_or(Varies::takes_terms)
             && self.borrows_from.is_none()
             && self.headroom.is_none();
         let flags = [

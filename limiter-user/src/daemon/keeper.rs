@@ -38,10 +38,20 @@ pub enum Job {
     },
     /// Some interface has changed. No more of these are posted until this is dropped.
     Interfaces(Arc<()>),
-    /// What the store has asked for.
-    Fleet(Box<dyn FnOnce(&mut Keeper) + Send>),
+    /// What one of the daemon's tasks has [`ask`]ed for.
+    Errand(Box<dyn FnOnce(&mut Keeper) + Send>),
     /// Leave the policy in force, and go.
     Stop,
+}
+
+/// Has the keeper do `work`, between its other jobs.
+pub async fn ask<T: Send + 'static>(
+    jobs: &Sender<Job>,
+    work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (reply, outcome) = oneshot::channel();
+    let _ = jobs.send(Job::Errand(Box::new(|keeper| drop(reply.send(work(keeper))))));
+    outcome.await.map_err(|_| anyhow::anyhow!("the daemon is stopping"))?
 }
 
 /// Posts interface events until they end. One job stands for all that come while it waits, or a
@@ -132,7 +142,7 @@ impl Keeper {
                     drop(waiting);
                     self.guard_interfaces();
                 }
-                Ok(Job::Fleet(work)) => work(&mut self),
+                Ok(Job::Errand(work)) => work(&mut self),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     match self.operator.pins.is_none() {
                         true => info!("stopping"),

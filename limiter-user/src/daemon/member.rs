@@ -4,13 +4,13 @@
 
 use std::sync::mpsc;
 
-use anyhow::{Result, anyhow};
-use tokio::sync::{oneshot, watch};
+use anyhow::Result;
+use tokio::sync::watch;
 use tracing::warn;
 
 use super::{
     Options,
-    keeper::{Job, Keeper},
+    keeper::{self, Job, Keeper},
     leases, orders,
     source::Source,
 };
@@ -75,8 +75,6 @@ impl Member {
         &self,
         work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, outcome) = oneshot::channel();
-        let _ = self.jobs.send(Job::Fleet(Box::new(|keeper| drop(reply.send(work(keeper))))));
-        outcome.await.map_err(|_| anyhow!("the daemon is stopping"))?
+        keeper::ask(&self.jobs, work).await
     }
 }

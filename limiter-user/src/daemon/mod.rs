@@ -12,6 +12,7 @@ mod orders;
 mod policies;
 mod requests;
 mod source;
+mod steering;
 pub mod supervisor;
 mod tenancy;
 
@@ -55,6 +56,7 @@ pub struct Options {
     pub fleet: Option<Membership>,
     pub interfaces: Vec<String>,
     pub mode: XdpMode,
+    pub before: Option<PathBuf>,
     pub shadow: bool,
     pub table_size: Option<TableSize>,
     pub confirm_within: Option<Duration>,
@@ -115,6 +117,7 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(member) = member {
         member.start();
     }
+    tokio::spawn(steering::run(keeper.policies.steered.subscribe(), jobs.clone()));
     let mut keeping = spawn_blocking(move || keeper.work(inbox));
     let wake = jobs.clone();
     thread::spawn(move || keeper::relay(|| events.wait().is_ok(), &wake));

@@ -6,14 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
+use tokio::sync::watch;
 
-use super::{Options, requests, source::Source, tenancy::Tenancy};
+use super::{
+    Options, requests,
+    source::Source,
+    steering::{Steered, steered},
+    tenancy::Tenancy,
+};
 use crate::{
     api::{Caller, Reload},
     compile::{Bans, Compiled, Manifest, Usages, advise, digest},
     doctor, guard,
     kernel::{self, Interface, KernelLog, Settings},
-    policy::Bundle,
+    policy::{Bundle, printable},
     report::{Changed, Health, Outcome, Reloaded},
     store::History,
 };
@@ -34,6 +40,8 @@ pub struct Policies {
     log: Option<KernelLog>,
     /// Of the policy in force.
     digest: u64,
+    /// Its adaptive limits.
+    pub steered: watch::Sender<Vec<Steered>>,
 }
 
 impl Policies {
@@ -72,6 +80,7 @@ impl Policies {
             harmful: false,
             log: None,
             digest: 0,
+            steered: Default::default(),
         };
         let mut outcome = policies.load(&compiled, bundle, &reload, bans, caller)?;
         outcome.warnings.extend(lost);
@@ -132,6 +141,7 @@ impl Policies {
         requests::load(&self.options, &compiled.policy, &mut outcome);
         if !reload.dry_run {
             self.digest = compiled.digest;
+            self.steered.send_replace(steered(&compiled.policy));
         }
         Ok(outcome)
     }
@@ -193,6 +203,15 @@ impl Policies {
 
         let quotas = if live.is_none() { self.options.store.quotas()? } else { Usages::new() };
 
+        if let (Some((name, _)), None) =
+            (live.as_ref().and_then(|it| it.successor()), &self.options.before)
+        {
+            warnings.push(format!(
+                "without --before, packets are no longer handed to {}",
+                printable(&name)
+            ));
+        }
+
         // A restart or a SIGHUP that reads the same file again does not confirm it, whatever
         // has become of its lists.
         let same = live
@@ -213,6 +232,7 @@ impl Policies {
             interfaces,
             awaited,
             mode: *mode,
+            before: self.options.before.clone(),
             shadow: *shadow,
             deadline,
             fallback: self.has_fallback,

@@ -54,8 +54,14 @@ impl Overview {
 
     pub fn status(&self) -> Result<Status> {
         let requests = self.endpoint.as_deref().map(Endpoint::tally);
+        let adaptive = self.endpoint.as_deref().map(Endpoint::adaptive_rates).unwrap_or_default();
         let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.pins.is_none()) else {
-            return Ok(Status { requests, ..live::status(&self.pins, true)? });
+            let status = live::status(&self.pins, true)?;
+            return Ok(Status {
+                requests,
+                adaptive: [status.adaptive, adaptive].concat(),
+                ..status
+            });
         };
         let deadline = Some(self.unpinned.deadline.load(Relaxed)).filter(|&it| it != 0);
         Ok(Status {
@@ -65,6 +71,7 @@ impl Overview {
             confirm_within: deadline.map(|it| it.saturating_sub(kernel::now()) as f64 / 1e9),
             daemon: true,
             requests,
+            adaptive,
             ..Status::default()
         })
     }

@@ -32,7 +32,7 @@ use crate::{
         Prefix, Rate, RuleName,
         request::{RequestRule, Requests},
     },
-    report::{RequestTally, RuleChange},
+    report::{AdaptiveRate, RequestTally, RuleChange},
     request::{Judge, SECOND, Saved},
     store::Store,
 };
@@ -170,6 +170,10 @@ impl Endpoint {
     pub fn tally(&self) -> RequestTally {
         let tally = lock(&self.judge).tally();
         RequestTally { redis_up: self.redis.as_deref().map(Redis::is_up), ..tally }
+    }
+
+    pub fn adaptive_rates(&self) -> Vec<AdaptiveRate> {
+        lock(&self.judge).adaptive_rates()
     }
 
     /// The addresses that have earned a ban since this was last asked, by rule.

@@ -11,7 +11,7 @@ use crate::{
     live,
     policy::{Mode, RuleName, Unit},
     report::{
-        RequestCounts, RequestTally, RuleTally, Status, Tally,
+        AdaptiveRate, RequestCounts, RequestTally, RuleTally, Status, Tally,
         budgets::{HostLease, LeaseState},
     },
 };
@@ -61,6 +61,7 @@ impl Page {
         page.leases(&status.leases);
         page.requests(&status.requests.clone().unwrap_or_default());
         page.outcomes(&status.tally);
+        page.adaptive(&status.adaptive);
         page.tables(occupancy);
         page.state(status, reload_failures);
         page
@@ -200,6 +201,15 @@ impl Page {
             // A rule has one action at a time, so most of these series would stay at zero.
             for (action, count) in rule.outcomes.named().into_iter().filter(|it| it.1 > 0) {
                 self.sample(&[("rule", rule.name.as_str()), ("action", action)], count);
+            }
+        }
+    }
+
+    fn adaptive(&mut self, rates: &[AdaptiveRate]) {
+        self.gauge("adaptive_rate", "An adaptive limit's rate a second, and its two bounds.");
+        for AdaptiveRate { limit, rate, floor, ceiling, .. } in rates {
+            for (level, value) in [("current", rate), ("floor", floor), ("ceiling", ceiling)] {
+                self.sample(&[("rule", limit.as_str()), ("level", level)], value);
             }
         }
     }

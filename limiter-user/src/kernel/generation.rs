@@ -41,6 +41,11 @@ impl Generation {
         program.meters.pin(&staging.join("meters"))?;
         program.schedules.pin(&staging.join("schedules"))?;
         program.switches.pin(&staging.join("switches"))?;
+        if let Some((array, successor)) = &program.successor {
+            // The kernel empties a program array that nobody holds, even while a program uses it.
+            array.pin(&staging.join("hand-over"))?;
+            sys::pin(successor.fd.as_fd(), &staging.join("successor"))?;
+        }
         sys::pin(program.fd.as_fd(), &staging.join("program"))?;
 
         let directory = layout.join(format!("policy-{}", manifest.generation));
@@ -107,8 +112,10 @@ impl Generation {
     /// The terms that a rule is under, if it takes a lease. A share is cut to the rule's own rate.
     pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
         let terms = schedules::read(&self.schedules, &self.manifest)?;
-        let rule =
-            self.manifest.rule(rule).filter(|it| matches!(it.varies, Some(Varies::Leased(_))));
+        let rule = self
+            .manifest
+            .rule(rule)
+            .filter(|it| it.varies.as_ref().is_some_and(Varies::takes_terms));
         Ok(rule.and_then(|rule| terms.get(&rule.seat())).map(Terms::of))
     }
 

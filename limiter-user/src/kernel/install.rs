@@ -3,6 +3,8 @@
 //! The process may die between any two steps. Every interface then runs one whole policy, and the
 //! next call finishes what is left.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use limiter_common::layout::Switches;
 
@@ -20,6 +22,8 @@ pub struct Settings {
     /// Interfaces that are gone for now. Their links stay pinned, so that `status` can say so.
     pub awaited: Vec<String>,
     pub mode: XdpMode,
+    /// The pin of an XDP program that is handed every packet that passes.
+    pub before: Option<PathBuf>,
     /// Drop nothing at all.
     pub shadow: bool,
     /// The policy stops dropping at this time, unless it has been confirmed.
@@ -95,6 +99,7 @@ impl Change<'_> {
             &manifest,
             &self.pins.state_dir(),
             self.settings.scripted_now.is_some(),
+            self.settings.before.as_deref(),
         )?;
         let state = State::open(&self.pins.state_dir())?;
         self.prepare(&state, &program, &manifest)?;

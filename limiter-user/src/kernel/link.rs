@@ -114,7 +114,8 @@ fn refusal(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
     match (error.raw_os_error().unwrap_or(0), mode) {
         (libc::EBUSY | libc::EEXIST, _) => anyhow!(
             "another XDP program is attached to {interface}, and limiter never displaces one; \
-             `ip link show {interface}` names it. If it is a limiter with another --pin-dir, detach that"
+             `ip link show {interface}` names it. To keep it, take it off the interface and give its pin to --before. \
+             If it is a limiter with another --pin-dir, detach that"
         ),
         (libc::EOPNOTSUPP, XdpMode::Native) => {
             anyhow!(

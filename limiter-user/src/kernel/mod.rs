@@ -21,6 +21,7 @@ mod privilege;
 mod program;
 mod schedules;
 mod state;
+mod successor;
 mod sys;
 mod version;
 

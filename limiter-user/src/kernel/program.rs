@@ -19,7 +19,7 @@ use limiter_common::{
     trie::Node,
 };
 
-use super::{State, Version, map::Map, pins::make_dir};
+use super::{State, Version, map::Map, pins::make_dir, successor::Successor};
 use crate::compile::{Compiled, Manifest};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/limiter-xdp"));
@@ -33,6 +33,8 @@ pub struct Program {
     pub schedules: Map<u32, Schedule>,
     pub switches: Map<u32, Switches>,
     pub log: KernelLog,
+    /// The array through which it hands packets on, and the program that takes them.
+    pub successor: Option<(Map<u32, u32>, Successor)>,
 }
 
 /// The program's log lines. `flush` passes them on to `tracing`.
@@ -45,7 +47,30 @@ impl Program {
         manifest: &Manifest,
         state_dir: &Path,
         scripted: bool,
+        before: Option<&Path>,
     ) -> Result<Self> {
+        let load = |build| Self::load_build(build, compiled, manifest, state_dir, scripted);
+        let Some(successor) = before.map(Successor::open).transpose()? else {
+            return Ok(load(leanest_for(compiled.fields))?.0);
+        };
+        // The kernel does not say which kind the other program is, so both are tried.
+        for build in ["limiter_before", "limiter_before_frags"] {
+            let (program, array) = load(build)?;
+            if successor.follow(&array)? {
+                return Ok(Self { successor: Some((array, successor)), ..program });
+            }
+        }
+        Err(successor.unfit())
+    }
+
+    /// With its array for a successor, which is empty.
+    fn load_build(
+        build: &str,
+        compiled: &Compiled,
+        manifest: &Manifest,
+        state_dir: &Path,
+        scripted: bool,
+    ) -> Result<(Self, Map<u32, u32>)> {
         Version::running().require()?;
         make_dir(state_dir)?;
         let cpus =
@@ -85,10 +110,8 @@ impl Program {
         // aya takes a pinned map on trust. This checks them all before the program meets them.
         State::open(state_dir)?;
 
-        let xdp: &mut Xdp = object
-            .program_mut(leanest_for(compiled.fields))
-            .context("the object has no program")?
-            .try_into()?;
+        let xdp: &mut Xdp =
+            object.program_mut(build).context("the object has no program")?.try_into()?;
         xdp.load().map_err(rejection)?;
         tracing::debug!(
             "the verifier took {} steps",
@@ -102,10 +125,11 @@ impl Program {
             schedules: take(&mut object, "SCHEDULES")?,
             log: EbpfLogger::init(&mut object)?,
             switches: take(&mut object, ".bss.switches")?,
+            successor: None,
         };
         program.tables.set(0, &compiled.tables(manifest))?;
         program.nodes.words()?.write(0, &compiled.nodes);
-        Ok(program)
+        Ok((program, take(&mut object, "SUCCESSOR")?))
     }
 }
 
@@ -119,7 +143,7 @@ fn leanest_for(fields: u32) -> &'static str {
 
 fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
     match object.take_map(name) {
-        Some(AnyMap::Array(data)) => Map::new(data),
+        Some(AnyMap::Array(data) | AnyMap::ProgramArray(data)) => Map::new(data),
         _ => Err(anyhow!("the object has no array {name}")),
     }
 }

@@ -1,6 +1,7 @@
 //! Reads and changes what is pinned. The daemon runs this for its callers, and the command line
 //! runs it itself, so none of it needs a daemon.
 
+mod adaptive;
 mod bans;
 mod buckets;
 mod change;

@@ -6,7 +6,7 @@ use limiter_common::layout::Switches;
 use super::seconds_until;
 use crate::{
     kernel::Pins,
-    report::{Guarded, Status, Tally},
+    report::{Guarded, Status, Successor, Tally},
 };
 
 pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
@@ -32,5 +32,7 @@ pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
         daemon,
         requests: generation.manifest.has_requests.then(Default::default),
         leases: super::leases::leases(&generation)?,
+        adaptive: super::adaptive::rates(&generation)?,
+        before: generation.successor().map(|(name, id)| Successor { name, id }),
     })
 }

@@ -8,8 +8,8 @@ use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{Algorithm, Error, Fallback, Limit, Mistake, Mode, Rate, Unit};
 
-pub const KEYS: [&str; 8] =
-    ["rate", "burst", "algorithm", "cost", "quota", "timezone", "scope", "fallback"];
+pub const KEYS: [&str; 9] =
+    ["rate", "burst", "algorithm", "cost", "quota", "timezone", "scope", "fallback", "adaptive"];
 
 const SHORTEST_WINDOW_NS: u64 = 1_000_000;
 const LONGEST_WINDOW_NS: u64 = 366 * super::duration::DAY;
@@ -32,6 +32,8 @@ pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
         })?;
     }
     limit.fleet = fleet(rule, &limit)?;
+    limit.adaptive =
+        rule.read("adaptive", |field| super::adaptive::read(field, &limit))?.map(Box::new);
     Ok(limit)
 }
 

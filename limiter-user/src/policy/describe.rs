@@ -167,7 +167,8 @@ impl Limit {
             };
             format!(", over the whole fleet; a host on its own admits {alone}")
         });
-        [Some(amount), cost, parent, fleet].into_iter().flatten().collect()
+        let adaptive = self.adaptive.as_ref().map(|adaptive| format!("; {adaptive}"));
+        [Some(amount), cost, parent, fleet, adaptive].into_iter().flatten().collect()
     }
 }
 

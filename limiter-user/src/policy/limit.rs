@@ -85,15 +85,7 @@ fn reserve(field: Field<'_>, per: Per) -> Result<u8, Error> {
             "move it to a limit that sources share, such as one with per = \"total\"",
         ));
     }
-    field.parse(|text| {
-        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
-        percent.filter(|percent| (1..100).contains(percent)).ok_or_else(|| {
-            Mistake::new(
-                "\"reserve\" is not a whole percentage",
-                "write one from \"1%\" to \"99%\"",
-            )
-        })
-    })
+    field.percentage()
 }
 
 pub(super) fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {

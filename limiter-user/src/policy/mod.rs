@@ -1,6 +1,7 @@
 //! A policy as the operator meant it: parsed once, valid from then on.
 
 mod action;
+mod adaptive;
 mod address;
 mod allowance;
 mod bundle;
@@ -27,6 +28,7 @@ mod vocabulary;
 use std::collections::BTreeSet;
 
 pub use action::{Action, Answers};
+pub use adaptive::{Adaptive, HealthProbe};
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
 pub use calendar::{Calendar, Cycle};
@@ -192,6 +194,8 @@ pub struct Limit {
     pub calendar: Option<Calendar>,
     /// Set where the rate is a budget for a whole fleet.
     pub fleet: Option<Fallback>,
+    /// Set where the rate is a ceiling, under which it follows the host's health.
+    pub adaptive: Option<Box<Adaptive>>,
     /// The limit that this one borrows from. Its own rate is then a guarantee.
     pub parent: Option<RuleName>,
     pub mode: Mode,
@@ -213,6 +217,7 @@ impl Limit {
             cost: 1,
             calendar: None,
             fleet: None,
+            adaptive: None,
             parent: None,
             mode: Mode::Enforce,
             ban: None,
@@ -226,6 +231,7 @@ impl Limit {
         self.algorithm == Algorithm::TokenBucket
             && self.cost == 1
             && self.fleet.is_none()
+            && self.adaptive.is_none()
             && self.parent.is_none()
     }
 }

@@ -119,6 +119,17 @@ impl<'a> Field<'a> {
         parsed.map_err(|mistake| self.blame(mistake))
     }
 
+    pub fn percentage(self) -> Result<u8, Error> {
+        self.parse(|text| {
+            let percent =
+                text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
+            percent.filter(|percent| (1..100).contains(percent)).ok_or_else(|| {
+                let message = format!("\"{}\" is not a whole percentage", self.key());
+                Mistake::new(message, "write one from \"1%\" to \"99%\"")
+            })
+        })
+    }
+
     /// Reads one value or a list of them.
     pub fn parse_each<T, All: FromIterator<T>>(
         self,

@@ -1,5 +1,6 @@
 //! What commands report. Each is one value: its JSON through serde, its table through `Display`.
 
+mod adaptive;
 mod bans;
 mod buckets;
 pub mod budgets;
@@ -18,6 +19,7 @@ pub mod table;
 mod tally;
 mod traffic;
 
+pub use adaptive::AdaptiveRate;
 pub use bans::{BanList, ListedBan};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded, RuleChange};
@@ -27,6 +29,6 @@ pub use drops::Drops;
 pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
 pub use outcomes::OutcomeTally;
 pub use requests::{RequestCounts, RequestRuleTally, RequestTally};
-pub use status::{Guarded, Status};
+pub use status::{Guarded, Status, Successor};
 pub use tally::{RuleTally, Tally};
 pub use traffic::{Facets, Heavy, Ranking, Traffic, View, Views, Volume};

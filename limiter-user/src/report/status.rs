@@ -30,6 +30,17 @@ pub struct Status {
     /// One for each fleet limit.
     #[serde(default)]
     pub leases: Vec<HostLease>,
+    #[serde(default)]
+    pub adaptive: Vec<super::AdaptiveRate>,
+    #[serde(default)]
+    pub before: Option<Successor>,
+}
+
+/// The XDP program that is handed the packets that pass.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Successor {
+    pub name: String,
+    pub id: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +83,14 @@ impl fmt::Display for Status {
         if !self.daemon {
             writeln!(f, "No daemon is running, and packets need none")?;
         }
+        if let Some(Successor { name, id }) = &self.before {
+            writeln!(
+                f,
+                "Packets that pass go on to the XDP program {} (id {id})",
+                printable(name)
+            )?;
+        }
+        self.adaptive.iter().try_for_each(|rate| writeln!(f, "{rate}"))?;
         match (&self.requests, requests) {
             (_, Some(requests)) if self.interfaces.is_empty() => return requests.fmt(f),
             (_, Some(requests)) => writeln!(f, "{requests}")?,

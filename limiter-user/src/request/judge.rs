@@ -17,7 +17,7 @@ use crate::{
         Limit, Mode, RuleName,
         request::{Queue, RequestRule},
     },
-    report::{RequestCounts, RequestRuleTally, RequestTally},
+    report::{AdaptiveRate, RequestCounts, RequestRuleTally, RequestTally},
 };
 
 pub struct Judge {
@@ -169,6 +169,20 @@ impl Judge {
             counts: seat.counts,
         });
         RequestTally::new(self.totals, rules.collect())
+    }
+
+    pub fn adaptive_rates(&self) -> Vec<AdaptiveRate> {
+        let rate = |Seat { rule, accounts, .. }: &Seat| {
+            let Limit { rate: ceiling, adaptive, .. } = rule.limit();
+            Some(AdaptiveRate {
+                floor: adaptive.as_ref()?.floor.per_second(),
+                limit: rule.name.clone(),
+                unit: ceiling.unit,
+                rate: accounts[0].allowance.limit.rate.per_second(),
+                ceiling: ceiling.per_second(),
+            })
+        };
+        self.rules.values().filter_map(rate).collect()
     }
 
     /// Disables or enables one rule. Says whether there is such a rule.

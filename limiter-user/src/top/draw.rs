@@ -141,7 +141,7 @@ mod tests {
             disabled: true,
             confirm_within: Some(9.5),
             daemon: true,
-            leases: Vec::new(),
+            ..Status::default()
         };
         Traffic { time: jiff::Timestamp::UNIX_EPOCH, seconds: 1.0, status, heaviest }
     }

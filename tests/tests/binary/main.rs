@@ -3,6 +3,7 @@
 mod attach;
 mod bad_input;
 mod bans;
+mod before;
 mod buckets;
 mod capture;
 mod confirm;

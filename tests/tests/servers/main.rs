@@ -2,6 +2,7 @@
 //!
 //! Limits here refill by the day, so a bucket that a flood has emptied stays empty.
 
+mod adaptive;
 mod challenge;
 mod examples;
 mod host;

@@ -82,6 +82,35 @@ fn actions_are_refused_where_they_cannot_work() {
 }
 
 #[test]
+fn a_rate_that_cannot_adapt_is_refused() {
+    let pressed = "adaptive = { floor = '1/s', cpu-pressure = '40%' }";
+    let probed = |url| format!("adaptive = {{ floor = '1/s', probe = '{url}', latency = '1s' }}");
+    for (keys, words) in [
+        ("adaptive = true".into(), "not a table"),
+        ("adaptive = { floor = '1/s' }".into(), "no signal"),
+        ("adaptive = { floor = '1/s', ceiling = '5/s' }".into(), "write it as \"rate\""),
+        ("adaptive = { floor = '1/s', probe = 'http://a/' }".into(), "\"latency\" is missing"),
+        (pressed.replace("1/s", "10/s"), "not under"),
+        (pressed.replace("1/s", "1B/s"), "same unit"),
+        (pressed.replace("40%", "40"), "percentage"),
+        (pressed.replace(" }", ", interval = '1ms' }"), "100ms"),
+        (format!("{pressed}\nalgorithm = 'fixed-window'"), "token bucket"),
+        (format!("{pressed}\nscope = 'fleet'\nfallback = 'open'"), "one host"),
+        (probed("https://a/"), "plain HTTP"),
+        (probed("http://me:secret@a/"), "plain HTTP"),
+        (probed("http://a:99999/"), "plain HTTP"),
+        (probed("http://a/").replace("'1s'", "'2s'"), "longer than the interval"),
+    ] {
+        assert_refused("limit", &format!("per = 'total'\nrate = '10/s'\n{keys}"), words);
+    }
+    assert!(
+        limit(&format!("per = 'total'\nrate = '10/s'\n{}", probed("http://[::1]:81")))
+            .adaptive
+            .is_some()
+    );
+}
+
+#[test]
 fn keys_for_telling_clients_apart_are_refused_where_they_cannot_work() {
     for (keys, words) in [
         ("per = 'total'\naction = 'challenge'", "only a SYN"),

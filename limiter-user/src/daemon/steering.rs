@@ -1,0 +1,124 @@
+//! Moves the rates of adaptive limits. Each has a task that watches its signals, and posts to the keeper.
+
+use std::sync::mpsc::Sender;
+
+use anyhow::Result;
+use tokio::{sync::watch, task::AbortHandle, time::sleep};
+use tracing::{info, warn};
+
+use super::keeper::{self, Job, Keeper};
+use crate::{
+    adaptive::{Controller, signal},
+    compile::{Share, Terms},
+    kernel,
+    policy::{Adaptive, Limit, Policy, Rate, RuleName},
+};
+
+/// A rate that is not renewed for this many intervals gives way to the ceiling, in the kernel.
+const INTERVALS_HELD: u32 = 10;
+
+#[derive(Clone, PartialEq)]
+pub struct Steered {
+    name: RuleName,
+    ceiling: Rate,
+    burst: u64,
+    adaptive: Adaptive,
+    for_requests: bool,
+}
+
+pub fn steered(policy: &Policy) -> Vec<Steered> {
+    let packets = policy.rules.iter().filter_map(|rule| Some((&rule.name, rule.limit()?, false)));
+    let requests = policy.requests.rules.iter().map(|rule| (&rule.name, rule.limit(), true));
+    let of = |(name, limit, for_requests): (&RuleName, &Limit, bool)| {
+        let (name, adaptive) = (name.clone(), *limit.adaptive.clone()?);
+        Some(Steered { name, ceiling: limit.rate, burst: limit.burst, adaptive, for_requests })
+    };
+    packets.chain(requests).filter_map(of).collect()
+}
+
+/// A limit that a reload leaves as it was keeps its task, and so all that its controller has learned.
+pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
+    let mut tasks = Vec::<(Steered, AbortHandle)>::new();
+    loop {
+        let wanted = limits.borrow_and_update().clone();
+        tasks
+            .extract_if(.., |(limit, _)| !wanted.contains(limit))
+            .for_each(|(_, task)| task.abort());
+        for limit in wanted {
+            if tasks.iter().all(|(running, _)| *running != limit) {
+                let task = tokio::spawn(limit.clone().steer(jobs.clone()));
+                tasks.push((limit, task.abort_handle()));
+            }
+        }
+        if limits.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+impl Steered {
+    async fn steer(self, jobs: Sender<Job>) {
+        let (name, floor, ceiling) =
+            (&self.name, self.adaptive.floor.per_second(), self.ceiling.per_second());
+        // An earlier daemon, or an earlier policy, may have lowered it.
+        let limit = self.clone();
+        let found = keeper::ask(&jobs, move |keeper| limit.in_force(keeper)).await;
+        let mut rate = found.ok().flatten().unwrap_or(ceiling);
+        let (mut controller, mut trouble) = (Controller::new(floor, ceiling, rate), None);
+        loop {
+            let (before, mut failure) = (rate, None);
+            match signal::read(&self.adaptive).await {
+                Ok(reading) => {
+                    controller.observe(reading.strain);
+                    if before == ceiling && controller.rate() < ceiling {
+                        info!("\"{name}\" is lowering its rate: {}", reading.words);
+                    }
+                }
+                Err(error) => {
+                    (controller, failure) = (Controller::new(floor, ceiling, ceiling), Some(error));
+                    sleep(self.adaptive.interval).await;
+                }
+            }
+            rate = controller.rate();
+            if before < ceiling && rate == ceiling {
+                info!("\"{name}\" is back at its full rate");
+            }
+            if before.min(rate) < ceiling {
+                let limit = self.clone();
+                let set = keeper::ask(&jobs, move |keeper| limit.set(keeper, rate)).await;
+                failure = failure.or(set.err());
+            }
+            let failure = failure.map(|error| format!("{error:#}"));
+            if let Some(failure) = failure.as_ref().filter(|&it| Some(it) != trouble.as_ref()) {
+                warn!("\"{name}\" cannot adapt: {failure}");
+            }
+            trouble = failure;
+        }
+    }
+
+    fn in_force(&self, keeper: &Keeper) -> Result<Option<f64>> {
+        if self.for_requests {
+            return Ok(None);
+        }
+        let terms = keeper.operator.pins.live()?.0.terms(self.name.as_str())?;
+        Ok(terms.filter(|terms| kernel::now() < terms.expiry).map(|terms| terms.share.per_second()))
+    }
+
+    fn set(&self, keeper: &Keeper, per_second: f64) -> Result<()> {
+        let endpoint = &keeper.policies.options().endpoint;
+        let stretch = self.ceiling.per_second() / per_second;
+        let rate =
+            Rate { period_ns: (self.ceiling.period_ns as f64 * stretch) as u64, ..self.ceiling };
+        if self.for_requests {
+            return endpoint.as_ref().map_or(Ok(()), |it| it.set_rate(&self.name, rate));
+        }
+        let (generation, now) = (keeper.operator.pins.live()?.0, kernel::now());
+        let terms = Terms {
+            share: Share::of(rate, self.burst),
+            asked: now,
+            expiry: now + (INTERVALS_HELD * self.adaptive.interval).as_nanos() as u64,
+            fallback: Some(Share::of(self.ceiling, self.burst)),
+        };
+        generation.lease(self.name.as_str(), &terms, now)
+    }
+}
