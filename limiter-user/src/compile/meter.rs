@@ -26,7 +26,9 @@ pub fn token(rate: Rate) -> u64 {
 
 /// How far a window's line leaps: enough for a far larger amount, and slow enough to last.
 pub fn leap(rate: Rate) -> u64 {
-    rate.amount.saturating_mul(1 << 20).min(4 * rate.period_ns).max(rate.amount)
+    // Slow enough to leap daily too, so that a monthly quota keeps its count if it becomes a day's.
+    const MOST: u64 = MAX_QUANTA_PER_NS as u64 * 86_400_000_000_000;
+    rate.amount.saturating_mul(1 << 20).min(4 * rate.period_ns).min(MOST).max(rate.amount)
 }
 
 /// Whether buckets that count in `token` can go on at this rate.

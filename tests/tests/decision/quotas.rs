@@ -13,6 +13,7 @@ on_both!(
     a_month_ends_when_the_calendar_says,
     with_no_daemon_two_periods_end_exactly_and_later_ones_still_end,
     a_reload_keeps_what_is_used,
+    a_large_quota_keeps_what_is_used_when_its_period_shrinks,
 );
 
 const NANOSECOND: Duration = Duration::from_nanos(1);
@@ -83,4 +84,12 @@ fn a_reload_keeps_what_is_used(backend: Backend) {
     assert_eq!(scene.drain(&kilobyte), 14);
     scene.reload(&quota("25kB/week", "Asia/Tokyo"));
     assert_eq!(scene.drain(&kilobyte), 5);
+}
+
+fn a_large_quota_keeps_what_is_used_when_its_period_shrinks(backend: Backend) {
+    let mut scene = loaded_at(backend, SATURDAY, &quota("2TB/month", "UTC"));
+    let kilobyte = udp().length(1000);
+    assert_eq!(scene.send(&kilobyte, 6), 6);
+    scene.reload(&quota("10kB/day", "UTC"));
+    assert_eq!(scene.drain(&kilobyte), 4);
 }
