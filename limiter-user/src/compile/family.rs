@@ -63,6 +63,12 @@ pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overre
                 "lower their rates, or raise the parent's",
             );
         }
+        if child.cost < parent.cost {
+            return blame(
+                "whose higher cost would be charged, and use up the other guarantees",
+                "give this rule at least the parent's \"cost\"",
+            );
+        }
         if child.cost > 1 && parent.rate.unit.least_burst() * u64::from(child.cost) > parent.burst {
             return blame("whose burst is less than this cost", "raise the parent's burst");
         }

@@ -68,6 +68,7 @@ fn a_family_that_cannot_keep_its_promises_is_refused() {
         ("protocol = 'udp'\nport = 53", "port = 53", "does not match all of its packets"),
         ("'300/s'", "'801/s'", "guaranteed more than"),
         ("'dns'\nper = 'total'", "'dns'\nper = 'port'", "counts differently"),
+        ("burst = 200", "burst = 200\ncost = 2", "higher cost"),
         ("burst = 30", "algorithm = 'fixed-window'", "plain token buckets"),
     ] {
         let policy = FAMILY.replace(written, instead).parse().unwrap();
