@@ -110,7 +110,7 @@ pub fn refused(
     let problem = match blamed.room {
         Room::Unreadable => Problem::new(
             StatusCode::BAD_REQUEST,
-            format!("The key for '{label}' is too long, or was sent twice."),
+            format!("The key for '{label}' is too long, or there is more than one."),
         ),
         Room::Closed => Problem {
             retry_after: seconds,

@@ -85,12 +85,13 @@ impl Buckets {
         self.gauge = gauge;
     }
 
-    /// Opens a quota's next period, if the last is over.
+    /// Opens each of a quota's periods that has begun. They differ in length, so none is skipped.
     pub fn turn(&mut self, at: Moment) {
-        if let Some((calendar, term)) = &mut self.quota
+        while let Some((calendar, term)) = &mut self.quota
             && term.ends <= at.now
         {
-            *term = quota::renew(calendar, &self.meter, term, at);
+            let then = Moment { now: term.ends, unix: at.unix_at(term.ends) };
+            *term = quota::renew(calendar, &self.meter, term, then);
         }
     }
 

@@ -10,6 +10,7 @@ use hyper::{
 use super::{Proxies, Question};
 use crate::policy::request::{Holder, Key, RequestRule, Target};
 
+const AUTHORIZATION: &str = "authorization";
 static FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 static URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
@@ -47,7 +48,7 @@ impl<'a> Facts<'a> {
     }
 
     /// `None` if the request has a key that is too long, or two that differ: a server might read
-    /// either, and the other could be new each time.
+    /// either, and the other could be new each time. Two words after a scheme count as two keys.
     pub fn key(&self, holder: &Holder) -> Option<Key> {
         let by_address = || Key::of_network(holder.network(self.client));
         let name = match holder {
@@ -59,6 +60,7 @@ impl<'a> Facts<'a> {
         let mut secrets = named.map(|(_, value)| secret(name, value.as_bytes()));
         match secrets.next().unwrap_or_default() {
             first if first.len() > Key::MAX_BYTES || secrets.any(|other| other != first) => None,
+            words if name == AUTHORIZATION && words.iter().any(u8::is_ascii_whitespace) => None,
             [] => Some(by_address()),
             secret => Some(Key::of_secret(secret)),
         }
@@ -75,7 +77,7 @@ fn is_spelling_of(sent: &str, name: &str) -> bool {
 fn secret<'a>(name: &str, value: &'a [u8]) -> &'a [u8] {
     let value = value.trim_ascii();
     match value.iter().position(u8::is_ascii_whitespace) {
-        Some(space) if name == "authorization" => value[space..].trim_ascii(),
+        Some(space) if name == AUTHORIZATION => value[space..].trim_ascii(),
         _ => value,
     }
 }

@@ -56,6 +56,25 @@ fn a_key_that_is_too_long_or_comes_twice_is_refused_unless_in_shadow() {
 }
 
 #[test]
+fn a_word_beside_a_token_makes_no_new_key() {
+    let mut court = Court::new(&rule("r", "per = { header = 'Authorization' }; rate = '9/day'"));
+    for value in ["Bearer+k+1", "Bearer+1+k", "Bearer+k\t1"] {
+        let decision = court.ask(&format!("{ANYONE} authorization={value}"));
+        assert_eq!(decision.claims[0].room, Room::Unreadable, "{value}");
+    }
+}
+
+#[test]
+fn a_quota_that_nobody_uses_for_months_still_reopens_on_the_first() {
+    let mut court = Court::new(&rule("r", "per = 'source'; quota = '4/month'"));
+    // To 30 March, which is more than two Februaries after 1 February, and then to 1 April.
+    for days in [0, 74, 2] {
+        court.wait(days * 24 * HOUR);
+        assert_eq!(court.passes(ANYONE, 9), 4, "{days}");
+    }
+}
+
+#[test]
 fn a_rule_meets_the_requests_that_it_names_and_those_it_cannot_tell() {
     let keys = "per = 'total'; rate = '9/s'; method = ['get', 'DELETE']; path = '/api/'; \
                 except-path = '/api/health'; except-from = '198.51.100.0/24'";
