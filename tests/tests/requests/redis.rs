@@ -104,7 +104,7 @@ fn a_password_comes_from_a_file_and_is_never_shown() {
     let _redis = Redis::start(&host.wire.host.namespace, "requirepass 's3cret word'").unwrap();
     let policy = fleet("r", "per = 'source'; rate = '2/day'");
     let arguments = format!("--redis {} --redis-password-file password {PATIENT}", Redis::NEAR);
-    for (password, status) in [("s3cret mistake", 503), ("\u{feff}s3cret word\r\n", 204)] {
+    for (password, status) in [("s3cret mistake", 503), ("\u{feff}s3cret word \r\n \r\n", 204)] {
         host.write("password", password);
         let daemon = host.serve(&policy, &arguments);
         assert_eq!(host.connect(ENDPOINT).check(CLIENT, "/", &[]).status, status);

@@ -70,7 +70,7 @@ impl Redis {
             let bytes =
                 fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
             let text = text::decode(&bytes);
-            let password = text.trim_end_matches(['\r', '\n']);
+            let password = text.trim();
             ensure!(!password.is_empty(), "{} holds no password", path.display());
             let settings = place.redis_settings().clone().set_password(password);
             place = place.set_redis_settings(settings);

@@ -90,7 +90,8 @@ fn enrol(
     };
     for item in field.items()? {
         let Some(table) = item.as_table() else {
-            item.parse(|text| add(text.trim())).map_err(Error::without_excerpt)?;
+            item.parse(|text| check_entry(text).and_then(|()| add(text.trim())))
+                .map_err(Error::without_excerpt)?;
             continue;
         };
         only_keys(&table, &["file"])?;
@@ -101,8 +102,23 @@ fn enrol(
             let Some(key) = line.split_whitespace().next().filter(|it| !it.starts_with('#')) else {
                 continue;
             };
-            add(key).map_err(|mistake| Error::in_file(&format!("{path}:{number}"), mistake))?;
+            let added = check_entry(line).and_then(|()| add(key));
+            added.map_err(|mistake| Error::in_file(&format!("{path}:{number}"), mistake))?;
         }
     }
     Ok(())
+}
+
+/// Catches what is pasted around a key. It would put another key in the tier, and not this one.
+fn check_entry(entry: &str) -> Result<(), Mistake> {
+    const SCHEMES: [&str; 3] = ["Bearer", "Basic", "Token"];
+    let mut words = entry.split_whitespace();
+    let (Some(first), Some(second)) = (words.next(), words.next()) else { return Ok(()) };
+    if SCHEMES.iter().any(|scheme| scheme.eq_ignore_ascii_case(first)) {
+        Err(Mistake::new("a key starts with its scheme", "list only what follows the scheme"))
+    } else if second == "-" && first.len() == 64 && words.next().is_none() {
+        Err(Mistake::new("a digest would be taken for a key", "write \"sha256:\" before it"))
+    } else {
+        Ok(())
+    }
 }

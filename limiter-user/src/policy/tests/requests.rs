@@ -6,6 +6,8 @@ fn read(keys: &str) -> Result<Policy, Error> {
         "good.keys" => {
             Ok(b"\xef\xbb\xbf# Customers\r\nfirst\r\n\r\n  se#cond  # a remark\r\n".into())
         }
+        "scheme.keys" => Ok(b"first\nbearer s3cret\n".into()),
+        "digest.keys" => Ok(format!("{}  -\n", "ab".repeat(32)).into()),
         _ => Ok(b"first\nsha256:s3cret\n".into()),
     })
 }
@@ -59,9 +61,13 @@ fn a_mistake_in_a_request_rule_names_its_line() {
 
 #[test]
 fn no_mistake_in_a_list_of_keys_shows_a_key() {
-    for (keys, place) in
-        [("{ file = 'bad.keys' }", "bad.keys:2"), ("['s3cret', 'sha256:0']", "p.toml:8")]
-    {
+    for (keys, place) in [
+        ("{ file = 'bad.keys' }", "bad.keys:2"),
+        ("{ file = 'scheme.keys' }", "scheme.keys:2"),
+        ("{ file = 'digest.keys' }", "digest.keys:1"),
+        ("['s3cret', 'sha256:0']", "p.toml:8"),
+        ("'Bearer s3cret'", "p.toml:8"),
+    ] {
         let error = read(&format!("{KEYED}; {TIER}; keys = {keys}")).unwrap_err().to_string();
         assert!(error.starts_with(place) && !error.contains("s3cret"), "{error}");
     }
