@@ -105,6 +105,10 @@ impl Steered {
     }
 
     fn set(&self, keeper: &Keeper, per_second: f64) -> Result<()> {
+        // This may have waited behind a reload, after which nobody would raise the rate again.
+        if !keeper.policies.steered.borrow().contains(self) {
+            return Ok(());
+        }
         let endpoint = &keeper.policies.options().endpoint;
         let stretch = self.ceiling.per_second() / per_second;
         let rate =

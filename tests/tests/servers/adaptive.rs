@@ -129,6 +129,22 @@ fn a_request_rule_adapts_too() {
 }
 
 #[test]
+fn a_rule_that_stops_adapting_is_back_at_its_rate() {
+    let host = Instance::new();
+    let _service = Service::start(&host, Health::Failing);
+    let plain = "[[request]]\nname = 'api'\nper = 'total'\nrate = '1000/s'\n";
+    let adapting = format!("{plain}{}", probed("800/s", "100ms"));
+    let _daemon = host.enforce_with(&adapting, "--requests 127.0.0.1:9470");
+    wait_until("the rate is at its floor", || rate(&host) == 800.0);
+    // A new program takes long enough to load that a renewal waits behind it.
+    let slow = limit("log", "per = 'source'; rate = '5/s'; algorithm = 'sliding-log'");
+    host.reload(&format!("{plain}{slow}"), "").success();
+    host.limiter("enable").success();
+    let reply = host.connect("127.0.0.1:9470").check("192.0.2.1", "/", &[]);
+    assert_eq!(reply.header("ratelimit-policy"), "\"api\";q=1000;w=1");
+}
+
+#[test]
 fn cpu_pressure_lowers_the_rate() {
     let host = Instance::new();
     let adaptive = "adaptive = { floor = '900/s', cpu-pressure = '5%', interval = '100ms' }";
