@@ -61,7 +61,6 @@ fn actions_are_refused_where_they_cannot_work() {
         ("dscp = 8", "add action = \"mark\""),
         ("action = 'mark'\nreject-rate = '1/s'", "add action = \"reject\""),
         ("action = 'reject'\nreject-prefix-rate = '1MB/s'", "in packets"),
-        ("action = 'redirect'", "\"redirect-to\" is missing"),
         ("action = 'redirect'\nredirect-to = 'eth 1'", "not the name"),
         (
             "action = 'redirect'\nredirect-to = 'a'\nredirect-mac = 'ff:ff:ff:ff:ff:ff'",
@@ -74,6 +73,8 @@ fn actions_are_refused_where_they_cannot_work() {
     ] {
         assert_refused("limit", &format!("per = 'source'\nrate = '1/s'\n{keys}"), words);
     }
+    let lost = rule("deny", "port = 53\naction = 'redirect'").unwrap_err();
+    assert_says(&lost, 1, "\"redirect-to\" is missing");
     assert_refused("deny", "action = 'mark'", "cannot mark");
     assert_refused("allow", "action = 'reject'", "an [[allow]] rule cannot have");
     let defaults =
@@ -94,8 +95,8 @@ fn a_rate_that_cannot_adapt_is_refused() {
         (pressed.replace("1/s", "1B/s"), "same unit"),
         (pressed.replace("40%", "40"), "percentage"),
         (pressed.replace(" }", ", interval = '1ms' }"), "100ms"),
-        (format!("{pressed}\nalgorithm = 'fixed-window'"), "token bucket"),
-        (format!("{pressed}\nscope = 'fleet'\nfallback = 'open'"), "one host"),
+        (format!("algorithm = 'fixed-window'\n{pressed}"), "token bucket"),
+        (format!("scope = 'fleet'\nfallback = 'open'\n{pressed}"), "one host"),
         (probed("https://a/"), "plain HTTP"),
         (probed("http://me:secret@a/"), "plain HTTP"),
         (probed("http://a:99999/"), "plain HTTP"),
