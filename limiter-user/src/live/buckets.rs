@@ -25,7 +25,7 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
     let (manifest, metering) = (&generation.manifest, generation.metering()?);
     if let Some(name) = &selection.rule {
         let rule = manifest.rule(name.as_str()).with_context(|| {
-            format!("there is no rule named \"{name}\"; `limiter status` lists them")
+            format!("there is no rule named \"{name}\" for packets; `limiter status` lists them")
         })?;
         ensure!(rule.buckets.is_some(), "\"{name}\" is not a limit, so it has no buckets");
     }
