@@ -25,6 +25,8 @@ fn install(directory: &Path) -> Result<Command> {
     // The libraries that are built already are the same ones.
     let mut install = cargo("install --quiet --locked --debug limiter-user --target-dir");
     install.arg(target_dir()).arg("--root").arg(root).current_dir(directory);
+    // Optimising it would take minutes.
+    install.args(["--config", "profile.dev.package.limiter-user.opt-level = 0"]);
     install.args(["--git", &format!("file://{}", top().display()), "--rev", &commit]);
     Ok(install)
 }

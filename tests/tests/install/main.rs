@@ -33,6 +33,7 @@ fn does_the_main_job(limiter: &Path, examples: &Path) {
     let host = Instance::new();
     let start =
         |arguments: &str| host.spawn_command(host.command(limiter).args(arguments.split(' ')));
+    host.wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
     host.write("policy.toml", fs::read(examples.join("ssh.toml")).unwrap());
     start("check policy.toml").wait().success();
     start("doctor --interface host0 --policy policy.toml").wait().success();
@@ -57,7 +58,7 @@ fn is_complete(root: &Path, prefix: &str, files: &Path) {
         assert!(unit.unwrap().contains(&format!("ExecStart={prefix}/bin/limiter {command} ")));
     }
     let page = run(Command::new("man").arg("-M").arg(files.join("share/man")).arg("limiter-run"));
-    assert!(page.contains("limiter run") && page.contains("--xdp-mode"), "{page}");
+    assert!(page.contains("limiter-run(8)") && page.contains("--xdp-mode"), "{page}");
     let complete = "source share/bash-completion/completions/limiter; COMP_WORDS=(limiter doc); \
                     COMP_CWORD=1; _limiter limiter doc limiter; echo $COMPREPLY";
     assert_eq!(run(Command::new("bash").args(["-c", complete]).current_dir(files)), "doctor\n");
