@@ -6,7 +6,7 @@ use limiter_common::kind::{self, Kind, Transport};
 use serde::Serialize;
 
 use super::{Compiled, fields::needs_ports, rows::Set, trie::Family};
-use crate::policy::{Action, Effect, Limit, Mode, Only, Prefix, Rule, RuleName};
+use crate::policy::{Action, Effect, Mode, Only, Prefix, Rule, RuleName};
 
 const PRIVATE: [&str; 8] = [
     "10.0.0.0/8",
@@ -83,10 +83,8 @@ struct Adviser<'a> {
 /// A rule that marks or is in shadow drops nothing, so it can make up only for another like it.
 fn backs(other: &Rule, rule: &Rule) -> bool {
     let in_shadow = |rule: &Rule| {
-        matches!(
-            rule.effect,
-            Effect::Deny(Mode::Shadow) | Effect::Limit(Limit { mode: Mode::Shadow, .. })
-        )
+        rule.effect == Effect::Deny(Mode::Shadow)
+            || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow)
     };
     (!in_shadow(other) || in_shadow(rule)) && (!other.action.marks() || rule.action.marks())
 }

@@ -61,7 +61,7 @@ impl Manifest {
             let (role, mode, limit) = match &rule.effect {
                 Effect::Allow => (Role::Allow, Mode::Enforce, None),
                 Effect::Deny(mode) => (Role::Deny, *mode, None),
-                Effect::Limit(limit) => (Role::Limit, limit.mode, Some(limit)),
+                Effect::Limit(limit) => (Role::Limit, limit.mode, Some(&**limit)),
             };
             let carried = |limit: &Limit| {
                 let kept = before?.buckets.filter(|kept| kept.per == limit.per)?;

@@ -36,7 +36,7 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
                 name: rule.name.part(name),
                 line: rule.line,
                 matches: matches.clone(),
-                effect: Effect::Limit(Limit { mode, ..limit }),
+                effect: Effect::Limit(Box::new(Limit { mode, ..limit })),
                 action: Action::Drop,
             };
             let purpose = purpose | layout::Rule::PART;

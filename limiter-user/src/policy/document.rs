@@ -206,6 +206,6 @@ fn effect(kind: Kind, table: &Table<'_>, lists: &mut Lists<'_>) -> Result<Effect
         Kind::Request => unreachable!("it has no effect on packets"),
         Kind::Allow => Effect::Allow,
         Kind::Deny => Effect::Deny(mode),
-        Kind::Limit => Effect::Limit(limit::read(table, mode, lists)?),
+        Kind::Limit => Effect::Limit(limit::read(table, mode, lists)?.into()),
     })
 }

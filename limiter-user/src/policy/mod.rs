@@ -117,7 +117,7 @@ impl std::fmt::Display for RuleName {
 pub enum Effect {
     Allow,
     Deny(Mode),
-    Limit(Limit),
+    Limit(Box<Limit>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

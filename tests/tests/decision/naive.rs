@@ -118,7 +118,7 @@ impl Naive {
             for (index, effect) in &matched {
                 if let Effect::Limit(limit) = effect {
                     self.counts[*index].matched += 1;
-                    limits.push((*index, limit));
+                    limits.push((*index, &**limit));
                 }
             }
         }

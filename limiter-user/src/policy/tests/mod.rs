@@ -54,7 +54,7 @@ fn rule(kind: &str, keys: &str) -> Result<Rule, Error> {
 
 fn limit(keys: &str) -> Limit {
     match rule("limit", keys).unwrap().effect {
-        Effect::Limit(limit) => limit,
+        Effect::Limit(limit) => *limit,
         other => panic!("{other:?} is not a limit"),
     }
 }
