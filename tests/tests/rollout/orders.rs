@@ -4,6 +4,7 @@ use etcd_client::{Txn, TxnOp};
 use limiter_tests::daemon::{binary, wait_until};
 use limiter_user::{
     fleet::{Etcd, encode, history, keys},
+    lab::{Flood, packet::tcp},
     report::fleet::Event,
 };
 use nix::sys::signal::Signal;
@@ -97,6 +98,31 @@ fn a_ban_on_a_lifeline_is_refused_and_nothing_cuts_a_host_off_from_the_store() {
         site.push(&deny(1), "");
         assert_eq!(host.closed(), [1]);
     }
+}
+
+#[test]
+fn only_answers_from_the_store_pass_every_rule_and_not_what_is_forged_to_look_like_them() {
+    let site = Site::new();
+    let mut host = site.host("a");
+    site.push("[[deny]]\nname = 'all'\nfrom = '0.0.0.0/0'", "--force");
+    let dropped = || host.status().rule("all", "dropped");
+    let before = dropped();
+    let forged = tcp().from("198.19.0.1").source_port(2379).to(host.wire.host.ipv4).port(9999);
+    Flood::of(&forged).send(&host.wire.peer, 100).unwrap();
+    assert!(dropped() - before >= 100);
+
+    // At a listener, the forger's own SYN would have made a socket.
+    let passes_with_a_socket = |port: u16| {
+        let packet = "--from 198.19.0.1 --source-port 2379 --tcp-flags ack --only replies";
+        host.limiter(&format!("explain {packet} --port {port}")).success().contains("fleet (store)")
+    };
+    assert_eq!([443, 40_000].map(passes_with_a_socket), [false, true]);
+
+    // Its new connection needs the store's SYN-ACK.
+    host.reboot();
+    assert_eq!(host.closed(), [1, 2, 3, 4]);
+    site.try_push(&deny(1), "").success();
+    host.await_closed(&[1]);
 }
 
 #[test]

@@ -60,9 +60,11 @@ impl StoreAddresses {
                 policy.rules.iter().all(|rule| rule.name.as_str() != RULE),
                 "in a fleet, the name \"{RULE}\" is taken; rename that rule"
             );
+            // Anybody can forge the store's address, but not one of our connections to it. A forged
+            // SYN makes a socket of its own at a listener, so the privileged ports are left out.
             let allow = format!(
-                "[[allow]]\nname = {RULE:?}\nprotocol = 'tcp'\ntcp-flags = 'ack'\n\
-                 from = {from:?}\nsource-port = {ports:?}"
+                "[[allow]]\nname = {RULE:?}\nprotocol = 'tcp'\nonly = 'replies'\n\
+                 port = '1024-65535'\nfrom = {from:?}\nsource-port = {ports:?}"
             );
             policy.rules.splice(..0, allow.parse::<Policy>()?.rules);
         }
