@@ -16,6 +16,8 @@ const LONGEST_PROBLEM: usize = 1000;
 pub struct Account {
     /// The last of the fleet's versions that it has loaded.
     pub policy: Option<u64>,
+    /// That version's origin.
+    pub origin: Option<u32>,
     /// A version that it cannot load.
     pub refused: Option<u64>,
     /// Whether a local `reload` has replaced the fleet's version.

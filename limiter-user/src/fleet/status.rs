@@ -40,10 +40,12 @@ pub async fn progress(etcd: &Etcd, rollout: &Rollout) -> Result<Vec<Host>> {
     let hosts =
         hosts::read(etcd).await?.into_iter().map(|(name, hosts::Host { account, present })| {
             let wanted = rollout.version_for(&name, &account.cohorts).map(|version| version.number);
+            let stranded = account.origin.is_some() && account.origin != rollout.origin();
             let state = match &account {
                 _ if !present => State::Absent,
                 account if account.refused.is_some() && account.refused == wanted => State::Failed,
-                account if account.policy != wanted => State::Behind,
+                _ if stranded && wanted.is_none() => State::Stranded,
+                account if stranded || account.policy != wanted => State::Behind,
                 account if account.overridden => State::Overridden,
                 _ => State::Current,
             };

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{budgets::Holdings, figures::counted, table::Table};
-use crate::policy::{RuleName, printable};
+use crate::policy::{RuleName, printable, text::shortened};
 
 /// A change to the fleet, as its command reports it and as the history keeps it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,6 +93,8 @@ pub enum State {
     Failed,
     /// By a local `reload`.
     Overridden,
+    /// It keeps a version that the store has lost, for want of a new one.
+    Stranded,
     /// Its daemon is not in touch, so the rest is what it last said.
     Absent,
 }
@@ -105,6 +107,7 @@ impl Host {
             State::Behind => format!("awaits {wanted}"),
             State::Failed => format!("CANNOT LOAD {wanted}"),
             State::Overridden => "reloaded locally".into(),
+            State::Stranded => "keeps a lost version".into(),
             State::Absent => "ABSENT".into(),
         };
         let manner = [(self.disabled, ", disabled"), (self.shadow, ", in shadow")];
@@ -147,7 +150,9 @@ impl fmt::Display for Status {
         let mut table = Table::new(&[&["HOST", "COHORTS", ">VERSION", "STATE"], more].concat());
         for host in &self.hosts {
             let version = host.version.map_or("own".into(), |number| number.to_string());
-            let cells = [host.name.clone(), host.cohorts.join(","), version, host.state()];
+            // One host must not widen every row.
+            let cohorts = shortened(&host.cohorts.join(","), 64).into_owned();
+            let cells = [host.name.clone(), cohorts, version, host.state()];
             for share in host.holdings.rows() {
                 table.row(cells.iter().chain(&share[..more.len()]));
             }

@@ -47,16 +47,27 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
     // A store that has lost everything takes no policy away, and its version 1 is a new one.
     site.store.kill(0);
     site.store = Cluster::start(&site.network.0, STORE, 1).unwrap();
-    site.await_host(&host, "has joined again", |status| status["version"] == 1);
+    site.await_host(&host, "has joined again", |status| status["state"] == "stranded");
     assert_eq!(host.closed(), [1, 2]);
-    site.try_push(&deny(3), "").success();
-    host.await_closed(&[3]);
+    site.push(&deny(3), "");
+    assert_eq!(host.closed(), [3]);
+
+    // Nor does its first push, if that is for other hosts or for later.
+    site.store.kill(0);
+    site.store = Cluster::start(&site.network.0, STORE, 1).unwrap();
+    site.await_host(&host, "has joined again", |status| status["state"] == "stranded");
+    site.push(&deny(1), "--cohort elsewhere");
+    site.try_push(&deny(1), "--at 1h").success();
+    host.daemon().await_log("ready for the fleet's version 2");
+    assert_eq!(host.closed(), [3]);
+    site.push(&deny(2), "");
+    assert_eq!(host.closed(), [2]);
 
     host.stop(Signal::SIGINT);
     fs::write(host.directory().join("state/fleet-policy"), "{\"version\": 9}").unwrap();
     host.start();
     host.daemon().await_log("starting without the fleet's last version");
-    host.await_closed(&[3]);
+    host.await_closed(&[2]);
 }
 
 #[test]
@@ -131,7 +142,7 @@ fn whatever_a_host_writes_of_itself_is_shown_as_a_little_text() {
     let site = Site::new();
     let account = |problem: &str| {
         let account = serde_json::json!({"version": 1, "overridden": false, "disabled": false,
-            "shadow": false, "cohorts": [], "problems": vec![problem; 9]});
+            "shadow": false, "cohorts": vec!["wide"; 2000], "problems": vec![problem; 9]});
         account.to_string()
     };
     let values = [

@@ -112,6 +112,7 @@ async fn observe(member: &Member) -> Result<Account> {
             let (status, source) = (keeper.status().unwrap_or_default(), &keeper.policies.source);
             Ok(Account {
                 policy: source.pushed.as_ref().map(|pushed| pushed.version.number),
+                origin: source.pushed.as_ref().map(|pushed| pushed.version.origin),
                 overridden: source.is_overridden(),
                 disabled: status.disabled,
                 shadow: status.shadow,

@@ -102,6 +102,8 @@ impl Follower {
         }
         match self.wanted(rollout) {
             wanted if wanted == held.as_ref() => Ok(()),
+            // The first push to a store that was emptied may be for other hosts, or for later.
+            None if held.is_some_and(|held| Some(held.origin) != rollout.origin()) => Ok(()),
             Some(version) => (self.load(version.clone(), addresses).await)
                 .with_context(|| format!("cannot load the fleet's version {}", version.number)),
             None => (self.member.ask(|keeper| {
@@ -192,21 +194,23 @@ fn put_in_force(
 
 /// Keeps the way open to members that are given by name, and move.
 pub async fn follow_addresses(member: Member) {
-    let (endpoints, mut first) = (member.etcd.endpoints(), true);
+    let (endpoints, mut first, mut unloaded) = (member.etcd.endpoints(), true, false);
     while endpoints.iter().any(|endpoint| endpoint.address().is_none()) {
         let (found, save) = (StoreAddresses::look_up(endpoints).await, mem::take(&mut first));
         let learn = move |keeper: &mut Keeper| {
             let source = &mut keeper.policies.source;
             let news = source.addresses.learn(found);
             let saved = if news || save { source.save_addresses() } else { Ok(()) };
-            if news {
+            if news || unloaded {
                 let caller = Caller::named("the daemon, since the store has a new address");
                 let outcome = keeper.policies.load_again(&caller)?;
                 log(&keeper.operator.audited(outcome, &caller, None), &caller);
             }
-            saved
+            Ok(saved)
         };
-        if let Err(error) = member.ask(learn).await {
+        let loaded = member.ask(learn).await;
+        unloaded = loaded.is_err();
+        if let Err(error) = loaded.and_then(|saved| saved) {
             warn!("{error:#}");
         }
         sleep(LOOK_UP).await;

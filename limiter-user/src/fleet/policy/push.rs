@@ -84,8 +84,9 @@ impl Head {
             due.map(|due| format!(", due at {due:.0}")).unwrap_or_default(),
             if force { ", by force" } else { "" },
         );
-        let chunks = packed.chunks().len();
-        let version = Version { number, id: fastrand::u32(..), chunks, file, shadow, force };
+        let (id, chunks) = (fastrand::u32(..), packed.chunks().len());
+        let origin = self.rollout.origin().unwrap_or(id);
+        let version = Version { number, id, origin, chunks, file, shadow, force };
         data::upload(etcd, &version, &bundle, &packed).await?;
 
         let mut rollout = self.rollout.clone();

@@ -30,6 +30,8 @@ pub struct Version {
     pub number: u64,
     /// Tells it from a push that lost the race for its number, or went to an earlier store.
     pub id: u32,
+    /// The `id` of the first version in its store. One that loses its data starts a new line.
+    pub origin: u32,
     pub chunks: usize,
     pub file: String,
     pub shadow: bool,
@@ -104,6 +106,11 @@ impl Rollout {
 
     pub fn versions(&self) -> &[Version] {
         &self.versions
+    }
+
+    /// What all its versions have in common, once there are any.
+    pub fn origin(&self) -> Option<u32> {
+        self.versions.first().map(|version| version.origin)
     }
 
     /// The stable version, the one on trial and the scheduled one, as far as there are such.
@@ -185,7 +192,7 @@ mod tests {
 
     fn push(rollout: &mut Rollout, audience: Audience, shadow: bool, timed: bool) {
         let (number, file) = (rollout.latest + 1, String::new());
-        let version = Version { number, id: 0, chunks: 1, file, shadow, force: false };
+        let version = Version { number, id: 0, origin: 0, chunks: 1, file, shadow, force: false };
         rollout.push(version, audience, timed.then_some(Timestamp::UNIX_EPOCH));
     }
 
