@@ -24,7 +24,7 @@ pub use bpffs::Bpffs;
 pub use cpu::{cpus, pin_to_cpu};
 pub use daemon::Daemon;
 pub use flood::{Flood, Sender, Sent};
-pub use namespace::Namespace;
+pub use namespace::{Counters, Namespace};
 pub use process::{Process, is_installed, output_of};
 pub use server::Server;
 pub use wire::{End, Wire, WireOptions};

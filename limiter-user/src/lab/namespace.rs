@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::Seek;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
@@ -28,6 +29,24 @@ pub struct Namespace(Arc<Inner>);
 struct Inner {
     handle: File,
     wires: AtomicU8,
+}
+
+/// A namespace's counters, held open. Entering it takes a thread, which a busy machine keeps waiting.
+pub struct Counters(File);
+
+impl Counters {
+    pub fn get(&mut self, protocol: &str, name: &str) -> Result<u64> {
+        self.0.rewind()?;
+        let table = std::io::read_to_string(&self.0)?;
+        let mut rows = table
+            .lines()
+            .filter_map(|line| line.strip_prefix(protocol)?.strip_prefix(':'))
+            .map(str::split_whitespace);
+        let mut columns = rows.next().into_iter().flatten().zip(rows.next().into_iter().flatten());
+        columns
+            .find_map(|(heading, value)| (heading == name).then(|| value.parse().ok())?)
+            .with_context(|| format!("the kernel has no counter {protocol} {name}"))
+    }
 }
 
 impl Namespace {
@@ -88,15 +107,11 @@ impl Namespace {
     /// One of the stack's own counters in `/proc/net/snmp`, such as `("Ip", "InDelivers")`: a
     /// witness to what got through that owes nothing to the limiter.
     pub fn counter(&self, protocol: &str, name: &str) -> Result<u64> {
-        let table = self.run(|| fs::read_to_string("/proc/thread-self/net/snmp"))?;
-        let mut rows = table
-            .lines()
-            .filter_map(|line| line.strip_prefix(protocol)?.strip_prefix(':'))
-            .map(str::split_whitespace);
-        let mut columns = rows.next().into_iter().flatten().zip(rows.next().into_iter().flatten());
-        columns
-            .find_map(|(heading, value)| (heading == name).then(|| value.parse().ok())?)
-            .with_context(|| format!("the kernel has no counter {protocol} {name}"))
+        self.counters()?.get(protocol, name)
+    }
+
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(Counters(self.run(|| File::open("/proc/thread-self/net/snmp"))?))
     }
 
     /// The TCP sockets that have answered a SYN and wait for the handshake's last step.

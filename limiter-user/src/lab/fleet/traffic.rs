@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::Host;
 use crate::lab::packet::udp;
-use crate::lab::{Flood, Namespace, Sender};
+use crate::lab::{Counters, Flood, Sender};
 
 /// No socket listens here, so a host counts what gets through under `NoPorts`.
 pub const PORT: u16 = 53;
@@ -33,7 +33,7 @@ struct Shared {
 
 struct Stream {
     sender: Sender<'static>,
-    host: Namespace,
+    host: Counters,
     per_second: f64,
     owed: f64,
     sent: u64,
@@ -92,7 +92,7 @@ impl Traffic {
         for Host { wire, .. } in hosts {
             let packet = udp().from("198.51.100.7").to(wire.host.ipv4).port(PORT).length(100);
             let (sender, host) =
-                (Flood::of(&packet).open(&wire.peer)?, wire.host.namespace.clone());
+                (Flood::of(&packet).open(&wire.peer)?, wire.host.namespace.counters()?);
             let stream = Stream { sender, host, per_second: per_second.into(), owed: 0.0, sent: 0 };
             self.lock().streams.push(stream);
         }
@@ -155,7 +155,7 @@ impl Shared {
             bail!("the traffic has stopped: {failure:#}");
         }
         let began = Instant::now();
-        let admitted = self.streams.iter().map(|stream| stream.host.counter("Udp", "NoPorts"));
+        let admitted = self.streams.iter_mut().map(|stream| stream.host.get("Udp", "NoPorts"));
         let admitted = admitted.collect::<Result<_>>()?;
         let sent = self.streams.iter().map(|stream| stream.sent).sum();
         let reading = Reading { began, ended: Instant::now(), sent, admitted };
