@@ -55,7 +55,7 @@ pub struct Explain {
     /// The source port [default: 49152]
     #[arg(long, value_name = "N")]
     source_port: Option<u16>,
-    /// The flags that are set, such as "syn,ack" [default: syn]
+    /// The flags that are set, such as "syn,ack" [default: syn; ack where --only asks for a socket]
     #[arg(long, value_name = "FLAGS")]
     tcp_flags: Option<TcpFlags>,
     /// A name, or a number such as "v4:13" [default: echo-request]

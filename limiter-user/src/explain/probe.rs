@@ -71,7 +71,9 @@ impl Sketch {
             "{} has no ports; leave out --port and --source-port",
             name(protocol)
         );
-        let flags = self.tcp_flags.map_or(SYN, |flags| flags.set);
+        // No socket is asked about a SYN, so one would match neither of these.
+        let asks_socket = matches!(self.only, Some(Only::Replies | Only::Unsolicited));
+        let flags = self.tcp_flags.map_or(if asks_socket { ACK } else { SYN }, |flags| flags.set);
         ensure!(
             self.only != Some(Only::NewConnections) || flags & (SYN | ACK) == SYN,
             "--only new-connections means syn without ack; change --tcp-flags or leave it out"

@@ -113,7 +113,7 @@ fn only_answers_from_the_store_pass_every_rule_and_not_what_is_forged_to_look_li
 
     // At a listener, the forger's own SYN would have made a socket.
     let passes_with_a_socket = |port: u16| {
-        let packet = "--from 198.19.0.1 --source-port 2379 --tcp-flags ack --only replies";
+        let packet = "--from 198.19.0.1 --source-port 2379 --protocol tcp --only replies";
         host.limiter(&format!("explain {packet} --port {port}")).success().contains("fleet (store)")
     };
     assert_eq!([443, 40_000].map(passes_with_a_socket), [false, true]);
