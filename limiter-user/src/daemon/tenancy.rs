@@ -15,6 +15,8 @@ use crate::{
 
 /// How long a limit stays closed while nothing is known to be set aside for it.
 const GRACE: Duration = Duration::from_secs(5);
+/// Longer than any load takes. The grace must not be spent before the limit is in force.
+const LOAD: Duration = Duration::from_secs(120);
 
 pub struct Tenancy {
     store: Store,
@@ -37,9 +39,10 @@ impl Tenancy {
         self.stored.clone()
     }
 
-    /// When a limit that is loaded now stops waiting to be enrolled.
+    /// When a limit that is loaded now stops waiting to be enrolled, at the latest. Once the load
+    /// is over, [`enforce`](Self::enforce) brings that forward.
     pub fn end_of_grace(&self) -> u64 {
-        kernel::now() + GRACE.as_nanos() as u64
+        kernel::now() + (LOAD + GRACE).as_nanos() as u64
     }
 
     /// A full disk stops no lease. The allocator then goes on counting the fallbacks that are stored.
@@ -63,7 +66,10 @@ impl Tenancy {
     pub fn enforce(&self, generation: &Generation) -> Result<()> {
         for limit in fleet_limits(&generation.manifest) {
             let Some(current) = generation.terms(limit.id.limit())? else { continue };
-            let terms = self.tenure.terms(&limit.id, limit.fallback, current);
+            let mut terms = self.tenure.terms(&limit.id, limit.fallback, current);
+            if terms.asked == 0 {
+                terms.expiry = terms.expiry.min(kernel::now() + GRACE.as_nanos() as u64);
+            }
             if terms != current {
                 generation.lease(limit.id.limit(), &terms, kernel::now())?;
             }

@@ -10,6 +10,8 @@ use crate::scene::{FALLBACK, FLOOD, RATE, SHORT_LEASE, Scene, await_state, polic
 fn the_fleet_bound_holds_from_4_hosts_to_12() {
     let mut scene = Scene::new(3, 2, 4);
     scene.grow(8);
+    // Twelve whole floods are more than one sender keeps up on a busy machine.
+    scene.traffic.offer(&[RATE / 4; 12]);
     scene.await_rates(&[RATE / 12; 12]);
 }
 

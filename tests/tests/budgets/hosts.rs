@@ -14,6 +14,7 @@ fn a_host_that_never_had_a_lease_is_closed_for_a_grace_and_then_on_its_fallback(
     let mut scene = Scene::bare(1, &policy("600/s"));
     scene.grow(1);
     let host = &scene.fleet.hosts[0];
+    wait_until("the grace has begun", || host.lease().unwrap().expires_in <= 5.0);
     loop {
         let admitted = scene.traffic.read().unwrap().total();
         match host.lease().unwrap().state {
