@@ -185,7 +185,13 @@ fn pay(host: &impl Host, desk: &mut Desk, rule: &Rule, position: usize) -> Resul
             }
         }
     };
-    cell.raise(written, at(&desk.claims, position).charge.pay(&bucket.word)?);
+    let charge = &at(&desk.claims, position).charge;
+    if host.is_alone() {
+        bucket.word.store(charge.on(bucket.word.load())?);
+        cell.store(cell.load().max(bucket.word.load()));
+    } else {
+        cell.raise(written, charge.pay(&bucket.word)?);
+    }
     Ok(())
 }
 

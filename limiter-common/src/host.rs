@@ -107,6 +107,12 @@ pub trait Host: Rules + Sized {
     /// The nodes of the manual bans' trie, by index.
     fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>>;
 
+    /// Whether one thread has the buckets to itself, and so need not swap.
+    #[inline(always)]
+    fn is_alone(&self) -> bool {
+        false
+    }
+
     /// Hears of each verdict, once it has been counted.
     fn observe(&self, _samples: &mut Samples, _verdict: Verdict) {}
 

@@ -44,6 +44,7 @@ pub struct Model {
     now: Word,
     /// The Unix time at which `now` is zero.
     epoch: u64,
+    alone: bool,
     /// The resolution of the coarse clock, in nanoseconds.
     pub tick: u64,
 }
@@ -65,6 +66,7 @@ impl Model {
             overload: Word::new(0),
             now: Word::new(now),
             epoch: 0,
+            alone: false,
             tick: 1,
         };
         model.reload(compiled);
@@ -111,8 +113,10 @@ impl Model {
         Moment { now: self.now(), unix: self.epoch.wrapping_add(self.now()) }
     }
 
-    /// Before any packet: tells the date, and makes this host the whole of its fleet.
+    /// Before any packet: tells the date, and makes this host the whole of its fleet. Only one
+    /// thread may use it from then on.
     pub fn stand_alone(&mut self, unix: u64) {
+        self.alone = true;
         self.epoch = unix.wrapping_sub(self.now());
         self.metering = Metering::new(&self.manifest, None, self.moment(), None);
         let rules = self.manifest.rules.iter();
@@ -215,6 +219,11 @@ impl Host for Model {
 
     fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
         Some(|index| self.bans.get(index as usize))
+    }
+
+    #[inline]
+    fn is_alone(&self) -> bool {
+        self.alone
     }
 
     /// It has no sockets to ask.

@@ -2,7 +2,7 @@
 
 use limiter_tests::daemon::{Instance, wait_until};
 use limiter_user::lab::packet::{syn, udp};
-use nix::sys::signal::Signal::{SIGINT, SIGKILL};
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use serde_json::Value;
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
@@ -72,7 +72,7 @@ fn drops_streams_the_rule_that_is_dropping() {
         host.send(&udp(), 100);
         table.stdout().contains("ten") && json.stdout().contains("\"ten\"")
     });
-    for line in json.stop(SIGINT).stdout.lines() {
+    for line in json.stop(SIGTERM).stdout.lines() {
         assert!(serde_json::from_str::<Value>(line).unwrap().is_object(), "{line}");
     }
 }

@@ -282,7 +282,8 @@ impl Visit<'_> {
                 "xdp",
                 format!("another XDP program ({id}) is on {name}, and limiter never displaces one"),
                 format!(
-                    "`bpftool prog show id {id}` names it; stop its owner, or run `ip link set dev {name} xdp off`"
+                    "`bpftool prog show id {id}` names it; stop its owner, or run `ip link set dev {name} xdp off`; \
+                     `run --before` can then keep it behind limiter"
                 ),
             ),
         }
