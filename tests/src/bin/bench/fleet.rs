@@ -11,9 +11,11 @@ use anyhow::{Result, ensure};
 use limiter_tests::daemon::{PATIENCE, binary};
 use limiter_user::{
     compile::{Share, Terms},
+    fleet::{Endpoint, policy::StoreAddresses},
     kernel,
     lab::fleet::{Fleet, Host, Traffic},
     live,
+    policy::Bundle,
 };
 
 use crate::{
@@ -50,11 +52,13 @@ pub fn measure() -> Result<Vec<Score>> {
     Ok(scores)
 }
 
-fn packet_costs() -> Result<[Score; 2]> {
-    let compare = |workload: &str, rate: u32, passes: bool| {
-        let [alone, leased] =
-            [local, shared].map(|policy| Limiter::load(policy(rate, rate).parse()?));
-        let (alone, leased, now) = (alone?, leased?, kernel::now());
+fn packet_costs() -> Result<[Score; 4]> {
+    let member: Endpoint = "http://198.19.0.1:2379".parse().expect("it is a URL");
+    let (near, far) = (StoreAddresses::default(), StoreAddresses::written(&[member]));
+    let compare = |workload: &str, store: &StoreAddresses, rate: u32, passes: bool| {
+        let alone = Limiter::load(local(rate, rate).parse()?)?;
+        let on_a_host = store.compile(shared(rate, rate).parse()?, &Bundle::default())?;
+        let (leased, now) = (Limiter::load(on_a_host.policy)?, kernel::now());
         let share = Share { rate: u64::from(rate) * 1_000_000, burst: rate.into() };
         let terms =
             Terms { share, asked: now, expiry: now + (1 << 40), fallback: Some(Share::NONE) };
@@ -75,8 +79,10 @@ fn packet_costs() -> Result<[Score; 2]> {
         Ok(Score::ratio(workload, trial.best, against.best, AtMost(1.2)))
     };
     Ok([
-        compare("a fleet limit / a local one, dropping", 1_000, false)?,
-        compare("a fleet limit / a local one, passing", 1_000_000_000, true)?,
+        compare("a fleet limit / a local one, dropping", &near, 1_000, false)?,
+        compare("a fleet limit / a local one, passing", &near, 1_000_000_000, true)?,
+        compare("  with the allow for a remote store, dropping", &far, 1_000, false)?,
+        compare("  with the allow for a remote store, passing", &far, 1_000_000_000, true)?,
     ])
 }
 
