@@ -14,7 +14,7 @@ use super::joined;
 use super::limiter::Limiter;
 use super::report::{Report, Scene};
 use crate::lab::packet::udp;
-use crate::lab::{Flood, Wire};
+use crate::lab::{End, Flood, Wire, WireOptions};
 
 const POLICY: &str = include_str!("policy.toml");
 const PORT: u16 = 7000;
@@ -26,20 +26,23 @@ const FLOODED: Duration = Duration::from_secs(3);
 
 pub fn play_all(interrupted: &AtomicBool) -> Result<Report> {
     let wire = Wire::new()?;
+    // On the client's own wire a flood at full speed would be a saturated link.
+    let flooded =
+        Wire::between(&wire.host.namespace, &wire.peer.namespace, WireOptions::default())?;
     eprintln!("A client logs in to a UDP server across a private veth pair.");
-    let quiet = play(&wire, false, interrupted)?;
+    let quiet = play(&wire, None, interrupted)?;
 
     eprintln!("Now {ATTACKERS}/24 floods the server with logins, as fast as one CPU can send.");
-    let unprotected = play(&wire, true, interrupted)?;
+    let unprotected = play(&wire, Some(&flooded.peer), interrupted)?;
 
-    eprintln!("The same flood again, with the limiter on {}:\n\n{POLICY}", wire.host.name);
-    let limiter = Limiter::start(&[&wire.host], POLICY)?;
-    let mut protected = play(&wire, true, interrupted)?;
+    eprintln!("The same flood again, with the limiter on:\n\n{POLICY}");
+    let limiter = Limiter::start(&[&wire.host, &flooded.host], POLICY)?;
+    let mut protected = play(&wire, Some(&flooded.peer), interrupted)?;
     protected.stopped = limiter.stopped()?;
     Ok(Report { scene: "login", quiet, unprotected, plain_limit: None, protected })
 }
 
-fn play(wire: &Wire, flooded: bool, interrupted: &AtomicBool) -> Result<Scene> {
+fn play(wire: &Wire, attacker: Option<&End>, interrupted: &AtomicBool) -> Result<Scene> {
     let address = SocketAddr::from((wire.host.ipv4, PORT));
     let server = wire.host.namespace.run(|| UdpSocket::bind(address))?;
     let client = wire.peer.namespace.run(|| UdpSocket::bind((wire.peer.ipv4, 0)))?;
@@ -47,14 +50,14 @@ fn play(wire: &Wire, flooded: bool, interrupted: &AtomicBool) -> Result<Scene> {
     let login = udp().to(wire.host.ipv4).port(PORT).payload(&service::request(u64::MAX));
     let flood = Flood::of(&login).random_sources_in(ATTACKERS, 24, 1).until(interrupted);
     let (duration, flood_duration) =
-        if flooded { (FLOODED, FLOODED) } else { (QUIET, Duration::ZERO) };
+        if attacker.is_some() { (FLOODED, FLOODED) } else { (QUIET, Duration::ZERO) };
 
     let delivered = || wire.host.namespace.counter("Ip", "InDelivers");
     let delivered_before = delivered()?;
     let over = AtomicBool::new(false);
     let (visit, sent) = thread::scope(|scope| {
         let server = scope.spawn(|| service::serve(&server, &over));
-        let flood = scope.spawn(|| flood.send_for(&wire.peer, flood_duration));
+        let flood = scope.spawn(|| flood.send_for(attacker.unwrap_or(&wire.peer), flood_duration));
         let visit = client::visit(&client, duration, interrupted);
         over.store(true, Ordering::Relaxed);
         joined(server).context("the server failed")?;

@@ -1,7 +1,6 @@
 //! A login server in miniature. Like a real one it stretches each password before it can tell a
 //! good request from a bad one, so a flood costs it far more than it costs the sender.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +8,9 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-const ROUNDS: usize = 10_000;
+/// About a tenth of a millisecond. What the policy admits then takes a twentieth of a CPU, which
+/// even a busy machine has to spare.
+const ROUNDS: usize = 50_000;
 /// How long a reader blocks before it looks whether it should stop.
 pub const POLL: Duration = Duration::from_millis(20);
 
@@ -19,11 +20,9 @@ pub fn request(password: u64) -> [u8; 8] {
 
 /// The password again, then its hash.
 pub fn answer(password: u64) -> [u8; 16] {
-    let hash = (0..ROUNDS).fold(password, |hash, _| {
-        let mut hasher = DefaultHasher::new();
-        hasher.write_u64(hash);
-        hasher.finish()
-    });
+    // Bare arithmetic, which costs a debug build what it costs a release.
+    let stir = |hash: u64, _| (hash ^ hash >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = (0..ROUNDS).fold(!password, stir);
     let mut answer = [0; 16];
     let mut rest = &mut answer[..];
     rest.put_u64(password);
