@@ -24,6 +24,8 @@ pub const MAX_LANES: u32 = 32;
 pub struct Stake {
     pub lane: u32,
     pub charge: Charge,
+    /// A window makes no more room before this time. Zero for an even line.
+    pub sure_until: u64,
 }
 
 /// Where a line stands. A word at `level` owes nothing, and one may rise to `ceiling`.
@@ -61,12 +63,24 @@ impl Meter {
 
     #[inline(always)]
     pub fn bounds(&self, now: u64) -> Bounds {
-        let line = match self.window {
+        self.bounds_on(match self.window {
             0 => self.line(now),
             _ => self.base.wrapping_add(self.windows(now).0.wrapping_mul(self.whole)),
-        };
+        })
+    }
+
+    /// A share's line can start below zero, and has a floor.
+    #[inline(always)]
+    fn bounds_on(&self, line: u64) -> Bounds {
         let ceiling = line.wrapping_add(self.burst);
         Bounds { level: ceiling.saturating_sub(self.burst).max(self.floor), ceiling }
+    }
+
+    /// [`charge`](Self::charge), for a meter that may be a share.
+    #[inline(always)]
+    pub(crate) fn charge_share(&self, now: u64, tokens: u64) -> Charge {
+        let Bounds { level, ceiling } = self.bounds_on(self.line(now));
+        Charge { level, cost: tokens.wrapping_mul(self.token), ceiling }
     }
 
     /// The word at or under which [`stake`](Self::stake) takes a lane to be unused.
@@ -81,13 +95,15 @@ impl Meter {
     pub fn stake(&self, now: u64, tokens: u64, mut word: impl FnMut(u32) -> u64) -> Stake {
         let Bounds { level, ceiling } = self.bounds(now);
         let mut charge = Charge { level, cost: tokens.wrapping_mul(self.token), ceiling };
-        let mut lane = 0;
+        let (mut lane, mut sure_until) = (0, 0);
         match self.algorithm {
             Self::LEAKY_BUCKET => charge.ceiling = level.wrapping_add(charge.cost),
+            Self::FIXED_WINDOW => sure_until = self.window_end(now),
             Self::SLIDING_WINDOW => {
                 lane = (level / self.whole.max(1)) as u32 & 1;
                 let before = word(lane ^ 1).saturating_sub(level.wrapping_sub(self.whole));
-                charge.ceiling = ceiling.wrapping_sub(self.weigh(before.min(self.burst), now));
+                let (weight, until) = self.weigh(before.min(self.burst), now);
+                (charge.ceiling, sure_until) = (ceiling.wrapping_sub(weight), until);
             }
             Self::SLIDING_LOG => {
                 charge.cost = self.token;
@@ -95,15 +111,18 @@ impl Meter {
             }
             _ => {}
         }
-        Stake { lane, charge }
+        Stake { lane, charge, sure_until }
     }
 
-    /// The part of the last window's count that still weighs on this one, rounded up.
+    /// The part of the last window's count that still weighs on this one, rounded up, and a time
+    /// before which it gets no lighter.
     #[inline(always)]
-    fn weigh(&self, count: u64, now: u64) -> u64 {
+    fn weigh(&self, count: u64, now: u64) -> (u64, u64) {
         let (gone, coarseness) = (self.windows(now).1, self.coarseness % 64);
         let whole = (self.window.wrapping_sub(1) >> coarseness).wrapping_add(1);
-        count.wrapping_sub(count.wrapping_mul(gone >> coarseness) / whole.max(1))
+        let shed = count.wrapping_mul(gone >> coarseness) / whole.max(1);
+        let next = (shed.wrapping_add(1).wrapping_mul(whole) / count.max(1)) << coarseness;
+        (count.wrapping_sub(shed), now.wrapping_sub(gone).wrapping_add(next.min(self.window)))
     }
 
     /// A free lane while the log has room, and otherwise the one that comes free first. After a
@@ -130,7 +149,7 @@ impl Meter {
 
     /// The whole tokens that could be paid now.
     pub fn balance(&self, now: u64, word: impl Fn(u32) -> u64) -> u64 {
-        let Stake { lane, charge } = self.stake(now, 1, &word);
+        let Stake { lane, charge, .. } = self.stake(now, 1, &word);
         match self.algorithm {
             _ if self.token == 0 => u64::MAX,
             Self::LEAKY_BUCKET if word(lane) > charge.level => 0,
@@ -147,7 +166,7 @@ impl Meter {
     /// `None` if that is not within two years.
     pub fn room_at(&self, now: u64, tokens: u64, word: impl Fn(u32) -> u64) -> Option<u64> {
         let fits = |wait: u64| {
-            let Stake { lane, charge } = self.stake(now + wait, tokens, &word);
+            let Stake { lane, charge, .. } = self.stake(now + wait, tokens, &word);
             charge.on(word(lane)).is_ok()
         };
         if fits(0) {
@@ -160,5 +179,30 @@ impl Meter {
             *(if fits(wait) { &mut enough } else { &mut too_short }) = wait;
         }
         Some(now + enough)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sliding_window_gets_no_lighter_before_the_time_that_it_gives() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut upto = |bits: u32| 1 + (rng.u64(..1 << bits) >> rng.u32(..bits));
+        let mut waited = 0;
+        for _ in 0..100_000 {
+            let (window, burst, now) = (upto(50), upto(44), upto(60));
+            let bits = 128 - (u128::from(burst) * u128::from(window)).leading_zeros();
+            let meter = Meter { window, coarseness: bits.saturating_sub(64), ..Meter::default() };
+            let count = upto(44) % (burst + 1);
+            let (weight, until) = meter.weigh(count, now);
+            assert!(until <= meter.window_end(now));
+            if until > now {
+                assert_eq!(meter.weigh(count, until - 1).0, weight);
+                waited += 1;
+            }
+        }
+        assert!(waited > 30_000);
     }
 }

@@ -92,13 +92,6 @@ impl Meter {
         }
     }
 
-    /// The same for a meter that may be a share, whose line can start below zero and has a floor.
-    #[inline(always)]
-    pub(crate) fn charge_share(&self, now: u64, tokens: u64) -> Charge {
-        let charge = self.charge(now, tokens);
-        Charge { level: charge.ceiling.saturating_sub(self.burst).max(self.floor), ..charge }
-    }
-
     /// Nanoseconds for which a bucket that lacks this much surely stays dry.
     #[inline(always)]
     pub fn wait(&self, Shortfall(quanta): Shortfall) -> u64 {

@@ -3,8 +3,8 @@
 use crate::{
     host::Rules,
     layout::{
-        ASKS_KNOWN, ASKS_SOCKET, Class, FROM_ROOT, Field, MAX_LIMITS, MAX_WORDS, PAYLOAD_ROOT,
-        Plan, Rule, RuleSet, Standing, TO_ROOT, Tables, seat,
+        ASKS_KNOWN, ASKS_MORE, ASKS_SOCKET, Class, FROM_ROOT, Field, MAX_LIMITS, MAX_WORDS,
+        PAYLOAD_ROOT, Plan, Rule, RuleSet, Standing, TO_ROOT, Tables, seat,
     },
     opaque::{afresh, at, at_mut, opaque},
     packet::{Address, Packet, halves},
@@ -30,6 +30,9 @@ pub fn classify(
     }
     let mut class = [u64::from(kind) | u64::from(port) << ROW_BITS, 0, 0];
     let mut asks = kind & port;
+    if asks & ASKS_MORE == 0 {
+        return Some(class);
+    }
     let mut put = |word: usize, place: u32, row: u32| {
         class[word] |= u64::from(row) << (place * ROW_BITS);
         asks &= row;
@@ -69,17 +72,20 @@ fn matched(rules: &impl Rules, class: &Class, word: usize) -> u64 {
     let row =
         |part: usize, place: u32| row_word(rules.tables(), class[part] >> (place * ROW_BITS), word);
     let optional = |field, part, place| if rules.uses(field) { row(part, place) } else { u64::MAX };
-    let bits = row(0, 0) & row(0, 1) & optional(Field::From, 0, 2);
-    let bits = bits
+    let more = optional(Field::From, 0, 2)
         & optional(Field::SourcePort, 1, 0)
         & optional(Field::Length, 1, 1)
-        & optional(Field::To, 1, 2);
-    bits & optional(Field::Payload, 2, 0) & optional(Field::Standing, 2, 1)
+        & optional(Field::To, 1, 2)
+        & optional(Field::Payload, 2, 0)
+        & optional(Field::Standing, 2, 1);
+    // All ones where those were never looked up. Reckoned, to spare the verifier a branch.
+    let asked = opaque((class[0] & class[0] >> ROW_BITS) as usize / ASKS_MORE as usize % 2);
+    row(0, 0) & row(0, 1) & (more | (asked as u64).wrapping_sub(1))
 }
 
 #[inline(always)]
 fn row_word(tables: &Tables, row: u64, word: usize) -> u64 {
-    const { assert!(ASKS_KNOWN < 1 << ROW_BITS) };
+    const { assert!(ASKS_MORE < 1 << ROW_BITS) };
     *at(&tables.rows, row as usize + word)
 }
 

@@ -104,10 +104,12 @@ pub const KNOWN_ROOT: u32 = 4;
 pub const PAYLOAD_ROOT: u32 = 6;
 pub const ROOTS: usize = PAYLOAD_ROOT as usize + PAYLOAD_SEEN + 1;
 
-// Bits above a row's offset, set where some rule in it depends on a part of the `Standing`. These
-// cost a lookup each, which a packet is spared unless all its rows ask.
+// Bits above a row's offset, set where some rule in it depends on a costly lookup. A packet is
+// spared each lookup unless all its rows so far ask for it.
 pub const ASKS_SOCKET: u32 = ROW_WORDS as u32;
 pub const ASKS_KNOWN: u32 = ASKS_SOCKET << 1;
+/// For any field past the kind and the port.
+pub const ASKS_MORE: u32 = ASKS_KNOWN << 1;
 
 /// The local socket that a packet would reach.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

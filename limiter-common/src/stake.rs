@@ -32,15 +32,13 @@ pub fn stake(host: &impl Host, desk: &mut Desk, limits: &Limits, position: usize
     let now = desk.open_claim(host, rule, position);
     let meter = meter(host, seat, now);
     let tokens = rule.tokens(&desk.packet).wrapping_mul(meter.cost.into());
-    let claim = at_mut(&mut desk.claims, position);
-    claim.doubt = 0;
-    claim.sure_until =
-        if meter.algorithm == Meter::FIXED_WINDOW { meter.window_end(now) } else { 0 };
+    at_mut(&mut desk.claims, position).doubt = 0;
 
     let horizon = if meter.lanes() > 1 { meter.horizon(now) } else { 0 };
-    let Stake { lane, charge } =
+    let Stake { lane, charge, sure_until } =
         meter.stake(now, tokens, |lane| host.held(desk, Lane::new(seat, position, lane), horizon));
     let claim = at_mut(&mut desk.claims, position);
+    claim.sure_until = sure_until;
     claim.key = Rule::lane_key(claim.key, lane);
     claim.cell = rule.lane_cell(meter, claim.cell as u32, lane).into();
     claim.charge = Charge { ceiling: charge.ceiling.wrapping_sub(meter.headroom), ..charge };

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use limiter_common::{
     kind::{self, ACK, Kind, SYN, Transport},
     layout::{
-        ASKS_KNOWN, ASKS_SOCKET, FROM_ROOT, Field, KNOWN_ROOT, PAYLOAD_ROOT, ROOTS, Socket,
-        Standing, TO_ROOT, Tables,
+        self, ASKS_KNOWN, ASKS_MORE, ASKS_SOCKET, FROM_ROOT, Field, KNOWN_ROOT, PAYLOAD_ROOT,
+        ROOTS, Socket, Standing, TO_ROOT, Tables,
     },
     packet::PAYLOAD_SEEN,
     trie::Node,
@@ -35,14 +35,19 @@ type Asks<'a, T> = [Option<&'a T>; 2];
 /// `pieces` are in the order of their bits.
 pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
     let rules: &[&Rule] = &pieces.iter().map(|piece| &*piece.rule).collect::<Vec<_>>();
-    let mut fields =
-        Fields { used: needs(rules), nodes: vec![Node::default(); ROOTS], space: Space::default() };
+    let mut fields = Fields {
+        used: needs(pieces),
+        nodes: vec![Node::default(); ROOTS],
+        space: Space::default(),
+    };
     let only = |only| Set::of(rules, |rule| rule.matches.only == Some(only));
     let (unsolicited, replies) = (only(Only::Unsolicited), only(Only::Replies));
     let strangers: Set = (0..pieces.len()).filter(|&bit| pieces[bit].is_for_strangers()).collect();
+    let sockets = unsolicited | replies;
+    let more = Set::of(rules, |rule| asks_more(&rule.matches)) | sockets | strangers;
     let mut rows = Rows::new(
         tables.words as usize,
-        [(unsolicited | replies, ASKS_SOCKET), (strangers, ASKS_KNOWN)],
+        [(sockets, ASKS_SOCKET), (strangers, ASKS_KNOWN), (more, ASKS_MORE)],
     );
 
     for (index, row) in tables.kinds.iter_mut().enumerate() {
@@ -93,7 +98,7 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
 
     for socket in [Socket::Open, Socket::None, Socket::Connected, Socket::Established] {
         let excluded = match socket {
-            Socket::Open => unsolicited | replies,
+            Socket::Open => sockets,
             Socket::None => replies,
             Socket::Connected | Socket::Established => unsolicited,
         };
@@ -146,8 +151,8 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
 }
 
 /// The [`Field`]s that turn code on, as against those that index a table.
-fn needs(rules: &[&Rule]) -> u32 {
-    let of = |rule: &&Rule| {
+fn needs(pieces: &[&Piece]) -> u32 {
+    let of = |&Piece { rule, purpose, .. }: &&Piece| {
         let limit = |has: fn(&Limit) -> bool| rule.limit().is_some_and(has);
         let sockets = rule.matches.asks_socket();
         let (reserves, challenges) = (limit(|it| it.reserve.is_some()), rule.action.challenges());
@@ -157,7 +162,7 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Payload, rule.matches.payloads.is_some()),
             (Field::Size, limit(|it| it.rate.unit == Unit::Bytes)),
             (Field::Ban, limit(|it| it.ban.is_some())),
-            (Field::Stake, limit(|it| !it.is_plain())),
+            (Field::Stake, purpose & layout::Rule::STAKED != 0),
             (Field::Lease, limit(|it| it.fleet.is_some() || it.adaptive.is_some())),
             (Field::Offsets, sockets || reserves || challenges || rejects || marks),
             (Field::Standing, sockets || reserves),
@@ -170,11 +175,19 @@ fn needs(rules: &[&Rule]) -> u32 {
             (Field::Pardon, limit(|it| it.reserve.is_some() && it.mode == Mode::Enforce)),
         ]
     };
-    rules
+    pieces
         .iter()
         .flat_map(of)
         .filter(|&(_, needed)| needed)
         .fold(0, |fields, (field, _)| fields | field as u32)
+}
+
+/// Whether a packet's kind and port leave it open if these keys match, sockets aside.
+fn asks_more(keys: &Match) -> bool {
+    [&keys.from, &keys.except_from, &keys.to].iter().any(|list| list.is_some())
+        || keys.source_port.is_some()
+        || keys.length.is_some()
+        || keys.payloads.is_some()
 }
 
 /// What each rule asks, and whether any asks anything.

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use limiter_common::layout;
 
-use crate::policy::{Action, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Rate, Rule};
+use super::family;
+use crate::policy::{
+    Action, Algorithm, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Rate, Rule,
+};
 
 /// The names of the limits on a rule's answers, from narrow to wide.
 pub const ANSWERS: [&str; 2] = ["answers per prefix", "answers"];
@@ -29,7 +32,8 @@ impl Piece<'_> {
 pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     let (mut whole, mut parts) = (Vec::new(), Vec::new());
     for (index, rule) in rules.iter().enumerate() {
-        let (purpose, reserve) = (purpose(rule), rule.limit().and_then(|limit| limit.reserve));
+        let (purpose, reserve) =
+            (purpose(rules, rule), rule.limit().and_then(|limit| limit.reserve));
         let mut part = |name, matches: &Match, limit: Limit, purpose| {
             let mode = rule.limit().map_or(Mode::Enforce, |limit| limit.mode);
             let rule = Rule {
@@ -67,9 +71,14 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     whole
 }
 
-fn purpose(rule: &Rule) -> u32 {
+fn purpose(rules: &[Rule], rule: &Rule) -> u32 {
     let Some(limit) = rule.limit() else { return 0 };
+    let is_plain = limit.algorithm == Algorithm::TokenBucket
+        && limit.cost == 1
+        && limit.parent.is_none()
+        && family::headroom(rules, rule).is_none();
     let flags = [
+        (layout::Rule::STAKED, !is_plain),
         (layout::Rule::CHALLENGES, rule.action.challenges()),
         (layout::Rule::MARKS, rule.action.marks()),
         (layout::Rule::RESERVES, limit.reserve.is_some()),

@@ -14,7 +14,7 @@ use super::{
     seat_of,
     trie::{Family, halves},
 };
-use crate::policy::{Action, Algorithm, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
+use crate::policy::{Action, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -143,13 +143,7 @@ impl Placed {
             return layout::Rule { slot: self.slot, ..Default::default() };
         };
         let source = buckets.per.source;
-        let is_plain = buckets.gauge.algorithm == Algorithm::TokenBucket
-            && buckets.gauge.cost == 1
-            && self.varies.as_ref().is_none_or(Varies::takes_terms)
-            && self.borrows_from.is_none()
-            && self.headroom.is_none();
         let flags = [
-            (layout::Rule::STAKED, !is_plain),
             (layout::Rule::SCHEDULED, self.varies.is_some()),
             (layout::Rule::CHILD, self.borrows_from.is_some()),
             (layout::Rule::BYTES, buckets.gauge.rate.unit == Unit::Bytes),

@@ -93,7 +93,7 @@ impl fmt::Display for Full {
 pub struct Rows {
     width: usize,
     /// The rules that depend on a lookup, each with the flag that marks a row holding any.
-    asking: [(Set, u32); 2],
+    asking: [(Set, u32); 3],
     sets: Vec<Set>,
     offsets: HashMap<Set, u32>,
     /// A long list alternates between two sets, which this finds without hashing.
@@ -101,7 +101,7 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(words: usize, asking: [(Set, u32); 2]) -> Self {
+    pub fn new(words: usize, asking: [(Set, u32); 3]) -> Self {
         let empty = Set::default();
         Self {
             width: words.max(1),

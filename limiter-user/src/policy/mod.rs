@@ -225,15 +225,6 @@ impl Limit {
             known: None,
         }
     }
-
-    /// Whether it counts as a token bucket does, at a fixed rate and by itself.
-    pub fn is_plain(&self) -> bool {
-        self.algorithm == Algorithm::TokenBucket
-            && self.cost == 1
-            && self.fleet.is_none()
-            && self.adaptive.is_none()
-            && self.parent.is_none()
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
