@@ -6,7 +6,7 @@ mod table;
 use std::ops::Deref;
 
 use limiter_common::{
-    decide::{Verdict, decide},
+    decide::{Verdict, conclude},
     frame::Frame,
     host::{Host, Rules},
     layout::{
@@ -14,7 +14,7 @@ use limiter_common::{
         Tables,
     },
     outcome,
-    packet::Packet,
+    packet::{Packet, Unjudged, parse_for},
     term::Term,
     trie::Node,
     word::Word,
@@ -161,7 +161,19 @@ impl Model {
 
     #[inline]
     pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-        let verdict = decide(self, cpu, frame);
+        let parsed = parse_for(&|field| self.uses(field), frame, &mut cpu.desk.packet);
+        self.conclude(cpu, frame, parsed)
+    }
+
+    /// For a frame that is parsed into `cpu.desk.packet` already.
+    #[inline]
+    pub fn conclude(
+        &self,
+        cpu: &mut Cpu,
+        frame: &(impl Frame + ?Sized),
+        parsed: Result<(), Unjudged>,
+    ) -> Verdict {
+        let verdict = conclude(self, cpu, frame, parsed);
         outcome::rehearse(self, cpu, frame, verdict);
         verdict
     }

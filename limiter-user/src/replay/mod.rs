@@ -1,24 +1,25 @@
 //! Runs a capture through the decision, on the capture's own clock.
 
+mod batch;
 mod caveats;
 mod difference;
-mod queue;
+mod hearing;
 mod ranking;
 mod saving;
 mod timeline;
 mod trial;
 
-use std::ops::ControlFlow;
+use std::{
+    ops::ControlFlow,
+    panic,
+    sync::mpsc::{self, Receiver, Sender},
+    thread,
+};
 
 use anyhow::Result;
-use caveats::Caveats;
-use difference::Difference;
-use jiff::Timestamp;
-use limiter_common::decide::Action;
-use queue::Queue;
+use batch::Batch;
+use hearing::Hearing;
 pub use saving::Saving;
-use timeline::Timeline;
-use trial::Trial;
 
 use crate::{
     capture::{Hosts, Reader},
@@ -26,6 +27,8 @@ use crate::{
     report::replay::Replay,
 };
 
+/// How many batches go round between the two threads.
+const BATCHES: usize = 6;
 /// Packets between two calls to the observer.
 const STRIDE: u64 = 1024;
 
@@ -53,54 +56,61 @@ impl Default for Options<'_> {
     }
 }
 
-/// `observer` is told now and then how many packets are done, and may call the rest off.
+/// Is told now and then how many packets have been read, and may call the rest off.
+pub type Observer<'a> = dyn FnMut(&Reader, u64) -> ControlFlow<()> + 'a;
+
+/// This thread reads and parses while another judges, which is about as much work.
 pub fn replay(
     reader: &mut Reader,
     compiled: &Compiled,
     options: Options,
-    observer: &mut dyn FnMut(&Reader, u64) -> ControlFlow<()>,
+    observer: &mut Observer,
 ) -> Result<Replay> {
-    let Options { hosts, table_size, top, compare, mut dropped, mut passed } = options;
-    let mut trial = Trial::new(compiled, table_size);
-    let mut other =
-        compare.map(|(other, name)| (Trial::new(other, table_size), Difference::new(name)));
-    let (mut timeline, mut caveats) = (Timeline::default(), Caveats::default());
-    let (mut packets, mut first, mut last) = (0, None, 0);
+    let fields = compiled.fields | options.compare.as_ref().map_or(0, |(other, _)| other.fields);
+    let hosts = options.hosts.clone();
+    let ((filled, to_hear), (heard, to_fill)) = (mpsc::channel::<Batch>(), mpsc::channel());
+    (0..BATCHES).try_for_each(|_| heard.send(Batch::default()))?;
+    let hearing = thread::scope(|scope| {
+        let judge = scope.spawn(move || {
+            let mut hearing = Hearing::new(compiled, options);
+            for batch in to_hear {
+                hearing.hear(&batch)?;
+                // The reader may have ended.
+                let _ = heard.send(batch);
+            }
+            Ok(hearing)
+        });
+        read(reader, &hosts, fields, to_fill, filled, observer)?;
+        judge.join().unwrap_or_else(|why| panic::resume_unwind(why))
+    });
+    hearing.and_then(|hearing: Hearing| hearing.finish(reader))
+}
 
-    let mut queue = Queue::default();
-    while let Some(record) = queue.next(reader, &hosts, |coming| trial.expect(coming))? {
-        let (origin, _) = *first.get_or_insert((record.time, record.stamp));
-        last = record.time - origin;
-        let verdict = trial.judge(&record);
-        timeline.count(last, verdict.action);
-        caveats.note(&record, verdict.reason, trial.packet());
-        if let Some((other, difference)) = &mut other {
-            difference.count(&record, verdict.action, other.judge(&record).action);
+/// Fills batches until the capture ends, or the observer or the judge has had enough.
+fn read(
+    reader: &mut Reader,
+    hosts: &Hosts,
+    fields: u32,
+    to_fill: Receiver<Batch>,
+    filled: Sender<Batch>,
+    observer: &mut Observer,
+) -> Result<()> {
+    let mut packets = 0;
+    for mut batch in to_fill {
+        batch.clear();
+        let mut goes_on = true;
+        while goes_on && !batch.is_full() {
+            let Some(record) = reader.received(hosts)? else {
+                goes_on = false;
+                break;
+            };
+            batch.push(&record, fields);
+            packets += 1;
+            goes_on = packets % STRIDE != 0 || observer(reader, packets).is_continue();
         }
-        let saving = if verdict.action == Action::Drop { &mut dropped } else { &mut passed };
-        if let Some(saving) = saving {
-            saving.write(&record, trial.comment(verdict))?;
-        }
-        packets += 1;
-        if packets % STRIDE == 0 && observer(reader, packets).is_break() {
+        if filled.send(batch).is_err() || !goes_on {
             break;
         }
     }
-    [dropped, passed].into_iter().flatten().try_for_each(Saving::finish)?;
-
-    let mut warnings = reader.warnings();
-    warnings.extend(caveats.warnings(trial.manifest()));
-    if packets == 0 && reader.left_out().elsewhere > 0 {
-        warnings.push("no packet is addressed to a --host; check the address".into());
-    }
-    Ok(Replay {
-        tally: trial.tally(),
-        start: first.and_then(|(_, stamp)| Timestamp::from_nanosecond(stamp.into()).ok()),
-        seconds: last as f64 / 1e9,
-        left_out: reader.left_out(),
-        hardest_hit: trial.hardest_hit(top),
-        timeline: timeline.finish(),
-        compare: other.map(|(other, difference)| difference.finish(other.tally(), top)),
-        warnings,
-    })
+    Ok(())
 }

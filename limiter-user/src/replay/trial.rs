@@ -3,10 +3,13 @@
 use limiter_common::{
     decide::{Action, Reason, Verdict},
     layout::Cpu,
-    packet::{Packet, parse_for},
+    packet::Packet,
 };
 
-use super::ranking::{Ranking, Source};
+use super::{
+    batch::Arrival,
+    ranking::{Ranking, Source},
+};
 use crate::{
     capture::Record,
     compile::{Compiled, Manifest, TableSize},
@@ -66,37 +69,30 @@ impl Trial {
         }
     }
 
-    /// Prepares for a record that is soon to be judged.
+    /// Prepares for a packet that is soon to be judged.
     #[inline]
-    pub fn expect(&self, record: &Record) {
-        let mut packet = Packet::default();
-        if parse_for(&|_| false, record, &mut packet).is_ok() {
-            self.model.prefetch(&packet);
-        }
+    pub fn expect(&self, packet: &Packet) {
+        self.model.prefetch(packet);
     }
 
-    pub fn judge(&mut self, record: &Record) -> Verdict {
+    pub fn judge(&mut self, record: &Record, arrival: &Arrival) -> Verdict {
         self.model.set_time(record.time);
         if !self.has_begun {
             self.has_begun = true;
             self.model.stand_alone(record.stamp.min(i64::MAX as u64 / 2));
         }
         self.model.turn_calendars();
-        let verdict = self.model.decide(&mut self.cpu, record);
+        self.cpu.desk.packet = arrival.packet;
+        let verdict = self.model.conclude(&mut self.cpu, record, arrival.parsed);
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {
-                let source = Source::of_packet(self.packet());
+                let source = Source::of_packet(&arrival.packet);
                 self.refusals[slot as usize].sources.count(source, 0);
             } else if let Some(source) = Source::of_record(record) {
                 self.malformed.sources.count(source, 0);
             }
         }
         verdict
-    }
-
-    /// The last one judged, unless its reason was [`Reason::Exempt`] or [`Reason::Malformed`].
-    pub fn packet(&self) -> &Packet {
-        &self.cpu.desk.packet
     }
 
     pub fn manifest(&self) -> &Manifest {

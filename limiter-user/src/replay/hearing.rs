@@ -1,0 +1,89 @@
+//! Puts each packet before the policies on trial, and keeps all that the report will say.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limiter_common::decide::Action;
+
+use super::{
+    Options, Saving, batch::Batch, caveats::Caveats, difference::Difference, timeline::Timeline,
+    trial::Trial,
+};
+use crate::{capture::Reader, compile::Compiled, report::replay::Replay};
+
+/// Judging this many packets takes longer than a load from memory.
+const AHEAD: usize = 8;
+
+pub struct Hearing {
+    trial: Trial,
+    other: Option<(Trial, Difference)>,
+    timeline: Timeline,
+    caveats: Caveats,
+    dropped: Option<Saving>,
+    passed: Option<Saving>,
+    top: usize,
+    /// The first record's time and stamp, and the last one's time since then.
+    first: Option<(u64, u64)>,
+    last: u64,
+}
+
+impl Hearing {
+    pub fn new(compiled: &Compiled, options: Options) -> Self {
+        let Options { table_size, top, compare, dropped, passed, .. } = options;
+        Self {
+            trial: Trial::new(compiled, table_size),
+            other: compare
+                .map(|(other, name)| (Trial::new(other, table_size), Difference::new(name))),
+            timeline: Timeline::default(),
+            caveats: Caveats::default(),
+            dropped,
+            passed,
+            top,
+            first: None,
+            last: 0,
+        }
+    }
+
+    pub fn hear(&mut self, batch: &Batch) -> Result<()> {
+        for (index, arrival) in batch.arrivals().iter().enumerate() {
+            if let Some(coming) = batch.arrivals().get(index + AHEAD) {
+                self.trial.expect(&coming.packet);
+            }
+            let record = batch.record(arrival);
+            let (origin, _) = *self.first.get_or_insert((record.time, record.stamp));
+            self.last = record.time - origin;
+            let verdict = self.trial.judge(&record, arrival);
+            self.timeline.count(self.last, verdict.action);
+            self.caveats.note(&record, verdict.reason, &arrival.packet);
+            if let Some((other, difference)) = &mut self.other {
+                difference.count(&record, verdict.action, other.judge(&record, arrival).action);
+            }
+            let saving =
+                if verdict.action == Action::Drop { &mut self.dropped } else { &mut self.passed };
+            if let Some(saving) = saving {
+                saving.write(&record, self.trial.comment(verdict))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, reader: &Reader) -> Result<Replay> {
+        let Self { trial, other, timeline, caveats, dropped, passed, top, first, last } = self;
+        [dropped, passed].into_iter().flatten().try_for_each(Saving::finish)?;
+
+        let mut warnings = reader.warnings();
+        warnings.extend(caveats.warnings(trial.manifest()));
+        if first.is_none() && reader.left_out().elsewhere > 0 {
+            warnings.push("no packet is addressed to a --host; check the address".into());
+        }
+        Ok(Replay {
+            tally: trial.tally(),
+            start: first.and_then(|(_, stamp)| Timestamp::from_nanosecond(stamp.into()).ok()),
+            seconds: last as f64 / 1e9,
+            left_out: reader.left_out(),
+            hardest_hit: trial.hardest_hit(top),
+            timeline: timeline.finish(),
+            compare: other.map(|(other, difference)| difference.finish(other.tally(), top)),
+            warnings,
+        })
+    }
+}
