@@ -2,7 +2,8 @@
 //!
 //! Everything here panics with the reason when it cannot do its job, as a test wants.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -15,8 +16,10 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// How long anything may take, on a machine that is busy with other tests.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long anything may take, a whole demo included, on a machine that is busy with other tests.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+/// How long `disable` waits for the daemon before it acts by itself.
+pub const KILL_SWITCH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The `limiter` of the same profile as the running test or benchmark.
 pub fn binary() -> PathBuf {
@@ -33,12 +36,31 @@ pub fn in_guest() -> bool {
 /// Returns as soon as `condition` holds.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let patience = if in_guest() { 10 * PATIENCE } else { PATIENCE };
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Returns the first thing that `look` finds.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let patience = if in_guest() { 5 * PATIENCE } else { PATIENCE };
     let deadline = Instant::now() + patience;
-    while !condition() {
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
         assert!(Instant::now() < deadline, "waited {patience:?} in vain until {what}");
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// The result of the first `attempt` that takes less than `limit`. A slower one may have met a
+/// timeout of the limiter's, and so says nothing.
+#[track_caller]
+pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> T) -> T {
+    wait_for(&format!("an attempt takes less than {limit:?}"), || {
+        let (start, result) = (Instant::now(), attempt());
+        (start.elapsed() < limit).then_some(result)
+    })
 }
 
 /// Ends a flood, after a failed assertion too.
@@ -128,6 +150,20 @@ impl Instance {
         self.spawn_command(self.command(binary()).args(arguments.split_whitespace()))
     }
 
+    /// As [`spawn`](Self::spawn), with only the `privileges` that these words of `setpriv` leave.
+    pub fn spawn_confined(&self, privileges: &str, arguments: &str) -> Running {
+        let mode = fs::metadata(self.directory()).unwrap().permissions().mode();
+        fs::set_permissions(self.directory(), Permissions::from_mode(mode | 0o755)).unwrap();
+        let mut setpriv = self.command("setpriv");
+        setpriv.args(privileges.split_whitespace()).arg("--pdeathsig=keep");
+        self.spawn_command(setpriv.arg(binary()).args(arguments.split_whitespace()))
+    }
+
+    /// As [`spawn`](Self::spawn), for a user who is in `group` and has no privilege.
+    pub fn spawn_as_member(&self, group: u32, arguments: &str) -> Running {
+        self.spawn_confined(&format!("--reuid=65534 --regid={group} --clear-groups"), arguments)
+    }
+
     /// Runs `limiter` on the words of `arguments`, to its end.
     #[track_caller]
     pub fn limiter(&self, arguments: &str) -> Outcome {
@@ -180,18 +216,20 @@ impl Instance {
 
     /// Runs `work` while `flood` goes on. Returns how many it sent, and how many were let by.
     pub fn under_flood(&self, flood: Flood, work: impl FnOnce()) -> (u64, u64) {
-        let (stop, peer, before) = (AtomicBool::new(false), &self.wire.peer, self.delivered());
+        let (stop, before) = (&AtomicBool::new(false), self.delivered());
+        let mut sender = flood.open(&self.wire.peer).unwrap();
+        // In bursts, to leave the other tests some CPU. The first is out before `work` begins.
+        let mut burst = move || sender.send(64).unwrap().packets;
+        let (mut sent, start) = (burst(), Instant::now());
         let sent = thread::scope(|scope| {
-            let sender = scope.spawn(|| {
-                let (mut sender, mut sent, start) = (flood.open(peer).unwrap(), 0, Instant::now());
-                // In bursts, to leave the other tests some CPU.
-                while sent == 0 || !stop.load(Relaxed) && start.elapsed() < 5 * PATIENCE {
-                    sent += sender.send(64).unwrap().packets;
+            let sender = scope.spawn(move || {
+                while !stop.load(Relaxed) && start.elapsed() < 5 * PATIENCE {
+                    sent += burst();
                     thread::sleep(Duration::from_micros(200));
                 }
                 sent
             });
-            let stop = Stop(&stop);
+            let stop = Stop(stop);
             work();
             drop(stop);
             sender.join().unwrap()

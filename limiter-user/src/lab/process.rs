@@ -7,6 +7,7 @@ use std::process::{Child, Command};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 /// A child that is killed and reaped on drop.
@@ -18,11 +19,17 @@ impl Process {
         command.spawn().map(Self).map_err(|error| cannot_start(command, error))
     }
 
+    /// After SIGSTOP it returns only once every thread has stopped, which takes each a turn on a CPU.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         // Once reaped, the id may be someone else's.
         ensure!(self.try_wait()?.is_none(), "cannot send {signal}: the process has ended");
-        kill(Pid::from_raw(self.id().try_into()?), signal)
-            .with_context(|| format!("cannot send {signal}"))
+        let id = Pid::from_raw(self.id().try_into()?);
+        kill(id, signal).with_context(|| format!("cannot send {signal}"))?;
+        if signal == Signal::SIGSTOP {
+            let halted = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED;
+            waitid(Id::Pid(id), halted | WaitPidFlag::WNOWAIT)?;
+        }
+        Ok(())
     }
 }
 

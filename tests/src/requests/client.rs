@@ -60,11 +60,19 @@ impl Client {
     }
 
     /// Asks the endpoint about a GET, as a proxy does.
-    #[track_caller]
-    pub fn check(&mut self, client: &str, target: &str, headers: &[&str]) -> Reply {
+    pub fn try_check(&mut self, client: &str, target: &str, headers: &[&str]) -> io::Result<Reply> {
         let (client, uri) =
             (format!("X-Forwarded-For: {client}"), format!("X-Forwarded-Uri: {target}"));
-        self.get("/check", &[&[&client, "X-Forwarded-Method: GET", &uri], headers].concat())
+        self.send(
+            "GET /check",
+            &[&[&client, "X-Forwarded-Method: GET", &uri], headers].concat(),
+            "",
+        )
+    }
+
+    #[track_caller]
+    pub fn check(&mut self, client: &str, target: &str, headers: &[&str]) -> Reply {
+        self.try_check(client, target, headers).unwrap()
     }
 
     /// How many of `count` checks pass. The others must be refused with 429.

@@ -16,11 +16,11 @@ use std::{
 
 use nix::sys::signal::Signal;
 pub use report::Report;
-use report::{Footprint, Upsets};
+use report::{Footprint, Upsets, growth};
 use stream::{Stream, Witness};
 
 use crate::{
-    daemon::{Instance, Running, Stop, wait_until},
+    daemon::{Instance, PATIENCE, Running, Stop, wait_until},
     memory::Memory,
 };
 
@@ -87,7 +87,12 @@ impl Run<'_> {
         });
         let middle = self.footprint();
         self.repeat(duration / 2, Self::round);
-        [first, middle, self.footprint()]
+        let (mut last, start) = (self.footprint(), Instant::now());
+        // A daemon that is short of CPU tidies up late. A leak stays however long we wait.
+        while !growth([first, middle, last]).is_empty() && start.elapsed() < PATIENCE {
+            last = last.least(self.measure());
+        }
+        [first, middle, last]
     }
 
     fn repeat(&mut self, duration: Duration, step: impl Fn(&mut Self)) {
@@ -144,17 +149,18 @@ impl Run<'_> {
     /// After a whole round, and the least of a few looks: the daemon tidies up once a second.
     fn footprint(&mut self) -> Footprint {
         self.round();
-        let look = |_| {
-            thread::sleep(Duration::from_millis(300));
-            let memory = Memory::of(&self.daemon, &self.host.wire.host).unwrap();
-            Footprint {
-                kernel_bytes: memory.kernel_bytes,
-                daemon_bytes: memory.daemon_bytes,
-                descriptors: files_in(format!("/proc/{}/fd", self.daemon.id()).as_ref()),
-                pins: files_in(&self.host.pin_dir()),
-            }
-        };
-        (0..5).map(look).reduce(Footprint::least).unwrap()
+        (0..5).map(|_| self.measure()).reduce(Footprint::least).unwrap()
+    }
+
+    fn measure(&self) -> Footprint {
+        thread::sleep(Duration::from_millis(300));
+        let memory = Memory::of(&self.daemon, &self.host.wire.host).unwrap();
+        Footprint {
+            kernel_bytes: memory.kernel_bytes,
+            daemon_bytes: memory.daemon_bytes,
+            descriptors: files_in(format!("/proc/{}/fd", self.daemon.id()).as_ref()),
+            pins: files_in(&self.host.pin_dir()),
+        }
     }
 }
 

@@ -38,6 +38,18 @@ impl Footprint {
     }
 }
 
+/// What has grown, given the footprints at the start, at half time and at the end.
+pub fn growth([first, middle, last]: [Footprint; 3]) -> Vec<String> {
+    let measures = [
+        ("the maps' bytes", first.kernel_bytes, last.kernel_bytes, KERNEL_SLACK),
+        ("the pins", first.pins, last.pins, 0),
+        ("the daemon's bytes", middle.daemon_bytes, last.daemon_bytes, DAEMON_SLACK),
+        ("the daemon's descriptors", middle.descriptors, last.descriptors, 0),
+    ];
+    let grown = measures.into_iter().filter(|&(_, before, after, slack)| after > before + slack);
+    grown.map(|(what, before, after, _)| format!("{what} grew from {before} to {after}")).collect()
+}
+
 #[derive(Serialize)]
 pub struct Report {
     pub seconds: f64,
@@ -60,17 +72,7 @@ impl Report {
             faults.extend((*excess > 0).then(|| format!("{name} got {excess} over its bound")));
             faults.extend((*lost > 0).then(|| format!("{name} lost {lost} packets")));
         }
-        let [first, middle, last] = footprints;
-        for (what, before, after, slack) in [
-            ("the maps' bytes", first.kernel_bytes, last.kernel_bytes, KERNEL_SLACK),
-            ("the pins", first.pins, last.pins, 0),
-            ("the daemon's bytes", middle.daemon_bytes, last.daemon_bytes, DAEMON_SLACK),
-            ("the daemon's descriptors", middle.descriptors, last.descriptors, 0),
-        ] {
-            faults.extend(
-                (after > before + slack).then(|| format!("{what} grew from {before} to {after}")),
-            );
-        }
+        faults.extend(growth(footprints));
         Self { seconds: time.as_secs_f64(), upsets, streams, footprints, faults }
     }
 }

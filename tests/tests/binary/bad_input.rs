@@ -1,9 +1,6 @@
 //! Each mistake gets one clear message, and attaches nothing.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-
-use limiter_tests::daemon::{Hook, Instance, Outcome, binary, program_id};
+use limiter_tests::daemon::{Hook, Instance, Outcome, program_id};
 use limiter_user::lab::packet::udp;
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
@@ -38,7 +35,8 @@ fn missing_privilege_asks_for_root() {
     let host = Instance::new();
     host.write("policy.toml", TEN_PER_SOURCE);
     for who in [NOBODY, ROOT_WITHOUT_CAPABILITIES] {
-        assert_refused(run_as(who, &host, "run --interface host0 --policy policy.toml"), &["root"]);
+        let daemon = host.spawn_confined(who, "run --interface host0 --policy policy.toml");
+        assert_refused(daemon.wait(), &["root"]);
     }
     assert_untouched(&host);
 }
@@ -46,7 +44,7 @@ fn missing_privilege_asks_for_root() {
 #[test]
 fn the_demo_asks_for_root() {
     for who in [NOBODY, ROOT_WITHOUT_CAPABILITIES] {
-        assert_refused(run_as(who, &Instance::new(), "demo"), &["root"]);
+        assert_refused(Instance::new().spawn_confined(who, "demo").wait(), &["root"]);
     }
 }
 
@@ -54,7 +52,7 @@ fn the_demo_asks_for_root() {
 fn check_needs_no_privilege() {
     let host = Instance::new();
     host.write("policy.toml", TEN_PER_SOURCE);
-    assert!(run_as(NOBODY, &host, "check policy.toml").success().contains("ten"));
+    assert!(host.spawn_confined(NOBODY, "check policy.toml").wait().success().contains("ten"));
 }
 
 #[test]
@@ -106,13 +104,6 @@ fn wrong_usage_exits_with_two() {
 
 const NOBODY: &str = "--reuid=65534 --regid=65534 --clear-groups";
 const ROOT_WITHOUT_CAPABILITIES: &str = "--bounding-set=-all --inh-caps=-all";
-
-fn run_as(who: &str, host: &Instance, arguments: &str) -> Outcome {
-    fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
-    let mut command = host.command("setpriv");
-    command.args(who.split(' ')).arg("--pdeathsig=keep").arg(binary()).args(arguments.split(' '));
-    host.spawn_command(&mut command).wait()
-}
 
 #[track_caller]
 fn assert_refused(outcome: Outcome, words: &[&str]) {

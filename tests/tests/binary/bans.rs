@@ -1,9 +1,10 @@
 //! `ban`, `unban` and `bans`.
 
 use std::fs::{self, File};
+use std::time::Instant;
 
 use limiter_tests::{
-    daemon::{Instance, Outcome, binary, wait_until},
+    daemon::{Instance, KILL_SWITCH_PATIENCE, Outcome, binary, wait_until},
     scene::rules::limit,
 };
 use limiter_user::lab::packet::udp;
@@ -140,11 +141,13 @@ fn every_change_is_audited_and_its_text_stays_text() {
     .wait()
     .success();
     assert!(!host.limiter("bans").success().contains('\u{1b}'));
-    for command in
-        ["reload --dry-run", "reload --confirm-within 1h", "confirm", "disable ten", "enable"]
-    {
+    for command in ["reload --dry-run", "reload --confirm-within 1h", "confirm"] {
         host.limiter(command).success();
     }
+    let start = Instant::now();
+    host.limiter("disable ten").success();
+    let daemon_was_late = start.elapsed() >= KILL_SWITCH_PATIENCE;
+    host.limiter("enable").success();
     daemon.stop(SIGKILL);
     for command in ["unban 192.0.2.1", "detach"] {
         host.limiter(command).success();
@@ -152,7 +155,11 @@ fn every_change_is_audited_and_its_text_stays_text() {
 
     let log = fs::read_to_string(host.directory().join("state/audit.jsonl")).unwrap();
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let changes: Vec<_> = lines.iter().map(|line| line["change"].as_str().unwrap()).collect();
+    let mut changes: Vec<_> = lines.iter().map(|line| line["change"].as_str().unwrap()).collect();
+    if daemon_was_late {
+        // Then both it and the command have disabled the rule.
+        changes.dedup_by(|next, last| [*next, *last] == ["disabled"; 2]);
+    }
     assert_eq!(
         changes,
         [

@@ -1,11 +1,9 @@
 //! `limiter buckets`
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::thread;
 
-use limiter_tests::daemon::{Instance, PATIENCE, binary, wait_until};
+use limiter_tests::daemon::{Instance, PATIENCE, Stop, wait_until};
 use limiter_user::lab::Flood;
 use limiter_user::lab::packet::{syn, udp};
 use serde_json::json;
@@ -64,6 +62,7 @@ fn the_list_ends_while_a_spoofed_flood_churns_the_table() {
     let _daemon = host.enforce_with(&TEN_PER_SOURCE.replace("1/h", "1k/s"), "--table-size 8192");
     let (stop, peer) = (AtomicBool::new(false), &host.wire.peer);
     thread::scope(|scope| {
+        let _stop = Stop(&stop);
         let flood = Flood::of(&udp()).random_sources(1).until(&stop);
         let flood = scope.spawn(move || flood.send_for(peer, PATIENCE).unwrap());
         wait_until("the table has overflowed", || host.delivered() > 50_000);
@@ -73,7 +72,6 @@ fn the_list_ends_while_a_spoofed_flood_churns_the_table() {
             assert!(list["more"].as_u64().unwrap() > 1000, "{list}");
         }
         assert!(!flood.is_finished());
-        stop.store(true, Ordering::Relaxed);
     });
 }
 
@@ -82,14 +80,7 @@ fn the_reading_group_gets_answers_of_bounded_length() {
     let host = Instance::new();
     let _daemon = host.enforce_with(TEN_PER_SOURCE, "--group 4242");
     host.send(&udp(), 10);
-    fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
-    // The build directory may be closed to other users, and a shell's descriptor is not.
-    let as_reader = |arguments: &str| {
-        let script = format!(
-            "exec setpriv --reuid 4242 --regid 4242 --clear-groups /proc/self/fd/3 {arguments} 3<\"$0\""
-        );
-        host.spawn_command(host.command("sh").args(["-c", &script]).arg(binary())).wait()
-    };
+    let as_reader = |arguments: &str| host.spawn_as_member(4242, arguments).wait();
     assert!(as_reader("buckets").success().contains("0 of 10 packets"));
     assert!(as_reader("buckets --limit 1001").failure().contains("more than 1000"));
     let said = as_reader("explain --json --from 198.18.0.2 --protocol udp").json();

@@ -11,7 +11,7 @@ use limiter_tests::daemon::{Instance, binary, wait_until};
 use limiter_user::lab::{output_of, packet::udp};
 use nix::sys::signal::Signal::SIGINT;
 
-use crate::{TEN_PER_SOURCE, top::as_reader};
+use crate::TEN_PER_SOURCE;
 
 const DENIES: &str = r#"
 [[deny]]
@@ -99,5 +99,5 @@ fn a_capture_ends_on_time_and_a_mistake_spoils_no_file() {
     assert!(host.limiter("capture --write kept --rule nine").failure().contains("\"nine\""));
     assert_eq!(fs::read(host.directory().join("kept")).unwrap(), b"older");
     assert!(host.limiter("capture --write /dev/full").failure().contains("cannot write"));
-    assert!(as_reader(&host, "capture --write -").wait().failure().contains("sudo"));
+    assert!(host.spawn_as_member(65534, "capture --write -").wait().failure().contains("sudo"));
 }

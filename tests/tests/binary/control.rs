@@ -1,40 +1,24 @@
 //! Who may use the control socket, and how much of it.
 
 use std::{
-    fs::{self, Permissions},
     io::{Read, Write},
-    os::unix::{fs::PermissionsExt, net::UnixStream},
+    os::unix::net::UnixStream,
 };
 
-use limiter_tests::daemon::{Instance, Outcome, binary};
+use limiter_tests::daemon::{Instance, KILL_SWITCH_PATIENCE, within};
 use limiter_user::lab::packet::udp;
 
 use crate::TEN_PER_SOURCE;
-
-fn unprivileged(host: &Instance, group: u32, arguments: &str) -> Outcome {
-    // The build directory may be out of an ordinary user's reach.
-    let copy = host.directory().join("limiter");
-    if !copy.exists() {
-        fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
-        limiter_user::lab::output_of(std::process::Command::new("cp").arg(binary()).arg(&copy))
-            .unwrap();
-    }
-    let mut command = host.command("setpriv");
-    command
-        .args(["--reuid=65534", &format!("--regid={group}"), "--clear-groups"])
-        .arg(copy)
-        .args(arguments.split_whitespace());
-    host.spawn_command(&mut command).wait()
-}
 
 #[test]
 fn the_group_reads_and_only_root_changes() {
     let host = Instance::new();
     let _daemon = host.enforce_with(TEN_PER_SOURCE, "--group 4242");
+    let as_member = |group, arguments: &str| host.spawn_as_member(group, arguments).wait();
     host.send(&udp(), 100);
-    assert_eq!(unprivileged(&host, 4242, "status --json").json()["dropped"], 90);
+    assert_eq!(as_member(4242, "status --json").json()["dropped"], 90);
     for reading in ["bans", "drops --count 1 --interval 10ms"] {
-        unprivileged(&host, 4242, reading).success();
+        as_member(4242, reading).success();
     }
     for change in [
         "disable",
@@ -46,12 +30,10 @@ fn the_group_reads_and_only_root_changes() {
         "confirm",
         "detach",
     ] {
-        assert!(
-            unprivileged(&host, 4242, change).failure().contains("only root may change"),
-            "{change}"
-        );
+        let complaint = within(KILL_SWITCH_PATIENCE, || as_member(4242, change)).failure();
+        assert!(complaint.contains("only root may change"), "{change}");
     }
-    assert!(unprivileged(&host, 4243, "status").failure().contains("--group"));
+    assert!(as_member(4243, "status").failure().contains("--group"));
     assert_eq!(host.send(&udp(), 100), 0);
 }
 
@@ -82,7 +64,12 @@ fn a_change_meant_for_other_pins_does_not_reach_this_daemon() {
     let _daemons = (host.enforce(TEN_PER_SOURCE), other.enforce(TEN_PER_SOURCE));
     for change in ["detach", "disable"] {
         let arguments = format!("{change} --pin-dir {}", other.pin_dir().display());
-        assert!(host.limiter(&arguments).failure().contains("nothing was changed"));
+        let outcome = within(KILL_SWITCH_PATIENCE, || {
+            // An attempt that was too slow has gone to the pins.
+            other.limiter("enable").success();
+            host.limiter(&arguments)
+        });
+        assert!(outcome.failure().contains("nothing was changed"));
     }
     assert_eq!([host.send(&udp(), 100), other.send(&udp(), 100)], [10, 10]);
 

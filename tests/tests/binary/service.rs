@@ -43,9 +43,8 @@ fn confined(host: &Instance, arguments: &str) -> Running {
         unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).unwrap();
     assert!(!granted.contains("SYS_ADMIN"));
     let granted = granted.to_lowercase().replace("cap_", ",+").replace(' ', "");
-    let mut setpriv = host.command("setpriv");
-    setpriv.args(["--no-new-privs", "--inh-caps=-all", &format!("--bounding-set=-all{granted}")]);
-    host.spawn_command(setpriv.arg(binary()).args(arguments.split(' ')))
+    let privileges = format!("--no-new-privs --inh-caps=-all --bounding-set=-all{granted}");
+    host.spawn_confined(&privileges, arguments)
 }
 
 #[test]

@@ -1,14 +1,13 @@
 //! Watching live: the samples, `top` as reports and on a real terminal, and many readers of `drops`.
 
 use std::{
-    fs::{self, Permissions},
-    os::unix::fs::PermissionsExt,
+    fs,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
 
 use limiter_common::{decide::Action, sample::Sample};
-use limiter_tests::daemon::{Instance, PATIENCE, Running, binary, wait_until};
+use limiter_tests::daemon::{Instance, PATIENCE, Running, Stop, binary, wait_until};
 use limiter_user::{
     kernel::Pins,
     lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu},
@@ -26,22 +25,8 @@ use crate::TEN_PER_SOURCE;
 
 const DENY_DNS: &str = "[[deny]]\nname = 'dns'\nprotocol = 'udp'\nport = 53\n";
 
-/// Starts `limiter` as a member of the group 65534, with no privilege.
-pub fn as_reader(host: &Instance, arguments: &str) -> Running {
-    fs::set_permissions(host.directory(), Permissions::from_mode(0o755)).unwrap();
-    let mut command = host.command("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=keep"]);
-    host.spawn_command(command.arg(binary()).args(arguments.split(' ')))
-}
-
 /// Sends each flood's number of packets in turn, over and over, while `scene` plays.
 fn during<T>(host: &Instance, mix: &[(Flood, u64)], scene: impl FnOnce() -> T) -> T {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
     let (stop, start) = (AtomicBool::new(false), std::time::Instant::now());
     let open = mix.iter().map(|(flood, count)| (flood.open(&host.wire.peer).unwrap(), *count));
     let mut senders: Vec<_> = open.collect();
@@ -111,7 +96,7 @@ fn top_finds_known_shares_of_dropped_and_of_unmatched_traffic() {
     ];
     let arguments = "top --json --count 1 --interval 2s";
     let reports = during(&host, &mix, || {
-        [host.spawn(arguments), as_reader(&host, arguments)].map(|top| top.wait().json())
+        [host.spawn(arguments), host.spawn_as_member(65534, arguments)].map(|top| top.wait().json())
     });
     for report in reports {
         let heaviest = &report["heaviest"];
@@ -135,8 +120,8 @@ fn top_calls_forged_sources_scattered_and_finds_the_real_one_among_them() {
     let query = udp().from("203.0.113.9").port(53);
     let mix = [(Flood::of(&query).random_sources(1), 40), (Flood::of(&query), 10)];
     let [json, text] = during(&host, &mix, || {
-        ["top --json --count 1 --interval 2s", "top --count 1"]
-            .map(|top| host.spawn(top))
+        ["--json", ""]
+            .map(|form| host.spawn(&format!("top --count 1 --interval 2s {form}")))
             .map(Running::wait)
     });
     let sources = &json.json()["heaviest"]["dropped"]["sources"];
@@ -180,11 +165,13 @@ impl<'a> Terminal<'a> {
         output_of(command.args(["-N", "-S", "./tmux"]).args(arguments.split(' '))).unwrap()
     }
 
+    fn has(&self, words: &str) -> bool {
+        self.tmux("capture-pane -p").contains(words)
+    }
+
     #[track_caller]
     fn shows(&self, words: &str) {
-        wait_until(&format!("the screen shows {words}"), || {
-            self.tmux("capture-pane -p").contains(words)
-        });
+        wait_until(&format!("the screen shows {words}"), || self.has(words));
     }
 
     #[track_caller]
@@ -200,9 +187,19 @@ fn the_screen_follows_keys_resizes_changes_and_the_daemons_death() {
     let daemon = host.enforce(DENY_DNS);
     let terminal = Terminal::with_top(&host);
     during(&host, &[(Flood::of(&udp().from("203.0.113.9").port(53)), 10)], || {
-        terminal.shows("203.0.113.0/24");
-        terminal.tmux("send-keys Tab Space");
-        terminal.shows("PAUSED");
+        terminal.tmux("send-keys Tab");
+        // The sender may have had no turn in the interval that the pause keeps.
+        wait_until("the screen is paused on the flood", || {
+            terminal.shows("203.0.113.0/24");
+            terminal.tmux("send-keys Space");
+            terminal.shows("PAUSED");
+            let caught = terminal.has("203.0.113.0/24");
+            if !caught {
+                terminal.tmux("send-keys Space");
+                wait_until("the screen moves again", || !terminal.has("PAUSED"));
+            }
+            caught
+        });
     });
     terminal.shows("Heaviest of dropped");
     terminal.tmux("resize-window -x 3 -y 2");
@@ -249,9 +246,10 @@ fn every_reader_of_drops_sees_every_drop_though_one_is_stopped() {
     let host = Instance::new();
     let _daemon = host.enforce_with(TEN_PER_SOURCE, "--group 65534");
     let arguments = "drops --json --interval 100ms";
-    let start =
-        |index| if index % 2 == 0 { as_reader(&host, arguments) } else { host.spawn(arguments) };
-    let readers: Vec<_> = (0..12).map(start).collect();
+    let start = |index| {
+        if index % 2 == 0 { host.spawn_as_member(65534, arguments) } else { host.spawn(arguments) }
+    };
+    let mut readers: Vec<_> = (0..12).map(start).collect();
     wait_until("all have begun", || readers.iter().all(|reader| !reader.stdout().is_empty()));
     let seen = |reader: &Running| -> u64 {
         let text = reader.stdout();
@@ -259,11 +257,10 @@ fn every_reader_of_drops_sees_every_drop_though_one_is_stopped() {
         reports.map(|report| report["rules"][0]["dropped"].as_u64().unwrap()).sum()
     };
 
-    let stopped = Pid::from_raw(readers[0].id() as i32);
-    kill(stopped, SIGSTOP).unwrap();
+    readers[0].signal(SIGSTOP);
     assert_eq!(host.send(&udp(), 1000), 10);
     host.limiter("reload").success();
     wait_until("the others see it", || readers[1..].iter().all(|reader| seen(reader) == 990));
-    kill(stopped, SIGCONT).unwrap();
+    readers[0].signal(SIGCONT);
     wait_until("it catches up", || seen(&readers[0]) == 990);
 }

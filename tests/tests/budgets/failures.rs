@@ -1,10 +1,12 @@
 //! The fleet bound while the fleet grows and its parts fail.
 
-use limiter_tests::daemon::wait_until;
+use limiter_tests::daemon::{wait_for, wait_until};
 use limiter_user::{fleet::Etcd, report::budgets::LeaseState};
 use nix::sys::signal::Signal;
 
-use crate::scene::{FALLBACK, FLOOD, RATE, SHORT_LEASE, Scene, await_state, policy};
+use crate::scene::{
+    FALLBACK, FLOOD, RATE, SHORT_LEASE, Scene, await_state, flood_once_leased, policy,
+};
 
 #[test]
 fn the_fleet_bound_holds_from_4_hosts_to_12() {
@@ -46,14 +48,7 @@ fn a_deposed_allocator_is_fenced_off_even_while_the_store_answers_it() {
 #[test]
 fn the_fleet_bound_holds_when_the_stores_leader_is_paused_and_killed_and_quorum_is_lost() {
     let mut scene = Scene::new(3, 2, 2);
-    let leader = |scene: &Scene| {
-        let mut leader = None;
-        wait_until("etcd has a leader", || {
-            leader = scene.fleet.store.leader().ok();
-            leader.is_some()
-        });
-        leader.unwrap()
-    };
+    let leader = |scene: &Scene| wait_for("etcd has a leader", || scene.fleet.store.leader().ok());
     let paused = leader(&scene);
     scene.fleet.store.pause(paused).unwrap();
     scene.move_flood_to(0);
@@ -78,7 +73,7 @@ fn the_fleet_bound_holds_when_history_is_compacted_under_a_watch() {
         scene.fleet.hosts[1].daemon.as_mut().unwrap().process.signal(signal).unwrap();
     };
     signal(&mut scene, Signal::SIGSTOP);
-    scene.fleet.store.compact().unwrap();
+    wait_until("history is compacted", || scene.fleet.store.compact().is_ok());
     scene.await_rates(&[RATE - FALLBACK, FALLBACK]);
     (0..3).for_each(|member| scene.fleet.store.kill(member));
     scene.fleet.store.restart_all().unwrap();
@@ -119,7 +114,7 @@ fn a_region_divides_its_share_and_goes_on_doing_so_when_it_is_cut_off() {
     scene.operate("fleet weight west 2");
     let control = format!("{SHORT_LEASE} --region west --upstream {}", scene.fleet.store.urls());
     region.add_allocator(&control).unwrap();
-    scene.traffic.add(region.add_hosts(2, "").unwrap(), FLOOD).unwrap();
+    flood_once_leased(&scene.traffic, region.add_hosts(2, "").unwrap());
     scene.await_rates(&[400, 400, 400]);
 
     // Its new allocator has only its own store to learn the share from.

@@ -7,12 +7,14 @@ use limiter_user::lab::{Flood, packet::udp};
 use limiter_user::report::budgets::LeaseState;
 use serde_json::Value;
 
-use crate::scene::{BURST, FALLBACK, FLOOD, RATE, SHORT_LEASE, Scene, await_state, policy};
+use crate::scene::{
+    BURST, FALLBACK, FLOOD, RATE, SHORT_LEASE, Scene, await_state, flood_once_leased, policy,
+};
 
 #[test]
 fn a_host_that_never_had_a_lease_is_closed_for_a_grace_and_then_on_its_fallback() {
     let mut scene = Scene::bare(1, &policy("600/s"));
-    scene.grow(1);
+    scene.traffic.add(scene.fleet.add_hosts(1, "").unwrap(), FLOOD).unwrap();
     let host = &scene.fleet.hosts[0];
     wait_until("the grace has begun", || host.lease().unwrap().expires_in <= 5.0);
     loop {
@@ -61,6 +63,11 @@ fn fallbacks_that_do_not_fit_shrink_and_stay_so_across_a_reboot_with_the_store_d
     scene.fleet.allocators[0].await_log("do not all fit").unwrap();
     assert!(scene.operate("fleet budgets").contains("do not all fit"));
 
+    // A host stores a fallback after it has put it in force, and before it answers a command.
+    let host = &scene.fleet.hosts[1];
+    wait_until("its fallback has shrunk", || host.lease().unwrap().fallback == Some(600.0));
+    host.operate("enable").unwrap();
+
     scene.fleet.store.kill(0);
     // Nothing guards a host that is down.
     scene.traffic.offer(&[FLOOD, 0]);
@@ -76,7 +83,7 @@ fn a_lease_outlasts_a_restart_and_a_push_and_shows_in_status_and_metrics() {
     let mut scene = Scene::bare(1, &policy(&format!("{FALLBACK}/s")));
     scene.fleet.add_allocator("--lease 10min").unwrap();
     let hosts = scene.fleet.add_hosts(1, "--metrics 127.0.0.1:9469").unwrap();
-    scene.traffic.add(hosts, FLOOD).unwrap();
+    flood_once_leased(&scene.traffic, hosts);
     scene.await_rates(&[RATE]);
     scene.fleet.allocators.clear();
 

@@ -1,9 +1,9 @@
 //! A flooded fleet that checks promise 9, for every span of its life, when it is dropped.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
-use limiter_tests::daemon::{PATIENCE, binary, wait_until};
+use limiter_tests::daemon::{PATIENCE, binary, wait_for, wait_until};
 use limiter_user::lab::fleet::{Fleet, Host, Traffic};
 use limiter_user::report::budgets::LeaseState;
 
@@ -46,7 +46,7 @@ impl Scene {
     }
 
     pub fn grow(&mut self, hosts: usize) {
-        self.traffic.add(self.fleet.add_hosts(hosts, "").unwrap(), FLOOD).unwrap();
+        flood_once_leased(&self.traffic, self.fleet.add_hosts(hosts, "").unwrap());
     }
 
     /// Waits until the hosts' own stacks take in about so many packets a second.
@@ -77,12 +77,7 @@ impl Scene {
 
     #[track_caller]
     pub fn await_leader(&self, other_than: Option<usize>) -> usize {
-        let mut leader = None;
-        wait_until("an allocator leads", || {
-            leader = self.fleet.leader();
-            leader.is_some() && leader != other_than
-        });
-        leader.unwrap()
+        wait_for("an allocator leads", || self.fleet.leader().filter(|&it| Some(it) != other_than))
     }
 
     #[track_caller]
@@ -105,6 +100,15 @@ impl Drop for Scene {
             let fullest = self.traffic.check_bound(RATE, BURST).unwrap();
             assert!(fullest > 0.1, "too little got through to test the bound");
         }
+    }
+}
+
+/// A host whose first lease is seconds late takes its fallback unenrolled, outside the bound.
+#[track_caller]
+pub fn flood_once_leased(traffic: &Traffic, hosts: &[Host]) {
+    for host in hosts {
+        await_state(host, LeaseState::Leased);
+        traffic.add(slice::from_ref(host), FLOOD).unwrap();
     }
 }
 

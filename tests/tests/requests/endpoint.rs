@@ -5,7 +5,7 @@ use std::{
 };
 
 use limiter_tests::{
-    daemon::Instance,
+    daemon::{Instance, wait_for},
     requests::{Client, ENDPOINT, serving},
 };
 use serde_json::json;
@@ -101,7 +101,9 @@ fn only_a_listed_proxy_may_ask() {
     let address = format!("{}:9470", host.wire.host.ipv4);
     let daemon = serving(host.spawn(&format!("run --policy policy.toml --requests {address}")));
     let afar = || Client::connect(&host.wire.peer.namespace, &address).unwrap();
-    assert_eq!(afar().check(CLIENT, "/", &[]).problem()["status"], 403);
+    // The daemon hangs up on a stranger who takes a second to ask.
+    let refusal = wait_for("it answers", || afar().try_check(CLIENT, "/", &[]).ok());
+    assert_eq!(refusal.problem()["status"], 403);
     daemon.await_log("is not in the policy's `proxies`");
 
     host.reload(&format!("proxies = '{}'\n{policy}", host.wire.peer.ipv4), "").success();

@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use limiter_tests::{
-    daemon::{Instance, binary, wait_until},
+    daemon::{Instance, KILL_SWITCH_PATIENCE, wait_until, within},
     requests::{ENDPOINT, serving},
 };
 use nix::sys::signal::Signal;
@@ -16,12 +16,7 @@ const THREE: &str = "per = 'source'; rate = '3/day'";
 fn without_an_interface_neither_the_daemon_nor_its_commands_need_root() {
     let host = Instance::new();
     fs::set_permissions(host.directory(), fs::Permissions::from_mode(0o777)).unwrap();
-    fs::copy(binary(), host.directory().join("limiter")).unwrap();
-    let as_nobody = |arguments: &str| {
-        let mut command = host.command("setpriv");
-        command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./limiter"]);
-        host.spawn_command(command.args(arguments.split(' ')))
-    };
+    let as_nobody = |arguments: &str| host.spawn_as_member(65534, arguments);
     host.write("policy.toml", rule("api", THREE) + "[[deny]]\nname = 'd'\nport = 23");
     let daemon = serving(as_nobody(&format!("run --policy policy.toml --requests {ENDPOINT}")));
     daemon.await_log("there is no --interface");
@@ -87,19 +82,20 @@ fn a_reload_shows_its_difference_keeps_what_is_spent_and_can_be_undone() {
 #[test]
 fn disable_stops_one_request_rule_or_all_and_enable_undoes_it() {
     on_both(&rule("api", THREE), "", |host| {
+        let through_daemon = |command: &str| within(KILL_SWITCH_PATIENCE, || host.limiter(command));
         let mut proxy = host.connect(ENDPOINT);
         assert_eq!(proxy.passes(CLIENT, "/", 5), 3);
         for (off, on) in
             [("disable api", "enable api"), ("disable", "enable"), ("disable api", "enable")]
         {
-            host.limiter(off).success();
+            through_daemon(off).success();
             host.limiter("reload").success();
             assert_eq!(proxy.passes(CLIENT, "/", 5), 5, "{off}");
             host.limiter(on).success();
             assert_eq!(proxy.passes(CLIENT, "/", 5), 0, "{on}");
         }
         assert_eq!(host.requests()["rules"][0]["would_drop"], 15);
-        assert!(host.limiter("disable nothing").failure().contains("no rule named"));
+        assert!(through_daemon("disable nothing").failure().contains("no rule named"));
     });
 }
 

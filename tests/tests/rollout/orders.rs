@@ -57,9 +57,9 @@ fn a_ban_ends_in_the_kernel_with_the_daemon_and_the_store_dead() {
     let mut site = Site::new();
     let mut host = site.host("a");
     site.order("ban 192.0.2.1 --for 5s").success();
+    host.daemon().await_log("Banned 192.0.2.1");
     site.order("ban 192.0.2.2 --for 1h").success();
     await_ban(&host, "192.0.2.2", true);
-    host.daemon().await_log("Banned 192.0.2.1");
     host.stop(Signal::SIGKILL);
     site.store.kill(0);
     await_ban(&host, "192.0.2.1", false);

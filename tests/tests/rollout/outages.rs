@@ -2,15 +2,12 @@
 
 use std::fs;
 
-use limiter_tests::daemon::{Instance, binary, wait_until};
+use limiter_tests::daemon::{Instance, binary, wait_for, wait_until};
 use limiter_user::{
     fleet::{Etcd, keys},
     lab::etcd::Cluster,
 };
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
 use crate::{
     deny,
@@ -73,7 +70,7 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
 #[test]
 fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
     let site = Site::new();
-    let host = site.host("a");
+    let mut host = site.host("a");
     site.push(&deny(1), "");
     site.order("ban 192.0.2.1").success();
     wait_until("the ban holds", || !host.admits("192.0.2.1"));
@@ -81,8 +78,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
     site.push(&deny(2), "");
 
     // etcd cancels only a watch that has fallen behind, so these fill every buffer on the way.
-    let daemon = Pid::from_raw(host.daemon().id() as i32);
-    kill(daemon, Signal::SIGSTOP).unwrap();
+    host.signal(Signal::SIGSTOP);
     let fill = async |etcd: Etcd| {
         for key in [format!("{}filler", keys::BANS), format!("{}live/filler", keys::POLICY)] {
             for _ in 0..300 {
@@ -95,7 +91,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
     site.try_push(&deny(3), "").success();
     site.order("unban 192.0.2.1").success();
     site.store.compact().unwrap();
-    kill(daemon, Signal::SIGCONT).unwrap();
+    host.signal(Signal::SIGCONT);
     host.await_closed(&[3]);
     wait_until("the ban is lifted", || host.admits("192.0.2.1"));
 }
@@ -104,7 +100,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
 fn orders_get_through_while_any_one_member_is_dead_or_stalled() {
     let mut site = Site::of(3);
     let hosts = ["a", "b", "c"].map(|name| site.host(name));
-    let leader = site.store.leader().unwrap();
+    let leader = wait_for("etcd has a leader", || site.store.leader().ok());
     let reaches_all = |site: &Site, port| {
         // On a busy machine an election can outlast one command's patience.
         wait_until("the push is taken", || site.try_push(&deny(port), "").status.success());

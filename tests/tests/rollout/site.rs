@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, ops::Deref};
 
-use limiter_tests::daemon::{Instance, Outcome, Running, wait_until};
+use limiter_tests::daemon::{Instance, Outcome, Running, wait_for, wait_until};
 use limiter_user::fleet::Etcd;
 use limiter_user::lab::{Flood, Namespace, Wire, WireOptions, etcd::Cluster, packet::udp};
 use nix::sys::signal::Signal;
@@ -94,14 +94,11 @@ impl Site {
     /// Returns the host's part of `fleet status`, once `holds` is true of it.
     #[track_caller]
     pub fn await_host(&self, host: &Host, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        let mut found = None;
-        wait_until(&format!("{} {what}", host.name), || {
+        wait_for(&format!("{} {what}", host.name), || {
             let status = self.status();
             let mut hosts = status["hosts"].as_array().unwrap().iter();
-            found = hosts.find(|status| status["name"] == host.name && holds(status)).cloned();
-            found.is_some()
-        });
-        found.unwrap()
+            hosts.find(|status| status["name"] == host.name && holds(status)).cloned()
+        })
     }
 
     /// One field of every event.
@@ -139,6 +136,10 @@ impl Host {
             assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
             daemon.stderr().contains("enforcing")
         });
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.daemon.as_mut().unwrap().signal(signal);
     }
 
     pub fn stop(&mut self, signal: Signal) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use limiter_tests::daemon::{Instance, wait_until};
+use limiter_tests::daemon::{Instance, Stop, wait_until};
 use limiter_tests::scene::{cpus, rules::limit};
 use limiter_user::lab::{Flood, packet::udp};
 use nix::sys::signal::Signal;
@@ -55,7 +55,7 @@ impl Service {
 fn probed(floor: &str, interval: &str) -> String {
     let probe = "probe = 'http://127.0.0.1:8080/health?deep'";
     format!(
-        "adaptive = {{ floor = '{floor}', {probe}, latency = '{interval}', interval = '{interval}' }}"
+        "adaptive = {{ floor = '{floor}', {probe}, latency = '100ms', interval = '{interval}' }}"
     )
 }
 
@@ -98,9 +98,10 @@ fn errors_lower_the_rate_in_the_kernel_and_health_raises_it_again() {
 fn a_lowered_rate_outlasts_a_reload_but_not_a_dead_daemon() {
     let host = Instance::new();
     let _service = Service::start(&host, Health::Hung);
+    // The kernel holds a rate for ten intervals, and no renewal comes while a reload lasts.
     let policy = policy(&probed("900/s", "500ms"));
     let daemon = host.enforce(&policy);
-    daemon.await_log("gives no answer in 1s");
+    daemon.await_log("gives no answer in 200ms");
     wait_until("the rate is at its floor", || rate(&host) == 900.0);
     host.reload(&(policy.clone() + &limit("other", "per = 'total'; rate = '1M/s'")), "").success();
     assert_eq!(rate(&host), 900.0);
@@ -149,17 +150,17 @@ fn cpu_pressure_lowers_the_rate() {
     let host = Instance::new();
     let adaptive = "adaptive = { floor = '900/s', cpu-pressure = '5%', interval = '100ms' }";
     let daemon = host.enforce(&policy(adaptive));
-    let (done, deadline) = (AtomicBool::new(false), Instant::now() + Duration::from_secs(20));
+    let done = AtomicBool::new(false);
     thread::scope(|scope| {
+        let _done = Stop(&done);
         for _ in 0..2 * cpus() {
             scope.spawn(|| {
-                while !done.load(Relaxed) && Instant::now() < deadline {
+                while !done.load(Relaxed) {
                     hint::spin_loop();
                 }
             });
         }
         daemon.await_log("is lowering its rate: the CPU pressure is");
         wait_until("the rate is at its floor", || rate(&host) == 900.0);
-        done.store(true, Relaxed);
     });
 }
