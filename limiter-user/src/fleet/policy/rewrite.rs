@@ -8,6 +8,7 @@ use toml::{Table, Value};
 use crate::policy::{Bundle, text::BOM};
 
 const ADDRESS_KEYS: [&str; 4] = ["from", "except-from", "to", "known"];
+const PROXIES: &str = "proxies";
 const SUFFIX: &str = " (shadow)";
 /// What leaves room for the suffix in a rule's name.
 const LONGEST_STEM: usize = 64 - SUFFIX.len();
@@ -18,7 +19,8 @@ fn document(bundle: &Bundle) -> Result<Table> {
 
 /// Every rule, after its kind.
 fn rules(document: &Table) -> impl Iterator<Item = (&str, &Table)> {
-    document.iter().flat_map(|(kind, rules)| {
+    // A list of proxies may hold tables too.
+    document.iter().filter(|(key, _)| *key != PROXIES).flat_map(|(kind, rules)| {
         let rules = rules.as_array().into_iter().flatten().filter_map(Value::as_table);
         rules.map(move |rule| (kind.as_str(), rule))
     })
@@ -124,11 +126,11 @@ pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
     }
     let mut text = assemble(rules(&old).map(|(kind, rule)| (kind, rule.clone())).chain(added));
     // Whose word is believed cannot be tried in shadow.
-    if let Some(proxies) = if enforced.is_some() { &old } else { &document }.get("proxies") {
+    if let Some(proxies) = if enforced.is_some() { &old } else { &document }.get(PROXIES) {
         each_list(&mut proxies.clone(), &mut |name| {
             lists.entry(name.clone()).or_insert_with(|| new.lists[name].clone());
         });
-        text.insert_str(0, &format!("proxies = {proxies}\n"));
+        text.insert_str(0, &format!("{PROXIES} = {proxies}\n"));
     }
     let bundle = Bundle { file_name: format!("{}{SUFFIX}", new.file_name), text, lists };
     Ok(Shadowed { bundle, tried: names.into_values().collect(), left_out })
@@ -182,6 +184,16 @@ mod tests {
         let shadowed = shadow(Some(&bundle(old, "")), &new).unwrap();
         assert_eq!(shadowed.tried, ["a (shadow)", "all (shadow)", "b (shadow)"]);
         Compiled::from_bundle(&shadowed.bundle).unwrap();
+    }
+
+    #[test]
+    fn a_file_among_the_proxies_is_not_taken_for_a_rule() {
+        let old = format!("proxies = ['10.0.0.0/24', {{ file = 'list' }}]\n{OLD}");
+        let [old, new] = [&old, &old.replace("gone", "new")].map(|text| bundle(text, "192.0.2.7"));
+        assert_eq!(names(&old).unwrap(), ["listed", "gone", "same"]);
+        for enforced in [Some(&old), None] {
+            shadow(enforced, &new).unwrap().bundle.parse().unwrap();
+        }
     }
 
     #[test]
