@@ -9,7 +9,7 @@ use etcd_client::{GetOptions, PutOptions, Txn, TxnOp};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Etcd, encode, history, keys};
+use super::{Etcd, encode, history, keys, store::MOST_WRITES};
 use crate::{
     compile::Bans,
     policy::{Addresses, Prefix},
@@ -18,8 +18,6 @@ use crate::{
 
 /// Leaves each host room for as many of its own.
 const MOST: usize = Bans::MOST / 2;
-/// etcd takes 128 operations in a transaction by default.
-const BATCH: usize = 120;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
@@ -102,7 +100,7 @@ async fn write(
     changes: impl AsyncFn(&[Prefix]) -> Result<Vec<TxnOp>>,
     event: &Event,
 ) -> Result<()> {
-    let mut batches = prefixes.chunks(BATCH);
+    let mut batches = prefixes.chunks(MOST_WRITES);
     if let Some(first) = batches.next() {
         history::commit(etcd, Vec::new(), changes(first).await?, event).await?;
     }

@@ -18,6 +18,8 @@ pub(super) const CALL: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// etcd hangs up on a client that pings more often than every five seconds.
 const PING: Duration = Duration::from_secs(10);
+/// etcd takes 128 operations in a transaction by default. This leaves a few to spare.
+pub(super) const MOST_WRITES: usize = 120;
 const PAGE: i64 = 1000;
 /// A page may hold many values of etcd's greatest size, if hosts misbehave.
 pub(super) const LARGEST_ANSWER: usize = 256 << 20;
@@ -105,7 +107,7 @@ impl Etcd {
         self.call_within(CALL, request).await
     }
 
-    pub async fn call_within<T, F>(
+    async fn call_within<T, F>(
         &self,
         time: Duration,
         request: impl FnOnce(Client) -> F,
@@ -212,7 +214,10 @@ impl Etcd {
         let Inner { endpoints, options, line: current } = &*self.0;
         let why = match timeout(time, answer).await {
             Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(error)) => refusal(&error).map_or_else(|| Ok(cause(&error)), Err)?,
+            Ok(Err(error)) => match refusal(&error) {
+                Some(refusal) => return Err(refusal),
+                None => cause(&error),
+            },
             Err(_) => format!("no answer in {time:?}"),
         };
         // A new connection even to the same member, since TCP is slow to notice a healed path.

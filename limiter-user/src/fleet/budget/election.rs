@@ -17,12 +17,11 @@ use tracing::{info, warn};
 
 use super::records::{EPOCH, SEAT, Seat, epoch_key, seat_key};
 use crate::{
-    fleet::{Entry, Etcd, Mirror, decode, encode, keys},
+    fleet::{Entry, Etcd, Mirror, decode, encode, keys, store::MOST_WRITES},
     policy::printable,
 };
 
-/// Under etcd's defaults of 128 operations and 1.5 MiB for a transaction.
-const MOST_WRITES: usize = 120;
+/// Under etcd's default of 1.5 MiB for a transaction.
 const MOST_BYTES: usize = 1 << 20;
 
 /// A key, and its new value if it is to have one.

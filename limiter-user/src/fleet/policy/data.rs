@@ -22,6 +22,7 @@ const LARGEST: usize = 64 << 20;
 const LARGEST_UNPACKED: u64 = 320 << 20;
 /// For one chunk, on a slow or flooded link.
 const TRANSFER: Duration = Duration::from_secs(15);
+const LOST: &str = "the store has lost a part; push it again";
 
 /// A bundle as it travels. gzip's checksum covers all of it.
 pub struct Packed(Vec<u8>);
@@ -100,7 +101,7 @@ pub async fn fetch(etcd: &Etcd, version: &Version) -> Result<Packed> {
         let key = &*key(version, index);
         let get = |mut client: etcd_client::Client| async move { client.get(key, None).await };
         let answer = etcd.retry_within(TRANSFER, get).await?;
-        let chunk = answer.kvs().first().context("the store has lost a part; push it again")?;
+        let chunk = answer.kvs().first().context(LOST)?;
         packed.extend_from_slice(chunk.value());
         ensure!(packed.len() <= LARGEST, "it takes more than {} MiB", LARGEST >> 20);
     }
@@ -109,7 +110,7 @@ pub async fn fetch(etcd: &Etcd, version: &Version) -> Result<Packed> {
 
 pub(super) async fn outline(etcd: &Etcd, version: &Version) -> Result<Outline> {
     let entry = etcd.get(&key(version, "outline")).await?;
-    let entry = entry.context("the store has lost a part; push it again")?;
+    let entry = entry.context(LOST)?;
     decode(&entry.value)
 }
 

@@ -9,9 +9,9 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{ROLLOUT, Rollout, TIMER, Version, data, live};
+use super::{ROLLOUT, Rollout, TIMER, Version, data, live, read_rollout};
 use crate::{
-    fleet::{Entry, Etcd, Mirror, decode},
+    fleet::{Entry, Etcd, Mirror},
     policy::Policy,
 };
 
@@ -40,6 +40,7 @@ impl Following {
             () = self.mirror.changed() => {}
             () = sleep_until(self.alarm.unwrap_or_else(Instant::now)), if self.alarm.is_some() => {}
         }
+        // If this call is cancelled from here on, the next must not wait for another change.
         self.alarm = Some(Instant::now());
         let [rollout, timer] = {
             let entries = self.mirror.entries();
@@ -49,8 +50,7 @@ impl Following {
             None => None,
             Some(timer) => Some(self.end_of(timer).await).filter(|&end| end > Instant::now()),
         };
-        let rollout = rollout.map(|entry| decode::<Rollout>(&entry.value)).transpose();
-        let mut rollout = rollout.context("cannot read the rollout")?.unwrap_or_default();
+        let mut rollout = read_rollout(rollout.as_ref())?;
         if self.alarm.is_none() {
             rollout.come_due();
         }

@@ -7,14 +7,18 @@ use etcd_client::{Compare, CompareOp, PutOptions, TxnOp};
 use jiff::Timestamp;
 
 use super::{
-    Audience, Packed, ROLLOUT, Rollout, StoreAddresses, TIMER, Version, data, live, rewrite,
+    Audience, Packed, ROLLOUT, Rollout, StoreAddresses, TIMER, Version, data, live, read_rollout,
+    rewrite,
 };
 use crate::{
     compile::advise,
-    fleet::{Etcd, decode, encode, history},
+    fleet::{Etcd, encode, history},
     policy::{Bundle, Policy, RuleName, printable, text::series},
     report::fleet::Event,
 };
+
+const OVERTAKEN: &str = "the fleet's policy changed while this command ran, so it changed nothing; \
+                         look at `limiter fleet history`, then try again";
 
 /// The rollout as it was read, and the revisions that a change to it depends on.
 pub struct Head {
@@ -39,9 +43,7 @@ pub struct Pushed {
 impl Head {
     pub async fn read(etcd: &Etcd) -> Result<Self> {
         let (entries, _) = etcd.list(&live("")).await?;
-        let rollout = entries.get(ROLLOUT).map(|entry| decode::<Rollout>(&entry.value));
-        let mut rollout =
-            rollout.transpose().context("cannot read the rollout")?.unwrap_or_default();
+        let mut rollout = read_rollout(entries.get(ROLLOUT))?;
         if !entries.contains_key(TIMER) {
             rollout.come_due();
         }
@@ -185,6 +187,3 @@ impl Head {
         history::commit(etcd, unchanged.collect(), change.into(), event).await
     }
 }
-
-const OVERTAKEN: &str = "the fleet's policy changed while this command ran, so it changed nothing; \
-                         look at `limiter fleet history`, then try again";

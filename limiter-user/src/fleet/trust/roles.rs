@@ -34,12 +34,14 @@ impl Role {
 
     /// The prefixes that it reads, and those that it writes.
     fn reach(self) -> [&'static [&'static str]; 2] {
-        use keys::*;
+        use keys::{BANS, CONFIG, ELECTION, HISTORY, HOSTS, LEASES, POLICY, REPORTS, SWITCHES};
         match self {
             Self::Host => [&[POLICY, BANS, SWITCHES, CONFIG, LEASES], &[]],
-            Self::Allocator => [&[ROOT], &[LEASES, ELECTION]],
+            Self::Allocator => [&[keys::ROOT], &[LEASES, ELECTION]],
             // `fleet forget` removes what a host has left.
-            Self::Operator => [&[ROOT], &[POLICY, BANS, SWITCHES, HISTORY, CONFIG, REPORTS, HOSTS]],
+            Self::Operator => {
+                [&[keys::ROOT], &[POLICY, BANS, SWITCHES, HISTORY, CONFIG, REPORTS, HOSTS]]
+            }
         }
     }
 }
