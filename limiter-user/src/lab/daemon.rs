@@ -1,8 +1,8 @@
-//! A `limiter` that keeps running, and its log.
+//! A program that keeps running, and its log.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Daemon {
     pub process: Process,
+    name: String,
     log: PathBuf,
 }
 
@@ -22,7 +23,8 @@ impl Daemon {
     pub fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
         // In a process group of its own, Ctrl-C reaches it only by way of its owner.
         command.stderr(File::create(&log)?).process_group(0);
-        Ok(Self { process: Process::spawn(command)?, log })
+        let name = Path::new(command.get_program()).file_name().unwrap_or_default();
+        Ok(Self { name: name.display().to_string(), process: Process::spawn(command)?, log })
     }
 
     pub fn log(&self) -> String {
@@ -38,7 +40,7 @@ impl Daemon {
         let deadline = Instant::now() + PATIENCE;
         while !holds(self) {
             if self.process.try_wait()?.is_some() {
-                bail!("the limiter ended before {what}:\n{}", self.log().trim());
+                bail!("{} ended before {what}:\n{}", self.name, self.log().trim());
             }
             ensure!(Instant::now() < deadline, "waited in vain until {what}:\n{}", self.log());
             thread::sleep(Duration::from_millis(10));

@@ -1,21 +1,16 @@
 //! An etcd cluster, with all of its members in one namespace.
 
-use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
-use std::thread;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use super::{Namespace, Process};
+use super::{Daemon, Namespace};
 use crate::fleet::{Access, Etcd, block_on};
 
-const PATIENCE: Duration = Duration::from_secs(60);
 const READY: &str = "serving client traffic";
 
 /// A member's `ETCD_*` variables.
@@ -31,7 +26,7 @@ pub struct Cluster {
 
 struct Member {
     settings: Settings,
-    process: Option<Process>,
+    daemon: Option<Daemon>,
 }
 
 impl Cluster {
@@ -58,7 +53,7 @@ impl Cluster {
 
     /// Returns once every member serves.
     pub fn with(namespace: &Namespace, members: Vec<Settings>) -> Result<Self> {
-        let members = members.into_iter().map(|settings| Member { settings, process: None });
+        let members = members.into_iter().map(|settings| Member { settings, daemon: None });
         // In memory if it can be: on a busy disk, etcd's syncs outlast its election timeout.
         let files = TempDir::with_prefix_in("limiter-etcd-", "/dev/shm")
             .or_else(|_| TempDir::with_prefix("limiter-etcd-"))?;
@@ -115,15 +110,15 @@ impl Cluster {
     }
 
     pub fn kill(&mut self, member: usize) {
-        self.members[member].process = None;
+        self.members[member].daemon = None;
     }
 
     pub fn pause(&mut self, member: usize) -> Result<()> {
-        self.process(member)?.signal(Signal::SIGSTOP)
+        self.daemon(member)?.process.signal(Signal::SIGSTOP)
     }
 
     pub fn resume(&mut self, member: usize) -> Result<()> {
-        self.process(member)?.signal(Signal::SIGCONT)
+        self.daemon(member)?.process.signal(Signal::SIGCONT)
     }
 
     /// Starts a killed member on its old data. It does not wait, since there may be no quorum.
@@ -133,49 +128,32 @@ impl Cluster {
         etcd.env("ETCD_LOGGER", "zap")
             .envs(self.members[member].settings.iter().cloned())
             .env("ETCD_DATA_DIR", self.files.path().join(member.to_string()))
-            .stdout(Stdio::null())
-            .stderr(File::create(self.log(member))?)
-            // In a process group of its own, Ctrl-C reaches it only by way of its owner.
-            .process_group(0);
+            .stdout(Stdio::null());
         if self.members.len() == 1 {
             // Alone, it has only its own election timeout to wait for.
             etcd.envs([("ETCD_HEARTBEAT_INTERVAL", "10"), ("ETCD_ELECTION_TIMEOUT", "100")]);
         }
-        self.members[member].process = Some(Process::spawn(&mut etcd)?);
+        let log = self.files.path().join(format!("{member}.log"));
+        self.members[member].daemon = Some(Daemon::spawn(&mut etcd, log)?);
         Ok(())
     }
 
     /// Starts every member that is not running, and returns once all serve.
     pub fn restart_all(&mut self) -> Result<()> {
         for member in 0..self.members.len() {
-            if self.members[member].process.is_none() {
+            if self.members[member].daemon.is_none() {
                 self.restart(member)?;
             }
         }
-        let deadline = Instant::now() + PATIENCE;
-        for member in 0..self.members.len() {
-            while !fs::read_to_string(self.log(member))?.contains(READY) {
-                ensure!(
-                    self.process(member)?.try_wait()?.is_none() && Instant::now() < deadline,
-                    "etcd did not start:\n{}",
-                    fs::read_to_string(self.log(member))?.trim()
-                );
-                thread::sleep(Duration::from_millis(10));
-            }
-        }
-        Ok(())
+        (0..self.members.len()).try_for_each(|member| self.daemon(member)?.await_log(READY))
     }
 
     /// For reading a member's load from `/proc`.
     pub fn process_id(&self, member: usize) -> Option<u32> {
-        self.members[member].process.as_ref().map(|process| process.id())
+        self.members[member].daemon.as_ref().map(|daemon| daemon.process.id())
     }
 
-    fn process(&mut self, member: usize) -> Result<&mut Process> {
-        self.members[member].process.as_mut().context("that member has been killed")
-    }
-
-    fn log(&self, member: usize) -> PathBuf {
-        self.files.path().join(format!("{member}.log"))
+    fn daemon(&mut self, member: usize) -> Result<&mut Daemon> {
+        self.members[member].daemon.as_mut().context("that member has been killed")
     }
 }

@@ -4,11 +4,11 @@
 //! [`Wire`](super::Wire). A description that makes no sense is a mistake in the calling code, and
 //! panics.
 
-pub use limiter_common::kind::{ACK, FIN, RST, SYN};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use bytes::BufMut;
+pub use limiter_common::kind::{ACK, FIN, RST, SYN};
 
 use super::checksum;
 use super::wire::Side;
@@ -20,6 +20,8 @@ pub const ROUTING: u8 = 43;
 pub const AUTHENTICATION: u8 = 51;
 pub const DESTINATION_OPTIONS: u8 = 60;
 const FRAGMENT: u8 = 44;
+
+const DATAGRAM_ID: u16 = 1;
 
 pub fn udp() -> Packet {
     Packet::new(Kind::Udp)
@@ -344,8 +346,6 @@ impl Packet {
         rest.put_u128(to.into());
     }
 }
-
-const DATAGRAM_ID: u16 = 1;
 
 fn length_field(length: usize) -> u16 {
     length.try_into().expect("an IP packet holds less than 64 KiB")

@@ -45,7 +45,7 @@ impl Nginx {
     }
 
     pub fn cpu_time(&self) -> Result<Duration> {
-        let process = Pid::from_raw(self.server.process.id().try_into()?);
+        let process = Pid::from_raw(self.server.daemon.process.id().try_into()?);
         Ok(ClockId::pid_cpu_clock_id(process)?.now()?.into())
     }
 

@@ -29,6 +29,6 @@ impl Proxy {
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.0.files.path().join("log")).unwrap()
+        self.0.daemon.log()
     }
 }

@@ -32,13 +32,13 @@ impl Redis {
     }
 
     pub fn signal(&mut self, signal: Signal) {
-        self.0.process.signal(signal).unwrap();
+        self.0.daemon.process.signal(signal).unwrap();
     }
 }
 
 impl Drop for Redis {
     /// A server that has been stopped would not hear a request to end.
     fn drop(&mut self) {
-        let _ = self.0.process.signal(Signal::SIGKILL);
+        let _ = self.0.daemon.process.signal(Signal::SIGKILL);
     }
 }
