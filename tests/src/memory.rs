@@ -55,7 +55,7 @@ fn map_bytes(id: u32) -> Result<u64> {
 }
 
 /// The number after `name` in a file of /proc.
-fn field(path: &str, name: &str) -> Result<u64> {
+pub fn field(path: &str, name: &str) -> Result<u64> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
     Ok(value.with_context(|| format!("{path} has no {name}"))?.parse()?)

@@ -9,7 +9,7 @@ pub use proxy::{BACKEND, GUARDED, Proxy, UNGUARDED};
 pub use redis::Redis;
 use serde_json::Value;
 
-use crate::daemon::{Instance, Running, wait_until};
+use crate::daemon::{Instance, Running};
 
 /// On the loopback of an instance's own namespace.
 pub const ENDPOINT: &str = "127.0.0.1:9470";
@@ -19,7 +19,7 @@ impl Instance {
     #[track_caller]
     pub fn serve(&self, policy: &str, arguments: &str) -> Running {
         self.write("policy.toml", policy);
-        serving(self.spawn(&format!("run --policy policy.toml --requests {ENDPOINT} {arguments}")))
+        self.spawn(&format!("run --policy policy.toml --requests {ENDPOINT} {arguments}")).serving()
     }
 
     /// A connection from the host to one of its own servers.
@@ -32,13 +32,4 @@ impl Instance {
     pub fn requests(&self) -> Value {
         self.status().0["requests"].take()
     }
-}
-
-#[track_caller]
-pub fn serving(mut daemon: Running) -> Running {
-    wait_until("the daemon answers proxies", || {
-        assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
-        daemon.stderr().contains("answering proxies")
-    });
-    daemon
 }

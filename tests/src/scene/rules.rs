@@ -19,6 +19,10 @@ pub fn limit(name: &str, keys: &str) -> String {
     rule("limit", name, keys)
 }
 
+pub fn request(name: &str, keys: &str) -> String {
+    rule("request", name, keys)
+}
+
 fn rule(table: &str, name: &str, keys: &str) -> String {
     format!("[[{table}]]\nname = '{name}'\n{}\n", keys.replace("; ", "\n"))
 }

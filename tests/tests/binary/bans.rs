@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use limiter_tests::{
     daemon::{Instance, KILL_SWITCH_PATIENCE, Outcome, binary, wait_until},
+    memory,
     scene::rules::limit,
 };
 use limiter_user::lab::packet::udp;
@@ -185,14 +186,11 @@ fn every_change_is_audited_and_its_text_stays_text() {
 fn the_daemon_gives_back_the_memory_that_many_bans_took() {
     let host = Instance::new();
     let daemon = host.enforce(OPEN);
-    let kibibytes = |field: &str| -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-        line.trim_end_matches("kB").trim().parse().unwrap()
-    };
-    let before = kibibytes("RssAnon:");
+    let status = format!("/proc/{}/status", daemon.id());
+    let kibibytes = || memory::field(&status, "RssAnon:").unwrap();
+    let before = kibibytes();
     let many = (0..50_000).map(|n| format!("{}\n", std::net::Ipv4Addr::from_bits(0x0b00_0000 + n)));
     piped(&host, &["ban"], many.collect::<String>()).success();
     host.limiter("unban 11.0.0.0/8").success();
-    wait_until("it has shrunk", || kibibytes("RssAnon:") < before + 8192);
+    wait_until("it has shrunk", || kibibytes() < before + 8192);
 }

@@ -60,7 +60,9 @@ fn the_verdict_is_what_then_happens_to_the_packet() {
     let _daemon = host.enforce(POLICY);
     host.limiter("ban 192.0.2.0/30").success();
     let mut seen = BTreeSet::new();
-    for from in ["192.0.2.1", "192.0.2.2", "192.0.2.9", "2001:db8::1"] {
+    // The first is allowed and the second banned, so only the others can run a limit dry.
+    for (from, rounds) in [("192.0.2.1", 1), ("192.0.2.2", 1), ("192.0.2.9", 3), ("2001:db8::1", 3)]
+    {
         let echo = if from.contains(':') { 128 } else { 8 };
         let packets = [
             ("", syn().port(443)),
@@ -74,7 +76,7 @@ fn the_verdict_is_what_then_happens_to_the_packet() {
             ("--only fragments --protocol udp", udp().fragment(800, false)),
         ];
         for (flags, packet) in packets {
-            for _ in 0..if from.len() > 9 || from.ends_with('9') { 3 } else { 1 } {
+            for _ in 0..rounds {
                 let said =
                     foretell(&host, &format!("--from {from} {flags}"), &packet.clone().from(from));
                 seen.insert(format!("{} {} {}", said["verdict"], said["reason"], said["rule"]));

@@ -6,8 +6,7 @@ use std::process::Command;
 use limiter_tests::daemon::{Hook, Instance, Outcome, Running, binary, wait_until};
 use limiter_user::lab::output_of;
 use limiter_user::lab::packet::udp;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
 
@@ -60,12 +59,7 @@ fn limiter(host: &Instance, arguments: &str) -> Outcome {
 #[track_caller]
 fn start(host: &Instance, policy: &str, arguments: &str) -> Running {
     host.write("policy.toml", policy);
-    let mut daemon = spawn(host, &format!("{RUN} {arguments}"));
-    wait_until("the daemon enforces", || {
-        assert!(daemon.is_alive(), "{}", daemon.stderr());
-        daemon.stderr().contains("enforcing")
-    });
-    daemon
+    spawn(host, &format!("{RUN} {arguments}")).enforcing()
 }
 
 fn cuts(text: &str) -> Vec<&str> {
@@ -112,10 +106,10 @@ fn run_refuses_a_lock_out_and_takes_the_allows_that_it_offers() {
 #[test]
 fn a_reload_needs_force_and_a_restart_after_it_does_not() {
     let host = routed_host();
-    let daemon = start(&host, TEN_PER_SOURCE, "");
+    let mut daemon = start(&host, TEN_PER_SOURCE, "");
     host.write("policy.toml", DENY_ALL);
     assert!(limiter(&host, "reload").failure().contains("--force"));
-    kill(Pid::from_raw(daemon.id() as i32), Signal::SIGHUP).unwrap();
+    daemon.signal(Signal::SIGHUP);
     wait_until("SIGHUP is refused too", || daemon.stderr().matches("reload failed").count() == 2);
     assert_eq!(host.status().total("policy_version"), 1);
 

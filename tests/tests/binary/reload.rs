@@ -1,7 +1,7 @@
 //! Changing the policy under a running daemon.
 
 use limiter_tests::{
-    daemon::{Instance, program_id},
+    daemon::{Instance, program_id, wait_until},
     scene::rules::{allow, deny, limit},
 };
 use limiter_user::lab::{Flood, packet::udp};
@@ -63,9 +63,7 @@ fn promise_7_an_invalid_policy_changes_nothing() {
     );
     assert!(host.reload("", "").failure().contains("version = 1"));
     daemon.signal(SIGHUP);
-    limiter_tests::daemon::wait_until("SIGHUP fails too", || {
-        daemon.stderr().matches("the reload failed").count() == 3
-    });
+    wait_until("SIGHUP fails too", || daemon.stderr().matches("the reload failed").count() == 3);
     assert_eq!(program_id(&host.wire.host), program);
     assert_eq!(host.send(&udp(), 100), 10);
 }

@@ -50,11 +50,8 @@ fn confined(host: &Instance, arguments: &str) -> Running {
 #[test]
 fn the_units_capabilities_are_enough() {
     let host = Instance::new();
-    let start = || {
-        let daemon = confined(&host, "run --interface host0 --policy policy.toml --group 4242");
-        daemon.await_log("enforcing");
-        daemon
-    };
+    let start =
+        || confined(&host, "run --interface host0 --policy policy.toml --group 4242").enforcing();
     host.write("policy.toml", TEN_PER_SOURCE);
     let daemon = start();
     assert_eq!(host.send(&udp().from("192.0.2.1"), 100), 10);

@@ -7,7 +7,7 @@ use limiter_tests::{
     killer::kill_at_step,
     scene::rules::{deny, limit},
 };
-use limiter_user::lab::{Flood, output_of, packet::udp};
+use limiter_user::lab::{Flood, packet::udp};
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sys::signal::Signal::{SIGHUP, SIGINT, SIGKILL, SIGTERM},
@@ -250,7 +250,7 @@ fn a_full_disk_loses_nothing_stored_and_stops_no_change() {
     assert_eq!(stored(), before);
 
     // Once there is room, what could not be stored is.
-    output_of(host.command("rm").arg(disk.0.join("filler"))).unwrap();
+    fs::remove_file(disk.0.join("filler")).unwrap();
     wait_until("the bans are stored", || stored()[0] != before[0]);
     daemon.stop(SIGINT).success();
     let _daemon = host.enforce(TEN_PER_SOURCE);

@@ -1,3 +1,5 @@
+//! Clients that ignore their refusals, banned in XDP.
+
 use std::{
     net::{SocketAddr, TcpStream},
     time::Duration,
@@ -5,7 +7,7 @@ use std::{
 
 use limiter_tests::{
     daemon::{Instance, wait_until},
-    requests::{Client, ENDPOINT, Proxy, serving},
+    requests::{Client, ENDPOINT, Proxy},
 };
 
 use crate::{CLIENT, rule};
@@ -19,7 +21,8 @@ fn bans(host: &Instance) -> Vec<serde_json::Value> {
 #[test]
 fn a_client_that_ignores_its_429s_can_no_longer_connect() {
     let host = Instance::new();
-    let _daemon = serving(host.enforce_with(&rule("api", RULE), &format!("--requests {ENDPOINT}")));
+    let _daemon =
+        host.enforce_with(&rule("api", RULE), &format!("--requests {ENDPOINT}")).serving();
     let _proxy = Proxy::start(&host.wire.host.namespace, "closed").unwrap();
     let (peer, site) = (&host.wire.peer, SocketAddr::from((host.wire.host.ipv4, 80)));
     let mut client = Client::connect(&peer.namespace, &site.to_string()).unwrap();
@@ -45,7 +48,7 @@ fn no_proxy_or_gateway_is_banned_and_no_ban_by_hand_is_shortened() {
     let gateway = host.wire.peer.ipv4.to_string();
     host.wire.host.namespace.ip(&format!("route add default via {gateway}")).unwrap();
     let policy = format!("proxies = '198.51.100.1'\n{}", rule("api", RULE));
-    let daemon = serving(host.enforce_with(&policy, &format!("--requests {ENDPOINT}")));
+    let daemon = host.enforce_with(&policy, &format!("--requests {ENDPOINT}")).serving();
     host.limiter("ban 192.0.2.9 --for ever").success();
     let mut proxy = host.connect(ENDPOINT);
     wait_until("the last of them is banned", || {

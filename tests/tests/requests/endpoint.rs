@@ -1,3 +1,5 @@
+//! What `/check` answers, and to whom.
+
 use std::{
     collections::BTreeSet,
     thread,
@@ -6,7 +8,7 @@ use std::{
 
 use limiter_tests::{
     daemon::{Instance, wait_for},
-    requests::{Client, ENDPOINT, serving},
+    requests::{Client, ENDPOINT},
 };
 use serde_json::json;
 
@@ -99,7 +101,7 @@ fn only_a_listed_proxy_may_ask() {
     let policy = rule("r", "per = 'source'; rate = '1/day'");
     host.write("policy.toml", &policy);
     let address = format!("{}:9470", host.wire.host.ipv4);
-    let daemon = serving(host.spawn(&format!("run --policy policy.toml --requests {address}")));
+    let daemon = host.spawn(&format!("run --policy policy.toml --requests {address}")).serving();
     let afar = || Client::connect(&host.wire.peer.namespace, &address).unwrap();
     // The daemon hangs up on a stranger who takes a second to ask.
     let refusal = wait_for("it answers", || afar().try_check(CLIENT, "/", &[]).ok());

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use limiter_tests::{
     daemon::{Instance, wait_until},
-    requests::{ENDPOINT, serving},
+    requests::ENDPOINT,
 };
 use limiter_user::lab::etcd::Cluster;
 
@@ -16,7 +16,7 @@ fn pushes_trials_in_shadow_and_switches_all_reach_request_rules() {
     let cluster = Cluster::start(&host.wire.host.namespace, Ipv4Addr::LOCALHOST, 1).unwrap();
     let fleet = format!("--fleet {}", cluster.urls());
     let order = |command: &str| host.limiter(&format!("{command} {fleet}")).success();
-    let daemon = serving(host.spawn(&format!("run --requests {ENDPOINT} --name web {fleet}")));
+    let daemon = host.spawn(&format!("run --requests {ENDPOINT} --name web {fleet}")).serving();
     let rules = || host.requests()["rules"].as_array().unwrap().clone();
 
     let keys = "per = { header = 'X-Key' }; rate = '2/day'; \

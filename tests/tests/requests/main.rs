@@ -10,9 +10,6 @@ mod operating;
 mod redis;
 mod script;
 
-/// A rule of that name, with keys separated by semicolons.
-fn rule(name: &str, keys: &str) -> String {
-    format!("[[request]]\nname = '{name}'\n{}\n", keys.replace("; ", "\n"))
-}
+use limiter_tests::scene::rules::request as rule;
 
 const CLIENT: &str = "192.0.2.1";

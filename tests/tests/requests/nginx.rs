@@ -1,3 +1,5 @@
+//! A real nginx that asks the endpoint, by way of the shipped snippets.
+
 use limiter_tests::{
     daemon::Instance,
     requests::{Client, Proxy, Reply},

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use limiter_tests::{
     daemon::{Instance, KILL_SWITCH_PATIENCE, wait_until, within},
-    requests::{ENDPOINT, serving},
+    requests::ENDPOINT,
 };
 use nix::sys::signal::Signal;
 
@@ -18,7 +18,7 @@ fn without_an_interface_neither_the_daemon_nor_its_commands_need_root() {
     fs::set_permissions(host.directory(), fs::Permissions::from_mode(0o777)).unwrap();
     let as_nobody = |arguments: &str| host.spawn_as_member(65534, arguments);
     host.write("policy.toml", rule("api", THREE) + "[[deny]]\nname = 'd'\nport = 23");
-    let daemon = serving(as_nobody(&format!("run --policy policy.toml --requests {ENDPOINT}")));
+    let daemon = as_nobody(&format!("run --policy policy.toml --requests {ENDPOINT}")).serving();
     daemon.await_log("there is no --interface");
     assert_eq!(host.connect(ENDPOINT).passes(CLIENT, "/", 5), 3);
 

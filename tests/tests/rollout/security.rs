@@ -115,23 +115,9 @@ fn each_role_writes_only_what_is_its_own() {
     // Members vote on the next port, which is for them alone.
     let votes = |holder: &str| {
         let mut curl = site.network.0.command("curl");
-        curl.current_dir(site.credential(holder)).args([
-            "--silent",
-            "--fail",
-            "--http1.1",
-            "--max-time",
-            "50",
-        ]);
-        curl.args([
-            "--noproxy",
-            "*",
-            "--cacert",
-            "ca.crt",
-            "--cert",
-            "tls.crt",
-            "--key",
-            "tls.key",
-        ]);
+        let words = "--silent --fail --http1.1 --max-time 50 --noproxy * \
+                     --cacert ca.crt --cert tls.crt --key tls.key";
+        curl.current_dir(site.credential(holder)).args(words.split(' '));
         site.desk.spawn_command(curl.arg("https://198.19.0.1:2380/version")).wait().status.success()
     };
     assert_eq!(["members/198.19.0.1-2381", "hosts/a"].map(votes), [true, false]);

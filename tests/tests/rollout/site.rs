@@ -131,11 +131,7 @@ impl Deref for Host {
 
 impl Host {
     pub fn start(&mut self) {
-        let daemon = self.daemon.insert(self.machine.spawn(&self.command));
-        wait_until("the daemon enforces", || {
-            assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
-            daemon.stderr().contains("enforcing")
-        });
+        self.daemon = Some(self.machine.spawn(&self.command).enforcing());
     }
 
     pub fn signal(&mut self, signal: Signal) {

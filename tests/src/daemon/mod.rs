@@ -2,22 +2,26 @@
 //!
 //! Everything here panics with the reason when it cannot do its job, as a test wants.
 
-use std::fs::{self, File, Permissions};
+mod hook;
+mod running;
+mod wait;
+
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+pub use hook::{Hook, program_id};
 use limiter_user::lab::packet::Packet;
-use limiter_user::lab::{Bpffs, End, Flood, Process, Wire, WireOptions};
-use nix::sys::signal::Signal;
+use limiter_user::lab::{Bpffs, Flood, Wire, WireOptions};
+pub use running::{Outcome, Running};
 use serde_json::Value;
 use tempfile::TempDir;
+pub use wait::{PATIENCE, in_guest, wait_for, wait_until, within};
 
-/// How long anything may take, a whole demo included, on a machine that is busy with other tests.
-pub const PATIENCE: Duration = Duration::from_secs(120);
 /// How long `disable` waits for the daemon before it acts by itself.
 pub const KILL_SWITCH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -26,41 +30,6 @@ pub fn binary() -> PathBuf {
     let own = env::current_exe().expect("a program can find its own file");
     let mut nearby = own.ancestors().skip(1).take(2).map(|directory| directory.join("limiter"));
     nearby.find(|path| path.is_file()).expect("`limiter` is not built: use `cargo xtask test`")
-}
-
-/// Whether this is the emulated machine of `cargo xtask guest`.
-pub fn in_guest() -> bool {
-    fs::read_to_string("/proc/cmdline").is_ok_and(|words| words.contains("limiter.guest"))
-}
-
-/// Returns as soon as `condition` holds.
-#[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    wait_for(what, || condition().then_some(()));
-}
-
-/// Returns the first thing that `look` finds.
-#[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let patience = if in_guest() { 5 * PATIENCE } else { PATIENCE };
-    let deadline = Instant::now() + patience;
-    loop {
-        if let Some(found) = look() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "waited {patience:?} in vain until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
-}
-
-/// The result of the first `attempt` that takes less than `limit`. A slower one may have met a
-/// timeout of the limiter's, and so says nothing.
-#[track_caller]
-pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> T) -> T {
-    wait_for(&format!("an attempt takes less than {limit:?}"), || {
-        let (start, result) = (Instant::now(), attempt());
-        (start.elapsed() < limit).then_some(result)
-    })
 }
 
 /// Ends a flood, after a failed assertion too.
@@ -140,9 +109,7 @@ impl Instance {
     pub fn spawn_command(&self, command: &mut Command) -> Running {
         let number = self.started.fetch_add(1, Relaxed);
         let path = |stream| self.directory().join(format!("{number}.{stream}"));
-        let (stdout, stderr) = (path("stdout"), path("stderr"));
-        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
-        Running { process: Process::spawn(command).unwrap(), stdout, stderr }
+        Running::spawn(command, path("stdout"), path("stderr"))
     }
 
     /// Starts `limiter` on the words of `arguments`.
@@ -179,12 +146,7 @@ impl Instance {
     /// As [`enforce`](Self::enforce), with more arguments to `run`.
     #[track_caller]
     pub fn enforce_with(&self, policy: &str, arguments: &str) -> Running {
-        let mut daemon = self.spawn_daemon(policy, arguments);
-        wait_until("the daemon enforces", || {
-            assert!(daemon.is_alive(), "the daemon ended:\n{}", daemon.stderr());
-            daemon.stderr().contains("enforcing")
-        });
-        daemon
+        self.spawn_daemon(policy, arguments).enforcing()
     }
 
     /// Starts the daemon on the first wire, with `policy` saved as `policy.toml`.
@@ -255,85 +217,6 @@ impl Instance {
     }
 }
 
-/// A command that has been started, and is killed on drop.
-pub struct Running {
-    process: Process,
-    stdout: PathBuf,
-    stderr: PathBuf,
-}
-
-impl Running {
-    pub fn id(&self) -> u32 {
-        self.process.id()
-    }
-
-    pub fn is_alive(&mut self) -> bool {
-        self.process.try_wait().unwrap().is_none()
-    }
-
-    /// What it has printed so far.
-    pub fn stdout(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
-    }
-
-    pub fn stderr(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
-    }
-
-    #[track_caller]
-    pub fn signal(&mut self, signal: Signal) {
-        self.process.signal(signal).unwrap();
-    }
-
-    #[track_caller]
-    pub fn await_log(&self, words: &str) {
-        wait_until(&format!("the log says {words:?}"), || self.stderr().contains(words));
-    }
-
-    #[track_caller]
-    pub fn stop(mut self, signal: Signal) -> Outcome {
-        self.signal(signal);
-        self.wait()
-    }
-
-    #[track_caller]
-    pub fn wait(mut self) -> Outcome {
-        wait_until("the command ends", || !self.is_alive());
-        let status = self.process.wait().unwrap();
-        Outcome { status, stdout: self.stdout(), stderr: self.stderr() }
-    }
-}
-
-/// How a command ended.
-#[derive(Debug)]
-pub struct Outcome {
-    pub status: ExitStatus,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Outcome {
-    /// The results of a command that must have succeeded.
-    #[track_caller]
-    pub fn success(self) -> String {
-        assert!(self.status.success(), "{}:\n{}{}", self.status, self.stdout, self.stderr);
-        self.stdout
-    }
-
-    #[track_caller]
-    pub fn json(self) -> Value {
-        let text = self.success();
-        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
-    }
-
-    /// The complaint of a command that must have failed, with status 1 and no results.
-    #[track_caller]
-    pub fn failure(self) -> String {
-        assert_eq!((self.status.code(), &*self.stdout), (Some(1), ""), "{}", self.stderr);
-        self.stderr
-    }
-}
-
 /// What `status --json` printed.
 #[derive(Debug)]
 pub struct Status(pub Value);
@@ -350,33 +233,4 @@ impl Status {
         let count = rules.find(|rule| rule["name"] == name).and_then(|rule| rule[counter].as_u64());
         count.unwrap_or_else(|| panic!("no {counter} for rule {name} in {}", self.0))
     }
-}
-
-/// What is on a device's XDP hook, by the kernel's account.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
-    Empty,
-    Native,
-    Generic,
-}
-
-impl Hook {
-    pub fn of(device: &End) -> Self {
-        match xdp(device)["mode"].as_u64() {
-            None => Self::Empty,
-            Some(1) => Self::Native,
-            Some(2) => Self::Generic,
-            Some(mode) => panic!("{} is in XDP mode {mode}", device.name),
-        }
-    }
-}
-
-/// The kernel's id for the XDP program on `device`.
-pub fn program_id(device: &End) -> Option<u32> {
-    xdp(device)["prog"]["id"].as_u64()?.try_into().ok()
-}
-
-fn xdp(device: &End) -> Value {
-    let links = device.namespace.ip(&format!("-json link show {}", device.name)).unwrap();
-    serde_json::from_str::<Value>(&links).unwrap()[0]["xdp"].take()
 }

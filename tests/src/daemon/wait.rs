@@ -1,0 +1,42 @@
+//! Waiting for a condition, on a machine of any speed.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+/// How long anything may take, a whole demo included, on a machine that is busy with other tests.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Whether this is the emulated machine of `cargo xtask guest`.
+pub fn in_guest() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|words| words.contains("limiter.guest"))
+}
+
+/// Returns as soon as `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Returns the first thing that `look` finds.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let patience = if in_guest() { 5 * PATIENCE } else { PATIENCE };
+    let deadline = Instant::now() + patience;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "waited {patience:?} in vain until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The result of the first `attempt` that takes less than `limit`. A slower one may have met a
+/// timeout of the limiter's, and so says nothing.
+#[track_caller]
+pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> T) -> T {
+    wait_for(&format!("an attempt takes less than {limit:?}"), || {
+        let (start, result) = (Instant::now(), attempt());
+        (start.elapsed() < limit).then_some(result)
+    })
+}
