@@ -43,19 +43,15 @@ fn confined(host: &Instance, arguments: &str) -> Running {
         unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).unwrap();
     assert!(!granted.contains("SYS_ADMIN"));
     let granted = granted.to_lowercase().replace("cap_", ",+").replace(' ', "");
-    let mut setpriv = host.command("setpriv");
-    setpriv.args(["--no-new-privs", "--inh-caps=-all", &format!("--bounding-set=-all{granted}")]);
-    host.spawn_command(setpriv.arg(binary()).args(arguments.split(' ')))
+    let privileges = format!("--no-new-privs --inh-caps=-all --bounding-set=-all{granted}");
+    host.spawn_confined(&privileges, arguments)
 }
 
 #[test]
 fn the_units_capabilities_are_enough() {
     let host = Instance::new();
-    let start = || {
-        let daemon = confined(&host, "run --interface host0 --policy policy.toml --group 4242");
-        daemon.await_log("enforcing");
-        daemon
-    };
+    let start =
+        || confined(&host, "run --interface host0 --policy policy.toml --group 4242").enforcing();
     host.write("policy.toml", TEN_PER_SOURCE);
     let daemon = start();
     assert_eq!(host.send(&udp().from("192.0.2.1"), 100), 10);
