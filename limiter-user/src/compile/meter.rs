@@ -6,7 +6,7 @@ use limiter_common::{
 };
 
 use super::Gauge;
-use crate::policy::{Rate, Unit};
+use crate::policy::{DAY, FRAME, Rate, Unit};
 
 /// A new limit earns a quantum at least this often, which is how finely it tells time.
 const QUANTUM_NS: u128 = 1 << 14;
@@ -14,7 +14,6 @@ const QUANTUM_NS: u128 = 1 << 14;
 const MAX_QUANTA_PER_NS: u128 = 64;
 /// The coarse clock lags by up to 10 ms. A burst must cover several such ticks to use it.
 const COARSE_TICKS_NS: u128 = 40_000_000;
-const FULL_FRAME: u64 = 1514;
 
 /// The quanta in a token for a new limit: coarse enough that a reload can raise the rate a
 /// millionfold and still keep the buckets.
@@ -27,7 +26,7 @@ pub fn token(rate: Rate) -> u64 {
 /// How far a window's line leaps: enough for a far larger amount, and slow enough to last.
 pub fn leap(rate: Rate) -> u64 {
     // Slow enough to leap daily too, so that a monthly quota keeps its count if it becomes a day's.
-    const MOST: u64 = MAX_QUANTA_PER_NS as u64 * 86_400_000_000_000;
+    const MOST: u64 = MAX_QUANTA_PER_NS as u64 * DAY;
     rate.amount.saturating_mul(1 << 20).min(4 * rate.period_ns).min(MOST).max(rate.amount)
 }
 
@@ -53,7 +52,7 @@ pub fn line(rate: Rate, burst: u64, token: u64) -> Meter {
 }
 
 fn tokens_per_packet(rate: Rate) -> u64 {
-    if rate.unit == Unit::Bytes { FULL_FRAME } else { 1 }
+    if rate.unit == Unit::Bytes { FRAME } else { 1 }
 }
 
 pub fn needs_fine_clock(rate: Rate, burst: u64, cost: u32) -> bool {
@@ -81,7 +80,7 @@ pub fn newcomer_capacity(gauge: &Gauge, cells: u32) -> u64 {
         let loss = (1.0 - load) * tail / (1.0 - load * tail);
         *(if loss > 0.01 { &mut gentle } else { &mut steep }) = decay;
     }
-    let per_second = rate.amount as f64 * 1e9 / rate.period_ns as f64 / cost;
+    let per_second = rate.per_second() / cost;
     (load_at(steep) * per_second * f64::from(cells)) as u64
 }
 

@@ -9,7 +9,7 @@ use limiter_common::{bucket::Meter, word::Word};
 use serde::{Deserialize, Serialize};
 
 use super::{Buckets, Moment};
-use crate::policy::{Per, RuleName, Unit};
+use crate::policy::{Per, RuleName, SECOND, Unit};
 
 pub type Usages = BTreeMap<RuleName, Usage>;
 
@@ -25,8 +25,6 @@ pub struct Usage {
     /// Packets or bytes, for each cell that has any.
     pub used: Vec<(u32, u64)>,
 }
-
-const SECOND: u64 = 1_000_000_000;
 
 impl Usage {
     pub fn read(buckets: &Buckets, meter: &Meter, cells: &[Word], at: Moment) -> Self {

@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use super::journal::DecisionId;
 use crate::{
-    policy::Limit,
-    request::{Claim, Decision, Room, SECOND, Standing},
+    policy::{Limit, SECOND},
+    request::{Claim, Decision, Room, Standing},
 };
 
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");

@@ -15,8 +15,8 @@ use tracing::{info, warn};
 
 use super::{answer::retry_after, lock};
 use crate::{
-    policy::{RuleName, request::Holder},
-    request::{Claim, Decision, Room, SECOND},
+    policy::{RuleName, SECOND, request::Holder},
+    request::{Claim, Decision, Room},
 };
 
 /// Of each kind. Past this, a rule's refusals share one line and one ID for the rest of the second.

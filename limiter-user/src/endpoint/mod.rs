@@ -29,11 +29,11 @@ use crate::{
     compile::{Moment, TableSize},
     kernel,
     policy::{
-        Prefix, Rate, RuleName,
+        Prefix, Rate, RuleName, SECOND,
         request::{RequestRule, Requests},
     },
     report::{AdaptiveRate, RequestTally, RuleChange},
-    request::{Judge, SECOND, Saved},
+    request::{Judge, Saved},
     store::Store,
 };
 

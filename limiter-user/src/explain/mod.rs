@@ -18,7 +18,7 @@ use crate::{
         Ban, Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role,
         TableSize,
     },
-    policy::{Action, Mode, RuleName},
+    policy::{Action, Mode, RuleName, SECOND},
     report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Standing},
 };
 
@@ -232,6 +232,6 @@ impl Snapshot<'_> {
     }
 
     fn seconds_until(&self, deadline: u64) -> f64 {
-        deadline.saturating_sub(self.now) as f64 / 1e9
+        deadline.saturating_sub(self.now) as f64 / SECOND as f64
     }
 }

@@ -6,13 +6,13 @@ use super::calendar::{self, Calendar, Cycle};
 use super::limit::idle;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
-use super::{Algorithm, Error, Fallback, Limit, Mistake, Mode, Rate, Unit};
+use super::{Algorithm, DAY, Error, Fallback, Limit, MILLISECOND, Mistake, Mode, Rate, Unit};
 
 pub const KEYS: [&str; 9] =
     ["rate", "burst", "algorithm", "cost", "quota", "timezone", "scope", "fallback", "adaptive"];
 
-const SHORTEST_WINDOW_NS: u64 = 1_000_000;
-const LONGEST_WINDOW_NS: u64 = 366 * super::duration::DAY;
+const SHORTEST_WINDOW_NS: u64 = MILLISECOND;
+const LONGEST_WINDOW_NS: u64 = 366 * DAY;
 
 /// A limit with these keys alone: one bucket for all, which drops.
 pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use limiter_common::kind::has_ports;
+
 use super::table::Table;
 use super::vocabulary::{ACK, AH, ICMP_V4, ICMP_V6, SYN, TCP, UDP};
-use super::{Effect, Error, Match, Mistake, Only, PROTOCOLS_WITH_PORTS, Rule};
+use super::{Effect, Error, Match, Mistake, Only, Rule};
 
 /// Two keys that no packet meets together, and the remedy. The second takes the blame.
 struct Conflict(&'static str, &'static str, &'static str);
@@ -88,7 +90,7 @@ fn protocols(rule: &Rule) -> Option<Conflict> {
     ];
     if let Some((key, _)) = port_keys.into_iter().find(|&(_, set)| set) {
         let remedy = "only TCP, UDP, SCTP, DCCP and UDP-Lite have ports: leave the port out";
-        demand(key, PROTOCOLS_WITH_PORTS.into(), remedy);
+        demand(key, (0..=u8::MAX).filter(|&it| has_ports(it)).collect(), remedy);
     }
     first_conflict(&demands)
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::str::FromStr;
 
+use limiter_common::layout::MAX_RULES;
 use toml::de::DeTable;
 
 use super::error::Source;
@@ -17,7 +18,6 @@ use super::{
     matches,
 };
 
-pub const MAX_RULES: usize = 1024;
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";

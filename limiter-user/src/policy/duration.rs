@@ -5,7 +5,10 @@ use std::time::Duration;
 use super::text::quoted;
 use super::{Mistake, decimal};
 
-pub const SECOND: u64 = 1_000_000_000;
+// In nanoseconds, as the decision's clock is.
+pub const MICROSECOND: u64 = 1000;
+pub const MILLISECOND: u64 = 1000 * MICROSECOND;
+pub const SECOND: u64 = 1000 * MILLISECOND;
 pub const DAY: u64 = 86_400 * SECOND;
 
 /// Each unit's nanoseconds and names: first its name in a duration, then its name in a rate.
@@ -14,8 +17,8 @@ const UNITS: [(u64, &[&str]); 7] = [
     (3_600 * SECOND, &["h", "hour", "hours", "hr"]),
     (60 * SECOND, &["m", "min", "mins", "minute", "minutes"]),
     (SECOND, &["s", "s", "sec", "secs", "second", "seconds"]),
-    (1_000_000, &["ms", "ms"]),
-    (1_000, &["us", "us", "µs"]),
+    (MILLISECOND, &["ms", "ms"]),
+    (MICROSECOND, &["us", "us", "µs"]),
     (1, &["ns", "ns"]),
 ];
 

@@ -7,10 +7,11 @@ use super::matches::addresses;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{
-    Algorithm, Error, Limit, Mistake, Mode, Per, PrefixLengths, action, allowance, parse_duration,
+    Algorithm, DAY, Error, Limit, Mistake, Mode, Per, PrefixLengths, action, allowance,
+    parse_duration,
 };
 
-const LONGEST_BAN: Duration = Duration::from_secs(366 * 86_400);
+const LONGEST_BAN: Duration = Duration::from_nanos(366 * DAY);
 
 /// Beside [`allowance::KEYS`] and [`action::KEYS`].
 const OWN_KEYS: [&str; 8] =

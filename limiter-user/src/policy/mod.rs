@@ -32,18 +32,16 @@ pub use adaptive::{Adaptive, HealthProbe};
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
 pub use calendar::{Calendar, Cycle};
-pub use document::{MAX_RULES, parse};
-pub use duration::{format_duration, parse_duration};
+pub use document::parse;
+pub use duration::{DAY, MICROSECOND, MILLISECOND, SECOND, format_duration, parse_duration};
 pub use error::{Error, Mistake};
 use limiter_common::bucket::Meter;
 pub use payload::Payload;
 pub use ranges::Ranges;
-pub use rate::{Rate, Unit};
+pub use rate::{FRAME, Rate, TAGGED_FRAME, Unit};
 use serde::{Deserialize, Serialize};
 pub use text::printable;
-pub use vocabulary::{
-    PROTOCOLS_WITH_PORTS, parse_length_range, parse_port_range, parse_protocol, protocol_name,
-};
+pub use vocabulary::{parse_length_range, parse_port_range, parse_protocol, protocol_name};
 
 /// Every rule of one policy file, in the order written.
 #[derive(Clone, Debug, Default, PartialEq)]

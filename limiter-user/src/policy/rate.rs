@@ -12,8 +12,8 @@ use super::text::quoted;
 use super::{Mistake, parse_duration};
 
 /// A frame at the usual MTU, without and with two VLAN tags.
-const FRAME: u64 = 1514;
-const TAGGED_FRAME: u64 = 1522;
+pub const FRAME: u64 = 1514;
+pub const TAGGED_FRAME: u64 = 1522;
 
 const DECIMAL: [(&str, u128); 5] =
     [("", 1), ("k", 1_000), ("M", 1_000_000), ("G", 1_000_000_000), ("T", 1_000_000_000_000)];

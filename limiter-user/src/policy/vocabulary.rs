@@ -9,9 +9,6 @@ pub use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN,
 use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};
 
-/// TCP, UDP, DCCP, SCTP and UDP-Lite.
-pub const PROTOCOLS_WITH_PORTS: [u8; 5] = [TCP, UDP, 33, 132, 136];
-
 /// A number's first name here is the one shown.
 const PROTOCOLS: [(&str, u8); 21] = [
     ("tcp", TCP),

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 
 use super::{
-    SECOND,
     buckets::Bid,
     decision::{Room, Standing},
 };
-use crate::policy::request::Key;
+use crate::policy::{SECOND, request::Key};
 
 /// Keys beyond these ask the store for each request.
 const MAX_KEYS: usize = 1 << 14;

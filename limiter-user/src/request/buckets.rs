@@ -6,17 +6,16 @@ use limiter_common::{algorithm::MAX_LANES, bucket::Meter, term::Term};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    SECOND,
     decision::{Room, Standing},
     table::{Debts, Table},
 };
 use crate::{
     compile::{Gauge, Moment, quota},
-    policy::{Calendar, Limit, request::Key},
+    policy::{Calendar, DAY, Limit, SECOND, request::Key},
 };
 
 /// No allowance remembers anything for longer.
-const FORGOTTEN_NS: u64 = 2 * 366 * 86_400 * SECOND;
+const FORGOTTEN_NS: u64 = 2 * 366 * DAY;
 
 /// What one request asks of a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

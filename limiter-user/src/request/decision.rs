@@ -4,9 +4,9 @@ use std::{fmt::Write, net::IpAddr, sync::Arc};
 
 use hyper::HeaderMap;
 
-use super::{SECOND, buckets::Bid};
+use super::buckets::Bid;
 use crate::policy::{
-    Limit, Prefix, RuleName,
+    Limit, Prefix, RuleName, SECOND,
     request::{RequestRule, Tier},
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use super::{
-    Proxies, SECOND,
+    Proxies,
     account::Account,
     batches::Grant,
     buckets::Bid,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     compile::{Moment, TableSize},
     policy::{
-        Limit, Mode, RuleName,
+        Limit, Mode, RuleName, SECOND,
         request::{Queue, RequestRule},
     },
     report::{AdaptiveRate, RequestCounts, RequestRuleTally, RequestTally},

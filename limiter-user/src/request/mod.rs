@@ -1,4 +1,5 @@
 //! The decision on HTTP requests. It is given the time and does no I/O; `endpoint` serves it.
+//! Times are nanoseconds.
 
 mod account;
 mod batches;
@@ -19,6 +20,3 @@ use client::Proxies;
 pub use decision::{Allowance, Claim, Decision, Question, Room, Standing};
 pub use judge::{Judge, Step};
 pub use load::Saved;
-
-/// In nanoseconds, as all times here are.
-pub const SECOND: u64 = 1_000_000_000;

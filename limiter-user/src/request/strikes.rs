@@ -4,9 +4,11 @@ use std::hash::{BuildHasher, Hash};
 
 use foldhash::fast::RandomState;
 
+use crate::policy::SECOND;
+
 const CLIENTS: usize = 1 << 16;
 /// Requests that were on their way when the first refusal left have ignored nothing.
-const GRACE_NS: u64 = 1_000_000_000;
+const GRACE_NS: u64 = SECOND;
 
 /// A run of refusals, each of which came before the wait given with the last was over.
 #[derive(Clone, Copy, Default)]
@@ -46,8 +48,7 @@ impl Strikes {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const MS: u64 = 1_000_000;
+    use crate::policy::MILLISECOND as MS;
 
     fn first_ban(times: impl IntoIterator<Item = u64>) -> Option<u64> {
         let mut strikes = Strikes::default();

@@ -6,19 +6,17 @@ use anyhow::Result;
 use limiter_common::kind::Transport;
 
 use super::{
-    SECOND,
     class::{Class, Scope, Service},
     host::Host,
     spool::{Sighting, Spool},
 };
-use crate::policy::PrefixLengths;
+use crate::policy::{PrefixLengths, SECOND, TAGGED_FRAME};
 
 /// The spans, in seconds, whose busiest are tried as a rate.
 pub const SPANS: [u64; 3] = [1, 10, 60];
 /// The buckets followed at once. A capture with more is measured on those that came first.
 const BUCKETS: usize = 400_000;
-/// The longest frame at the usual MTU, with two VLAN tags, and the least data that fills one.
-const FULL_FRAME: u32 = 1522;
+/// The least data that fills a frame at the usual MTU.
 const FULL_SEGMENT: u32 = 1428;
 
 /// One limit's traffic. A figure is that of the bucket for which it was highest.
@@ -47,7 +45,7 @@ pub struct Traffic<'a> {
 pub fn on_the_wire(sighting: &Sighting) -> u64 {
     let packet = &sighting.packet;
     match packet.kind.transport() {
-        Some(Transport::Tcp { .. }) if packet.length > FULL_FRAME => {
+        Some(Transport::Tcp { .. }) if u64::from(packet.length) > TAGGED_FRAME => {
             packet.length.div_ceil(FULL_SEGMENT).into()
         }
         _ => 1,

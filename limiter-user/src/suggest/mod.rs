@@ -24,10 +24,9 @@ use write::list;
 
 use crate::{
     capture::{Direction, Reader},
-    policy::Prefix,
+    policy::{Prefix, SECOND},
 };
 
-const SECOND: u64 = 1_000_000_000;
 /// A capture with less than either is too short to judge from.
 const ENOUGH_SECONDS: f64 = 60.0;
 const ENOUGH_PACKETS: u64 = 200;

@@ -8,8 +8,9 @@ mod quirks;
 mod reports;
 mod windows;
 
+use limiter_user::policy::SECOND;
+
 /// No token comes back within a capture, so every count is exact.
 const TEN_PER_SOURCE: &str = "[[limit]]\nname = 'ten'\nper = 'source'\nrate = '1/h'\nburst = 10\n";
-const SECOND: u64 = 1_000_000_000;
 /// In 2023.
 const EPOCH: u64 = 1_700_000_000 * SECOND;

@@ -3,9 +3,10 @@
 use limiter_tests::scene::rules::limit;
 use limiter_user::lab::packet::udp;
 
-use crate::desk::{Desk, pcap};
-
-const SECOND: u64 = 1_000_000_000;
+use crate::{
+    SECOND,
+    desk::{Desk, pcap, warns},
+};
 
 /// Twenty packets at each of these Unix times.
 fn bursts(seconds: &[u64]) -> Vec<u8> {
@@ -41,5 +42,5 @@ fn a_fleets_limit_has_the_whole_budget_and_says_so() {
     let keys = "per = 'total'; rate = '15/h'; scope = 'fleet'; fallback = 'closed'";
     let report = Desk::new(&limit("all", keys)).replay(bursts(&[1_800_000_000]), "");
     assert_eq!(report["passed"], 15);
-    assert!(crate::desk::warns(&report, "has all of it here"));
+    assert!(warns(&report, "has all of it here"));
 }

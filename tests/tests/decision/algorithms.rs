@@ -11,6 +11,8 @@ use limiter_user::{
     lab::packet::{Packet, udp},
 };
 
+use crate::traffic::SECOND;
+
 on_both!(
     every_algorithm_agrees_with_a_naive_reference,
     all_cpus_together_get_one_allowance,
@@ -25,7 +27,6 @@ on_both!(
 
 const ALGORITHMS: [&str; 4] = ["leaky-bucket", "fixed-window", "sliding-window", "sliding-log"];
 const COUNTED: [&str; 3] = ["fixed-window", "sliding-window", "sliding-log"];
-const SECOND: Duration = Duration::from_secs(1);
 
 fn limit(algorithm: &str, rate: &str) -> String {
     format!("[[limit]]\nname = 'it'\nper = 'source'\nalgorithm = '{algorithm}'\nrate = '{rate}'\n")

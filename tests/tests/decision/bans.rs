@@ -12,6 +12,8 @@ use limiter_user::{
     lab::packet::{arp, syn, udp},
 };
 
+use crate::traffic::SECOND;
+
 on_both!(
     a_source_that_runs_dry_is_banned_on_the_rules_traffic_alone,
     drops_never_extend_a_ban,
@@ -24,7 +26,6 @@ on_both!(
     an_allow_comes_before_a_manual_ban,
 );
 
-const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn dns(keys: &str) -> String {

@@ -1,12 +1,14 @@
 //! Reserves, and how clients come to be known.
 
-use std::{net::Ipv4Addr, ops::Range, time::Duration};
+use std::{net::Ipv4Addr, ops::Range};
 
 use limiter_tests::{
     on_both,
     scene::{Backend, Clock, Scene, rules::*},
 };
 use limiter_user::{compile::TableSize, lab::packet::udp};
+
+use crate::traffic::SECOND;
 
 on_both!(
     a_reserve_in_shadow_changes_no_ban,
@@ -17,8 +19,6 @@ on_both!(
     known_clients_meet_their_own_limits_and_are_never_banned,
     a_reserve_keeps_its_counters_and_debts_across_a_reload,
 );
-
-const SECOND: Duration = Duration::from_secs(1);
 
 fn shared(keys: &str) -> String {
     limit("dns", &format!("protocol = 'udp'; per = 'total'; rate = '100/s'; reserve = '30%'{keys}"))

@@ -11,6 +11,8 @@ use limiter_user::{
     lab::packet::udp,
 };
 
+use crate::traffic::SECOND;
+
 on_both!(
     promise_8_a_lease_runs_out_and_the_fallback_takes_over_with_nobody_watching,
     promise_9_a_share_arrives_empty,
@@ -19,8 +21,6 @@ on_both!(
     a_reload_keeps_the_lease_and_what_is_spent,
     a_reserve_is_a_part_of_the_share,
 );
-
-const SECOND: Duration = Duration::from_secs(1);
 
 fn budget(fallback: &str) -> String {
     format!(

@@ -6,8 +6,8 @@ use limiter_user::{
     compile::{Moment, TableSize},
     endpoint::redis::script,
     lab::Namespace,
-    policy::Policy,
-    request::{Decision, Judge, Question, Room, SECOND, Saved, Step},
+    policy::{Policy, SECOND},
+    request::{Decision, Judge, Question, Room, Saved, Step},
 };
 
 use crate::rule;

@@ -3,15 +3,13 @@
 use serde::Serialize;
 
 use crate::{
-    policy::{Algorithm, Limit},
+    policy::{Algorithm, Limit, MICROSECOND, SECOND},
     request::{Claim, Grant, Room, Standing},
 };
 
 pub const SOURCE: &str = include_str!("charge.lua");
 /// The number is the version of all that is stored under it.
 pub const SALT_KEY: &str = "limiter:1:salt";
-
-const MICROSECOND: u64 = 1000;
 
 /// For each claim: its wait, the tokens taken, the balance, and the time until nothing is owed.
 pub type Reply = Vec<(u64, u64, u64, u64)>;
@@ -85,7 +83,8 @@ pub fn grants(claims: &[Claim], reply: Reply) -> Vec<Grant> {
             Some(excess @ 1..) => Room::NoneFor(excess.saturating_mul(MICROSECOND)),
             _ => Room::After(wait * MICROSECOND),
         };
-        Grant { room, tokens, standing: Standing { remaining, whole_in: rest.div_ceil(1_000_000) } }
+        let whole_in = rest.div_ceil(SECOND / MICROSECOND);
+        Grant { room, tokens, standing: Standing { remaining, whole_in } }
     });
     grants.collect()
 }

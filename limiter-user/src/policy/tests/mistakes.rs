@@ -1,5 +1,7 @@
 //! What a wrong policy is told.
 
+use limiter_common::layout::MAX_RULES;
+
 use super::*;
 
 #[track_caller]

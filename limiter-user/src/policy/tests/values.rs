@@ -20,7 +20,7 @@ fn rates_are_exact_and_shown_as_written() {
         ("200Mbit/s", 25_000_000, 1, Unit::Bytes),
         ("500Gbit/s", 62_500_000_000, 1, Unit::Bytes),
     ] {
-        let rate = Rate { amount, period_ns: seconds * 1_000_000_000, unit };
+        let rate = Rate { amount, period_ns: seconds * SECOND, unit };
         assert_eq!(text.parse(), Ok(rate));
         assert_eq!(rate.to_string(), text);
     }

@@ -9,10 +9,9 @@ use hyper::{HeaderMap, header::HeaderName};
 use super::*;
 use crate::{
     compile::{Moment, TableSize},
-    policy::Policy,
+    policy::{MILLISECOND as MS, Policy, SECOND},
 };
 
-const MS: u64 = SECOND / 1000;
 const HOUR: u64 = 3600 * SECOND;
 /// 2027-01-15 08:00 UTC.
 const START: u64 = 1_800_000_000 * SECOND;
