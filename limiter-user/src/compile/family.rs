@@ -13,7 +13,7 @@ fn children<'a>(rules: &'a [Rule], parent: &'a Rule) -> impl Iterator<Item = &'a
 pub fn headroom(rules: &[Rule], rule: &Rule) -> Option<u64> {
     let (limit, _) = rule.limit().zip(children(rules, rule).next())?;
     let dearest = children(rules, rule).map(|child| child.cost).fold(limit.cost, u32::max);
-    let lendable = (limit.burst / 2).max(limit.rate.unit.least_burst() * u64::from(dearest));
+    let lendable = (limit.burst / 2).max(limit.rate.unit.least_burst_at(dearest));
     let guaranteed: u64 = children(rules, rule).map(|child| child.burst).sum();
     Some(guaranteed.min(limit.burst.saturating_sub(lendable)))
 }
@@ -69,7 +69,7 @@ pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overre
                 "give this rule at least the parent's \"cost\"",
             );
         }
-        if child.cost > 1 && parent.rate.unit.least_burst() * u64::from(child.cost) > parent.burst {
+        if child.cost > 1 && parent.rate.unit.least_burst_at(child.cost) > parent.burst {
             return blame("whose burst is less than this cost", "raise the parent's burst");
         }
     }

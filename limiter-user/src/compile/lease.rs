@@ -55,10 +55,10 @@ impl Share {
         Self { rate: self.rate.min(whole.rate), burst: self.burst.min(whole.burst) }
     }
 
-    /// A percentage of it, which still holds a packet if this does.
-    pub(super) fn part(self, percent: u8, unit: Unit) -> Self {
+    /// A percentage of it, which still holds a packet of this `cost` if this does.
+    pub(super) fn part(self, percent: u8, unit: Unit, cost: u32) -> Self {
         let part = |whole| (u128::from(whole) * u128::from(percent) / 100) as u64;
-        let least = self.burst.min(unit.least_burst());
+        let least = self.burst.min(unit.least_burst_at(cost));
         Self { rate: part(self.rate), burst: part(self.burst).max(least) }
     }
 

@@ -173,7 +173,7 @@ impl Manifest {
 }
 
 fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
-    let part = |share: Share| share.part(percent, limit.rate.unit);
+    let part = |share: Share| share.part(percent, limit.rate.unit, limit.cost);
     let leased = |fallback| Varies::Leased(Share::of_fallback(fallback).map(part));
     let adaptive = limit.adaptive.as_ref().map(|it| Varies::Adaptive { floor: it.floor });
     limit.fleet.map(leased).or(adaptive).or_else(|| limit.calendar.clone().map(Varies::Calendar))

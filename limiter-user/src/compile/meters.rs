@@ -8,7 +8,9 @@ use limiter_common::{
     term::Term,
 };
 
-use super::{Buckets, Cap, Manifest, Moment, Placed, Share, Terms, Varies, lease::empty, quota};
+use super::{
+    Buckets, Cap, Gauge, Manifest, Moment, Placed, Share, Terms, Varies, lease::empty, quota,
+};
 
 /// By seat.
 pub type Schedules = BTreeMap<usize, Term>;
@@ -92,7 +94,8 @@ impl Metering {
                 && manifest.whole(rule).name.as_str() == name
         });
         let term = |(rule, buckets): (&Placed, &Buckets)| {
-            let part = |share: Share| share.part(rule.percent, buckets.gauge.rate.unit);
+            let Gauge { rate, cost, .. } = buckets.gauge;
+            let part = |share: Share| share.part(rule.percent, rate.unit, cost);
             let terms =
                 Terms { share: part(terms.share), fallback: terms.fallback.map(part), ..*terms };
             let (whole, old) = (&self.meters[rule.seat()], self.in_force(rule, now));

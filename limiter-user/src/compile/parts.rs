@@ -80,7 +80,7 @@ fn purpose(rule: &Rule) -> u32 {
 
 fn share(limit: &Limit, percent: u8) -> Limit {
     let Limit { rate, burst, .. } = *limit;
-    let least = burst.min(rate.unit.least_burst() * u64::from(limit.cost));
+    let least = burst.min(rate.unit.least_burst_at(limit.cost));
     let burst = ((u128::from(burst) * u128::from(percent) / 100) as u64).max(least);
     let (amount, period) = match limit.algorithm.is_bucket() {
         true => (u128::from(rate.amount) * u128::from(percent), u128::from(rate.period_ns) * 100),

@@ -102,7 +102,7 @@ fn cost(text: &str, limit: &Limit) -> Result<u32, Mistake> {
                 format!("write a whole number from 1 to {MOST}"),
             )
         })?;
-    let least = limit.rate.unit.least_burst() * u64::from(cost);
+    let least = limit.rate.unit.least_burst_at(cost);
     if cost > 1 && least > limit.burst && limit.algorithm != Algorithm::LeakyBucket {
         return Err(Mistake::new(
             "at this cost the limit never has room",
@@ -149,7 +149,7 @@ fn fallback(text: &str, limit: &Limit) -> Result<Fallback, Mistake> {
             "write at most the rate divided by the number of hosts",
         ));
     }
-    let least = (rate.unit.least_burst() * u64::from(limit.cost)).min(limit.burst);
+    let least = rate.unit.least_burst_at(limit.cost).min(limit.burst);
     // A hair over, so that a tenth of 1,000 is not 99.
     let burst = (limit.burst as f64 * part * (1.0 + 1e-14)) as u64;
     Ok(Fallback::Rate(rate, burst.clamp(least, limit.burst)))

@@ -44,6 +44,11 @@ impl Unit {
         }
     }
 
+    /// The same, where each packet or byte counts as `cost`.
+    pub fn least_burst_at(self, cost: u32) -> u64 {
+        self.least_burst() * u64::from(cost)
+    }
+
     /// An amount in words, exactly: "40 packets", "150 kB".
     pub fn amount(self, amount: u64) -> String {
         match self {

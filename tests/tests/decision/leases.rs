@@ -20,6 +20,7 @@ on_both!(
     a_host_without_a_lease_is_on_its_fallback,
     a_reload_keeps_the_lease_and_what_is_spent,
     a_reserve_is_a_part_of_the_share,
+    a_reserve_leaves_strangers_room_for_one_costly_packet,
 );
 
 fn budget(fallback: &str) -> String {
@@ -128,4 +129,13 @@ fn a_reserve_is_a_part_of_the_share(backend: Backend) {
     scene.advance(5 * SECOND);
     assert_eq!(scene.drain(&udp().from("192.0.2.1")), 300);
     assert_eq!(scene.drain(&udp().from("198.51.100.7")), 100);
+}
+
+fn a_reserve_leaves_strangers_room_for_one_costly_packet(backend: Backend) {
+    let mut scene = backend.scene(&(budget("10/s") + "reserve = '25%'\ncost = 10"));
+    scene.advance(5 * SECOND);
+    assert_eq!(scene.drain(&udp().from("192.0.2.1")), 1, "on the fallback");
+    lease(&mut scene, share(400, 10), 60 * SECOND);
+    scene.advance(5 * SECOND);
+    assert_eq!(scene.drain(&udp().from("192.0.2.2")), 1, "on a lease");
 }
