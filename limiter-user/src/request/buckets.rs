@@ -64,6 +64,15 @@ impl Buckets {
 
     /// Moves to a limit that it [can serve](Self::can_serve), keeping what is spent up to its burst.
     pub fn serve(&mut self, limit: &Limit, entries: usize, at: Moment) {
+        let burst = self.gauge.burst;
+        self.adapt(limit, entries, at);
+        if self.gauge.burst < burst {
+            self.table.cap(self.meter(at.now).bounds(at.now).ceiling);
+        }
+    }
+
+    /// The same for a passing change. It forgives nothing, since the burst will grow back.
+    pub fn adapt(&mut self, limit: &Limit, entries: usize, at: Moment) {
         let Some(gauge) = self.gauge.carry(limit) else { return };
         self.turn(at);
         let earlier = *self.meter(at.now);
@@ -77,9 +86,6 @@ impl Buckets {
         let lanes = gauge.lanes as usize;
         if !self.table.has_shape(entries, lanes) {
             self.table = Table::owing(entries, lanes, &self.table.debts(earlier.horizon(at.now)));
-        }
-        if gauge.burst < self.gauge.burst {
-            self.table.cap(self.meter(at.now).bounds(at.now).ceiling);
         }
         self.gauge = gauge;
     }

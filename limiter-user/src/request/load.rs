@@ -80,6 +80,7 @@ impl Judge {
         at: Moment,
     ) {
         self.disabled |= saved.all_disabled;
+        self.restore_rates(at);
         let mut earlier = mem::take(&mut self.rules);
         let mut rules = BTreeMap::new();
         for rule in &requests.rules {
@@ -139,12 +140,21 @@ impl Judge {
             let (own, batches) = (account.own.take(), mem::take(&mut account.batches));
             let moved = Account::new(&rule, tier, limit, |limit| {
                 let (_, mut buckets) = own.expect("a rate does not change what a host counts");
-                buckets.serve(limit, entries, at);
+                buckets.adapt(limit, entries, at);
                 buckets
             });
             *account = Account { batches, ..moved };
         }
         Ok(())
+    }
+
+    /// A lowered quota hides what was spent beyond it, which a key that changes tier takes along.
+    fn restore_rates(&mut self, at: Moment) {
+        let rules = self.rules.values().map(|seat| seat.rule.clone());
+        for rule in Vec::from_iter(rules.filter(|rule| rule.limit().adaptive.is_some())) {
+            // Buckets can always serve the rate that they were loaded with.
+            let _ = self.set_rate(&rule.name, rule.limit().rate, at);
+        }
     }
 
     /// Saves the buckets whose debts can last `memory` nanoseconds or more.

@@ -79,6 +79,29 @@ fn a_rate_that_is_moved_earns_from_then_on() {
 }
 
 #[test]
+fn a_quota_that_is_lowered_for_a_while_forgives_nothing() {
+    let policy = |tier: &str| {
+        by_key(&format!(
+            "rate = '10/s'; adaptive = {{ floor = '1/s', cpu-pressure = '40%' }}; \
+             [[request.tier]]; name = '{tier}'; keys = 'a'; quota = '100/month'"
+        ))
+    };
+    let set_rate = |court: &mut Court, rate: &str| {
+        court.judge.set_rate(&"r".parse().unwrap(), rate.parse().unwrap(), court.at).unwrap();
+    };
+    let mut court = Court::new(&policy("pro"));
+    assert_eq!(court.passes(&with("a"), 60), 60);
+    set_rate(&mut court, "1/s");
+    assert_eq!(court.passes(&with("a"), 10), 0);
+    set_rate(&mut court, "10/s");
+    assert_eq!(court.passes(&with("a"), 10), 10);
+
+    set_rate(&mut court, "1/s");
+    court.reload(&policy("plus"));
+    assert_eq!(court.passes(&with("a"), 100), 30);
+}
+
+#[test]
 fn a_restart_keeps_what_is_spent_whatever_the_clocks_did_meanwhile() {
     for allowance in ALLOWANCES {
         let mut court = Court::new(&by_key(allowance));
