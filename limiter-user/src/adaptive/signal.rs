@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http_body_util::Empty;
-use hyper::{Request, Uri, client::conn::http1, header};
+use hyper::{Request, Uri, client::conn::http1, header, http::uri::Authority};
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::TcpStream,
@@ -47,7 +47,7 @@ pub async fn read(adaptive: &Adaptive) -> Result<Reading> {
 }
 
 /// For how long since boot some task has been waiting for a CPU.
-pub fn stalled() -> Result<Duration> {
+fn stalled() -> Result<Duration> {
     let text =
         fs::read_to_string(CPU_PRESSURE).with_context(|| format!("cannot read {CPU_PRESSURE}"))?;
     total_in(&text).with_context(|| format!("{CPU_PRESSURE} has no total"))
@@ -79,16 +79,22 @@ async fn get(url: &Uri) -> Result<()> {
     let host = authority.host().trim_matches(['[', ']']);
     let stream = TcpStream::connect((host, authority.port_u16().unwrap_or(80))).await?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str()))
-        .header(header::HOST, authority.as_str())
-        .header(header::USER_AGENT, concat!("limiter/", env!("CARGO_PKG_VERSION")))
-        .header(header::CONNECTION, "close")
-        .body(Empty::<Bytes>::new())?;
+    let request = request(url, authority)?;
     // Dropping the answer unread ends the connection, however long its body is.
     let asking = async move { sender.send_request(request).await.map(|answer| answer.status()) };
     let status = tokio::join!(asking, connection).0?;
     ensure!(status.is_success() || status.is_redirection(), "status {}", status.as_u16());
     Ok(())
+}
+
+fn request(url: &Uri, authority: &Authority) -> Result<Request<Empty<Bytes>>> {
+    // Unlike `as_str`, this puts a slash before a query that follows the host directly.
+    let target = url.path_and_query().map_or("/".into(), ToString::to_string);
+    Ok(Request::get(target)
+        .header(header::HOST, authority.as_str())
+        .header(header::USER_AGENT, concat!("limiter/", env!("CARGO_PKG_VERSION")))
+        .header(header::CONNECTION, "close")
+        .body(Empty::new())?)
 }
 
 #[cfg(test)]
@@ -101,5 +107,15 @@ mod tests {
                     some avg10=1.50 avg60=0.20 avg300=0.05 total=2500000\n";
         assert_eq!(total_in(text), Some(Duration::from_millis(2500)));
         assert_eq!(total_in("some avg10=1.50"), None);
+    }
+
+    #[test]
+    fn a_probe_without_a_path_asks_for_the_root() {
+        for (url, target) in
+            [("http://a", "/"), ("http://a:81?deep", "/?deep"), ("http://a/b?c", "/b?c")]
+        {
+            let url: Uri = url.parse().unwrap();
+            assert_eq!(request(&url, url.authority().unwrap()).unwrap().uri().to_string(), target);
+        }
     }
 }
