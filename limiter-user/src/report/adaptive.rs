@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::figures::scaled;
+use super::figures::rate;
 use crate::policy::{RuleName, Unit};
 
 /// Rates are packets, requests or bytes a second.
@@ -19,9 +19,20 @@ pub struct AdaptiveRate {
 
 impl fmt::Display for AdaptiveRate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unit = if self.unit == Unit::Bytes { "B" } else { "" };
-        let [rate, floor, ceiling] =
-            [self.rate, self.floor, self.ceiling].map(|it| scaled(it) + unit);
-        write!(f, "\"{}\" adapts between {floor}/s and {ceiling}/s, and is at {rate}/s", self.limit)
+        let [now, floor, ceiling] =
+            [self.rate, self.floor, self.ceiling].map(|it| rate(it, self.unit));
+        write!(f, "\"{}\" adapts between {floor} and {ceiling}, and is at {now}", self.limit)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_rate_is_not_shown_as_zero() {
+        let (limit, floor) = ("login".parse().unwrap(), 6.0 / 3600.0);
+        let said = AdaptiveRate { limit, unit: Unit::Packets, rate: 0.5, floor, ceiling: 2.0 };
+        assert_eq!(said.to_string(), "\"login\" adapts between 6/h and 2/s, and is at 1.8k/h");
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    figures::{grouped, scaled},
+    figures::{grouped, rate, scaled},
     table::Table,
 };
 use crate::{
@@ -219,16 +219,6 @@ impl fmt::Display for HostLeases<'_> {
             table.row([it.limit.as_str(), &share, &burst, &fallback, &lease]);
         }
         write!(f, "\n{table}")
-    }
-}
-
-fn rate(per_second: f64, unit: Unit) -> String {
-    match unit {
-        Unit::Bytes => format!("{}bit/s", scaled(per_second * 8.0)),
-        Unit::Packets if per_second == 0.0 || per_second >= 1.0 => {
-            format!("{}/s", scaled(per_second))
-        }
-        Unit::Packets => format!("{}/h", scaled(per_second * 3600.0)),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Numbers as people read them.
 
+use crate::policy::Unit;
+
 /// `1,234,567`
 pub fn grouped(number: u64) -> String {
     let digits = number.to_string();
@@ -18,6 +20,17 @@ pub fn scaled(number: f64) -> String {
     let digits =
         if decimals > 0 { digits.trim_end_matches('0').trim_end_matches('.') } else { &digits };
     format!("{digits}{}", suffixes[0])
+}
+
+/// `1.5k/s`, `6/h`, `200Mbit/s`
+pub fn rate(per_second: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Bytes => format!("{}bit/s", scaled(per_second * 8.0)),
+        Unit::Packets if per_second == 0.0 || per_second >= 1.0 => {
+            format!("{}/s", scaled(per_second))
+        }
+        Unit::Packets => format!("{}/h", scaled(per_second * 3600.0)),
+    }
 }
 
 /// `1 rule`, `2 rules`
