@@ -3,6 +3,7 @@
 mod containers;
 mod desk;
 mod mutation;
+mod outcomes;
 mod public;
 mod quirks;
 mod reports;

@@ -1,0 +1,76 @@
+//! What `replay` counts under `reject`, `redirect` and `mark`.
+
+use limiter_tests::scene::rules::{deny, limit};
+use limiter_user::lab::packet::{RST, syn, tcp, udp};
+use serde_json::Value;
+
+use crate::desk::{Desk, pcap, stamped, train};
+
+/// A limit on each of three ports. No token comes back within a capture.
+fn policy(mode: &str) -> String {
+    // A replay sends nothing, so the interface need not exist.
+    let actions = ["'reject'", "'redirect'; redirect-to = 'scrubber0'", "'mark'"];
+    let rule = |(port, action)| {
+        let keys = format!("port = {port}; per = 'total'; rate = '{port}/day'; mode = '{mode}'");
+        limit(&format!("port {port}"), &format!("{keys}; action = {action}"))
+    };
+    (1..).zip(actions).map(rule).collect()
+}
+
+fn ten_to_each_port() -> Vec<u8> {
+    let mut packets = [1, 2, 3].map(|port| train(udp().port(port), 10)).concat();
+    packets.sort();
+    pcap(&packets)
+}
+
+/// Of a report, or of one of its rules.
+fn counts(tally: &Value) -> [u64; 6] {
+    ["dropped", "would_drop", "rejected", "redirected", "marked", "would_mark"]
+        .map(|key| tally[key].as_u64().expect(key))
+}
+
+fn counts_by_rule(report: &Value) -> Vec<[u64; 6]> {
+    report["rules"].as_array().unwrap().iter().map(counts).collect()
+}
+
+#[test]
+fn the_rejected_and_the_redirected_count_as_dropped_and_the_marked_as_passed() {
+    let desk = Desk::new(&policy("enforce"));
+    let report = desk.replay(ten_to_each_port(), "--write-dropped dropped --write-passed passed");
+    assert_eq!([&report["packets"], &report["passed"]], [30, 13]);
+    assert_eq!(counts(&report), [17, 0, 9, 8, 7, 0]);
+    assert_eq!(
+        counts_by_rule(&report),
+        [[9, 0, 9, 0, 0, 0], [8, 0, 0, 8, 0, 0], [0, 0, 0, 0, 7, 0]]
+    );
+    assert_eq!(["dropped", "passed"].map(|name| stamped(&desk.path(name)).len()), [17, 13]);
+    let text = desk.shell("replay in").success();
+    assert!(
+        text.contains("13 passed (7 marked), 17 dropped (9 rejected) (8 redirected)"),
+        "{text}"
+    );
+}
+
+#[test]
+fn in_shadow_they_count_only_as_what_would_happen() {
+    let report = Desk::new(&policy("shadow")).replay(ten_to_each_port(), "");
+    assert_eq!(report["passed"], 30);
+    assert_eq!(counts(&report), [0, 17, 0, 0, 0, 7]);
+    assert_eq!(
+        counts_by_rule(&report),
+        [[0, 9, 0, 0, 0, 0], [0, 8, 0, 0, 0, 0], [0, 0, 0, 0, 0, 7]]
+    );
+}
+
+#[test]
+fn only_the_packets_that_would_be_answered_count_as_rejected() {
+    let desk = Desk::new(&deny("all", "action = 'reject'; reject-prefix-rate = '4/day'"));
+    let mut packets = [
+        train(tcp().flags(RST).from("198.51.100.1"), 5),
+        train(syn().from("192.0.2.1"), 10),
+        train(udp().from("2001:db8::1"), 3),
+    ]
+    .concat();
+    packets.sort();
+    assert_eq!(counts(&desk.replay(pcap(&packets), "")), [18, 0, 4 + 3, 0, 0, 0]);
+}
