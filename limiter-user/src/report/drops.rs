@@ -46,7 +46,7 @@ impl fmt::Display for Drops {
         };
         let tally = &self.tally;
         line([tally.packets, tally.dropped, tally.would_drop], "(all packets)")?;
-        let by_hand = tally.banned.saturating_sub(tally.rules.iter().map(|rule| rule.banned).sum());
+        let [by_hand, _] = tally.banned_by_hand();
         for (count, name) in [(tally.malformed, "(malformed)"), (by_hand, "(banned by hand)")] {
             if count > 0 {
                 line([count, count, 0], name)?;

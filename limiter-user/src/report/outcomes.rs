@@ -26,7 +26,7 @@ impl OutcomeTally {
         ]
     }
 
-    pub(super) fn with(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
+    pub(super) fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             rejected: join(self.rejected, other.rejected),
             redirected: join(self.redirected, other.redirected),

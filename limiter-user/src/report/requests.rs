@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     figures::{counted, grouped},
     table::Table,
+    tally::{growth, standing},
 };
 use crate::policy::{Mode, RuleName};
 
@@ -72,14 +73,13 @@ impl RequestTally {
         self.rules.iter().find(|rule| rule.name.as_str() == name)
     }
 
-    /// What has been added since `earlier`. Counters that have started again count from zero.
+    /// What has been added since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
-        let grown = |now: u64, then: u64| now.checked_sub(then).unwrap_or(now);
         let rules = self.rules.iter().map(|now| {
             let then = earlier.rule(now.name.as_str()).map(|then| then.counts).unwrap_or_default();
-            RequestRuleTally { counts: now.counts.zip(then, grown), ..now.clone() }
+            RequestRuleTally { counts: now.counts.zip(then, growth), ..now.clone() }
         });
-        let counts = self.counts.zip(earlier.counts, grown);
+        let counts = self.counts.zip(earlier.counts, growth);
         Self { redis_up: self.redis_up, ..Self::new(counts, rules.collect()) }
     }
 }
@@ -105,14 +105,10 @@ impl fmt::Display for RequestTally {
             ">FELL BACK",
         ]);
         for RequestRuleTally { name, mode, disabled, counts } in &self.rules {
-            let kind = match (disabled, mode) {
-                (true, _) => "request (disabled)",
-                (false, Mode::Shadow) => "request (shadow)",
-                (false, Mode::Enforce) => "request",
-            };
+            let kind = standing("request", *disabled, *mode);
             let RequestCounts { matched, dropped, would_drop, delayed, fell_back, .. } = *counts;
             let figures = [matched, dropped, would_drop, delayed, fell_back].map(grouped);
-            table.row([name.to_string(), kind.into()].into_iter().chain(figures));
+            table.row([name.to_string(), kind].into_iter().chain(figures));
         }
         write!(f, "\n{table}")
     }

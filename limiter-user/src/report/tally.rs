@@ -118,73 +118,60 @@ impl Tally {
 
     /// Takes in the counts of an `earlier` interval, for the rules that are still there.
     pub fn add(&mut self, earlier: &Self) {
-        self.packets += earlier.packets;
-        self.passed += earlier.passed;
-        self.dropped += earlier.dropped;
-        self.malformed += earlier.malformed;
-        self.banned += earlier.banned;
-        self.would_drop += earlier.would_drop;
-        self.challenged += earlier.challenged;
-        self.outcomes = self.outcomes.with(earlier.outcomes, u64::wrapping_add);
-        self.raced += earlier.raced;
-        self.passed_bytes += earlier.passed_bytes;
-        self.dropped_bytes += earlier.dropped_bytes;
-        self.malformed_bytes += earlier.malformed_bytes;
-        self.banned_bytes += earlier.banned_bytes;
-        self.would_drop_bytes += earlier.would_drop_bytes;
-        for rule in &mut self.rules {
-            let Some(then) = earlier.rule(rule.name.as_str()) else { continue };
-            rule.matched += then.matched;
-            rule.dropped += then.dropped;
-            rule.would_drop += then.would_drop;
-            rule.challenged += then.challenged;
-            rule.outcomes = rule.outcomes.with(then.outcomes, u64::wrapping_add);
-            rule.banned += then.banned;
-            rule.matched_bytes += then.matched_bytes;
-            rule.dropped_bytes += then.dropped_bytes;
-            rule.would_drop_bytes += then.would_drop_bytes;
-            rule.banned_bytes += then.banned_bytes;
-        }
+        *self = self.zip(earlier, u64::wrapping_add);
     }
 
-    /// What has been added since `earlier`. Counters that have started again count from zero.
+    /// What has been added since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
-        let grown = |now: u64, then: u64| now.checked_sub(then).unwrap_or(now);
-        let rules = self.rules.iter().map(|now| match earlier.rule(now.name.as_str()) {
-            None => now.clone(),
-            Some(then) => RuleTally {
-                matched: grown(now.matched, then.matched),
-                dropped: grown(now.dropped, then.dropped),
-                would_drop: grown(now.would_drop, then.would_drop),
-                banned: grown(now.banned, then.banned),
-                challenged: grown(now.challenged, then.challenged),
-                outcomes: now.outcomes.with(then.outcomes, grown),
-                banned_bytes: grown(now.banned_bytes, then.banned_bytes),
-                matched_bytes: grown(now.matched_bytes, then.matched_bytes),
-                dropped_bytes: grown(now.dropped_bytes, then.dropped_bytes),
-                would_drop_bytes: grown(now.would_drop_bytes, then.would_drop_bytes),
-                ..now.clone()
-            },
+        self.zip(earlier, growth)
+    }
+
+    /// The packets and the bytes that were dropped under bans that no rule made.
+    pub(super) fn banned_by_hand(&self) -> [u64; 2] {
+        self.rules.iter().fold([self.banned, self.banned_bytes], |[packets, bytes], rule| {
+            [packets.saturating_sub(rule.banned), bytes.saturating_sub(rule.banned_bytes)]
+        })
+    }
+
+    /// A rule that `other` lacks stays as it is.
+    fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
+        let rules = self.rules.iter().map(|rule| match other.rule(rule.name.as_str()) {
+            Some(other) => rule.zip(other, join),
+            None => rule.clone(),
         });
         let (passed, dropped) =
-            (grown(self.passed, earlier.passed), grown(self.dropped, earlier.dropped));
+            (join(self.passed, other.passed), join(self.dropped, other.dropped));
         Self {
             packets: passed + dropped,
             passed,
             dropped,
-            malformed: grown(self.malformed, earlier.malformed),
-            would_drop: grown(self.would_drop, earlier.would_drop),
-            banned: grown(self.banned, earlier.banned),
-            challenged: grown(self.challenged, earlier.challenged),
-            outcomes: self.outcomes.with(earlier.outcomes, grown),
-            malformed_bytes: grown(self.malformed_bytes, earlier.malformed_bytes),
-            banned_bytes: grown(self.banned_bytes, earlier.banned_bytes),
-            would_drop_bytes: grown(self.would_drop_bytes, earlier.would_drop_bytes),
-            raced: grown(self.raced, earlier.raced),
-            passed_bytes: grown(self.passed_bytes, earlier.passed_bytes),
-            dropped_bytes: grown(self.dropped_bytes, earlier.dropped_bytes),
+            malformed: join(self.malformed, other.malformed),
+            banned: join(self.banned, other.banned),
+            challenged: join(self.challenged, other.challenged),
+            would_drop: join(self.would_drop, other.would_drop),
+            raced: join(self.raced, other.raced),
+            passed_bytes: join(self.passed_bytes, other.passed_bytes),
+            dropped_bytes: join(self.dropped_bytes, other.dropped_bytes),
+            malformed_bytes: join(self.malformed_bytes, other.malformed_bytes),
+            banned_bytes: join(self.banned_bytes, other.banned_bytes),
+            would_drop_bytes: join(self.would_drop_bytes, other.would_drop_bytes),
+            outcomes: self.outcomes.zip(other.outcomes, join),
             rules: rules.collect(),
         }
+    }
+}
+
+/// A counter that has started again counts from zero.
+pub(super) fn growth(now: u64, then: u64) -> u64 {
+    now.checked_sub(then).unwrap_or(now)
+}
+
+/// A rule's kind, and why it refuses nothing if that is so.
+pub(super) fn standing(kind: &str, disabled: bool, mode: Mode) -> String {
+    match (disabled, mode) {
+        (true, _) => format!("{kind} (disabled)"),
+        (false, Mode::Shadow) => format!("{kind} (shadow)"),
+        (false, Mode::Enforce) => kind.into(),
     }
 }
 
@@ -196,11 +183,22 @@ impl RuleTally {
 
     /// `limit`, `deny (shadow)`
     pub fn standing(&self) -> String {
-        let kind = self.kind.name();
-        match (self.disabled, self.mode) {
-            (true, _) => format!("{kind} (disabled)"),
-            (false, Mode::Shadow) => format!("{kind} (shadow)"),
-            (false, Mode::Enforce) => kind.into(),
+        standing(self.kind.name(), self.disabled, self.mode)
+    }
+
+    fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            matched: join(self.matched, other.matched),
+            dropped: join(self.dropped, other.dropped),
+            would_drop: join(self.would_drop, other.would_drop),
+            challenged: join(self.challenged, other.challenged),
+            banned: join(self.banned, other.banned),
+            banned_bytes: join(self.banned_bytes, other.banned_bytes),
+            matched_bytes: join(self.matched_bytes, other.matched_bytes),
+            dropped_bytes: join(self.dropped_bytes, other.dropped_bytes),
+            would_drop_bytes: join(self.would_drop_bytes, other.would_drop_bytes),
+            outcomes: self.outcomes.zip(other.outcomes, join),
+            ..self.clone()
         }
     }
 }

@@ -207,11 +207,9 @@ impl Traffic {
     /// The busiest first, with the drops that are no rule's among them.
     pub fn rule_rows(&self) -> Vec<[String; 6]> {
         let tally = &self.status.tally;
-        let mut by_hand = [tally.banned, tally.banned_bytes];
+        let by_hand = tally.banned_by_hand();
         let mut rows = Vec::new();
         for rule in &tally.rules {
-            by_hand[0] = by_hand[0].saturating_sub(rule.banned);
-            by_hand[1] = by_hand[1].saturating_sub(rule.banned_bytes);
             let bits = 8 * (rule.dropped_bytes + rule.banned_bytes);
             let counts = [rule.matched, rule.dropped + rule.banned, bits, rule.would_drop];
             rows.push((rule.name.as_str(), rule.standing(), counts));
