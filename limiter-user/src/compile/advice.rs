@@ -82,11 +82,8 @@ struct Adviser<'a> {
 
 /// A rule that marks or is in shadow drops nothing, so it can make up only for another like it.
 fn backs(other: &Rule, rule: &Rule) -> bool {
-    let in_shadow = |rule: &Rule| {
-        rule.effect == Effect::Deny(Mode::Shadow)
-            || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow)
-    };
-    (!in_shadow(other) || in_shadow(rule)) && (!other.action.marks() || rule.action.marks())
+    (other.mode() == Mode::Enforce || rule.mode() == Mode::Shadow)
+        && (!other.action.marks() || rule.action.marks())
 }
 
 impl Adviser<'_> {

@@ -58,10 +58,11 @@ impl Manifest {
         for (&parts::Piece { ref rule, parent, purpose }, &bit) in pieces.iter().zip(&compiled.bits)
         {
             let before = live.and_then(|live| live.rule(rule.name.as_str()));
-            let (role, mode, limit) = match &rule.effect {
-                Effect::Allow => (Role::Allow, Mode::Enforce, None),
-                Effect::Deny(mode) => (Role::Deny, *mode, None),
-                Effect::Limit(limit) => (Role::Limit, limit.mode, Some(&**limit)),
+            let limit = rule.limit();
+            let role = match rule.effect {
+                Effect::Allow => Role::Allow,
+                Effect::Deny(_) => Role::Deny,
+                Effect::Limit(_) => Role::Limit,
             };
             let carried = |limit: &Limit| {
                 let kept = before?.buckets.filter(|kept| kept.per == limit.per)?;
@@ -94,7 +95,7 @@ impl Manifest {
             rules.push(Placed {
                 name: rule.name.clone(),
                 role,
-                mode,
+                mode: rule.mode(),
                 description: rule.describe(),
                 digest: digest::of_addresses(rule),
                 parent,

@@ -155,7 +155,8 @@ fn tightest(decision: &Decision) -> Vec<(&Claim, Standing)> {
 fn add_limits(headers: &mut HeaderMap, listed: &[(&Claim, Standing)], unix: u64) {
     let Some(&(first, standing)) = listed.first() else { return };
     let (mut policies, mut limits) = (String::with_capacity(64), String::with_capacity(64));
-    for (&(claim, standing), comma) in listed.iter().zip(["", ", ", ", ", ", "]) {
+    for &(claim, standing) in listed {
+        let comma = if policies.is_empty() { "" } else { ", " };
         let (label, (quota, window)) = (&claim.allowance.label, terms(&claim.allowance.limit));
         let reset = retry_after(claim).unwrap_or(standing.whole_in);
         let _ = write!(policies, "{comma}\"{label}\";q={quota};w={window}");

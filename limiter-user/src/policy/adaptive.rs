@@ -40,12 +40,11 @@ pub fn read(field: Field<'_>, limit: &Limit) -> Result<Adaptive, Error> {
         let remedy = "write adaptive = { floor = \"100/s\", cpu-pressure = \"40%\" }";
         field.blame(Mistake::new("\"adaptive\" is not a table", remedy))
     })?;
-    if let Some(stray) = table.fields().into_iter().find(|it| !KEYS.contains(&it.key())) {
-        return Err(stray.blame_key(match stray.key() {
-            "ceiling" => Mistake::new("the ceiling is the rule's own rate", "write it as \"rate\""),
-            key => Mistake::unknown("key", key, KEYS),
-        }));
+    if let Some(ceiling) = table.get("ceiling") {
+        let mistake = Mistake::new("the ceiling is the rule's own rate", "write it as \"rate\"");
+        return Err(ceiling.blame_key(mistake));
     }
+    table.only_keys(&KEYS)?;
     let floor = table.require("floor", "100/s")?.parse(|text| floor(text, limit.rate))?;
     let interval =
         table.read("interval", |it| it.parse(interval))?.unwrap_or(Duration::from_secs(1));

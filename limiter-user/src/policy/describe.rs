@@ -7,7 +7,7 @@ use super::text::series;
 use super::vocabulary::{ICMP_V4, ICMP_V6, flag_names};
 use super::{
     Addresses, Algorithm, Calendar, Effect, Fallback, Limit, Match, Mode, Only, Per, PrefixLengths,
-    Ranges, Rule, TcpFlags, Unit, protocol_name,
+    Ranges, Rule, TcpFlags, Unit, format_duration, protocol_name,
 };
 
 /// The items of a list that are spelled out before the rest are counted.
@@ -17,38 +17,24 @@ impl Rule {
     /// What the rule matches and what it does, without its name.
     pub fn describe(&self) -> String {
         let action = self.action.describe();
-        let (effect, mode) = match &self.effect {
-            Effect::Allow => ("always allowed".to_owned(), Mode::Enforce),
-            Effect::Deny(mode) => (
-                action.map_or("denied".into(), |action| format!("denied; the packets {action}")),
-                *mode,
-            ),
+        let effect = match &self.effect {
+            Effect::Allow => "always allowed".to_owned(),
+            Effect::Deny(_) => {
+                action.map_or("denied".into(), |action| format!("denied; the packets {action}"))
+            }
             Effect::Limit(limit) => {
-                let ban = limit
-                    .ban
-                    .map(|time| format!(", or be banned for {}", super::format_duration(time)));
-                let reserve =
-                    limit.reserve.map(|percent| format!("; {percent}% is kept for known clients"));
-                let known = limit
-                    .known
-                    .as_ref()
-                    .map(|known| format!("; known: {}", known.written.join(", ")));
-                (
-                    [
-                        Some(format!("{} {}", holder(limit.per), limit.allowance())),
-                        ban,
-                        reserve,
-                        known,
-                        action.map(|action| format!("; the rest {action}")),
-                    ]
-                    .into_iter()
-                    .flatten()
-                    .collect(),
-                    limit.mode,
-                )
+                let Limit { per, ban, reserve, known, .. } = &**limit;
+                let clauses = [
+                    Some(format!("{} {}", holder(*per), limit.allowance())),
+                    ban.map(|time| format!(", or be banned for {}", format_duration(time))),
+                    reserve.map(|percent| format!("; {percent}% is kept for known clients")),
+                    known.as_ref().map(|known| format!("; known: {}", known.written.join(", "))),
+                    action.map(|action| format!("; the rest {action}")),
+                ];
+                clauses.into_iter().flatten().collect()
             }
         };
-        let shadow = match mode {
+        let shadow = match self.mode() {
             Mode::Enforce => "",
             Mode::Shadow if self.action.marks() => " (shadow: counted, not marked)",
             Mode::Shadow => " (shadow: counted, not dropped)",
@@ -172,11 +158,16 @@ impl Limit {
     }
 }
 
+impl fmt::Display for PrefixLengths {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { v4, v6 } = *self;
+        write!(f, "{} (/{v4}, /{v6})", if v4 == 32 { "source" } else { "prefix" })
+    }
+}
+
 /// Who has a bucket, and the verb that suits them.
 fn holder(per: Per) -> String {
-    let source = per.source.map(|PrefixLengths { v4, v6 }| {
-        format!("{} (/{v4}, /{v6})", if v4 == 32 { "source" } else { "prefix" })
-    });
+    let source = per.source.map(|lengths| lengths.to_string());
     let others =
         [(per.source_port, "source port"), (per.destination, "destination"), (per.port, "port")];
     let others = others.into_iter().filter(|&(used, _)| used).map(|(_, name)| name.to_owned());

@@ -42,8 +42,7 @@ const PARTS: [(&str, Part); 6] = [
 
 pub fn read(rule: &Table<'_>, mode: Mode, lists: &mut Lists<'_>) -> Result<Limit, Error> {
     let mut per = per(rule.require("per", "source")?)?;
-    rule.read("ipv4-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v4), 32))?;
-    rule.read("ipv6-prefix", |it| set_length(it, per.source.as_mut().map(|it| &mut it.v6), 128))?;
+    set_lengths(rule, &mut per.source)?;
     let limit = Limit { per, ..allowance::read(rule, mode)? };
     rule.read("scope", |it| leasable(it, &limit))?;
     let parent = rule.read("parent", |it| it.parse(str::parse))?;
@@ -132,11 +131,16 @@ fn per(field: Field<'_>) -> Result<Per, Error> {
     })
 }
 
-pub(super) fn set_length(
-    field: Field<'_>,
-    length: Option<&mut u8>,
-    width: u8,
+pub(super) fn set_lengths(
+    rule: &Table<'_>,
+    lengths: &mut Option<PrefixLengths>,
 ) -> Result<(), Error> {
+    rule.read("ipv4-prefix", |it| set_length(it, lengths.as_mut().map(|it| &mut it.v4), 32))?;
+    rule.read("ipv6-prefix", |it| set_length(it, lengths.as_mut().map(|it| &mut it.v6), 128))?;
+    Ok(())
+}
+
+fn set_length(field: Field<'_>, length: Option<&mut u8>, width: u8) -> Result<(), Error> {
     let Some(length) = length else {
         return Err(idle(field, "put \"source\" or \"prefix\" in \"per\""));
     };

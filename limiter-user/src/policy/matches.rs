@@ -4,8 +4,8 @@ use super::address::Entries;
 use super::list::Lists;
 use super::table::{Field, Table};
 use super::{
-    Addresses, Error, IcmpTypes, Match, Mistake, Payload, Prefix, parse_length_range,
-    parse_port_range, parse_protocol, printable,
+    Addresses, Error, IcmpTypes, Match, Payload, Prefix, parse_length_range, parse_port_range,
+    parse_protocol, printable,
 };
 
 pub const KEYS: [&str; 12] = [
@@ -47,9 +47,7 @@ pub fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, E
     let mut written = Vec::new();
     for item in field.items()? {
         if let Some(table) = item.as_table() {
-            if let Some(stray) = table.fields().into_iter().find(|it| it.key() != "file") {
-                return Err(stray.blame_key(Mistake::unknown("key", stray.key(), ["file"])));
-            }
+            table.only_keys(&["file"])?;
             let file = table.require("file", "drop.netset")?;
             let name = file.parse(|name| Ok(name.to_owned()))?;
             entries.extend(lists.get(&name, file)?);

@@ -66,6 +66,14 @@ impl Rule {
     pub fn limit(&self) -> Option<&Limit> {
         if let Effect::Limit(limit) = &self.effect { Some(limit) } else { None }
     }
+
+    pub fn mode(&self) -> Mode {
+        match &self.effect {
+            Effect::Allow => Mode::Enforce,
+            Effect::Deny(mode) => *mode,
+            Effect::Limit(limit) => limit.mode,
+        }
+    }
 }
 
 /// A rule's identity in counters and across reloads. It holds no control characters.

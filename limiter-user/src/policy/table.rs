@@ -60,6 +60,14 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// Refuses the first key that is not `valid`.
+    pub fn only_keys(&self, valid: &[&str]) -> Result<(), Error> {
+        match self.fields().into_iter().find(|it| !valid.contains(&it.key())) {
+            Some(it) => Err(it.blame_key(Mistake::unknown("key", it.key(), valid.iter().copied()))),
+            None => Ok(()),
+        }
+    }
+
     /// Reads the value of `key`, if it is set.
     pub fn read<T>(
         &self,

@@ -1,10 +1,9 @@
 //! The kinds of traffic that get limits of their own.
 
-pub use limiter_common::kind::{ACK, RST, SYN};
 use std::fmt;
 
 use limiter_common::{
-    kind::{Kind, TCP, Transport, UDP},
+    kind::{ACK, Kind, SYN, TCP, Transport, UDP},
     packet::Packet,
 };
 use serde::{Serialize, Serializer, ser::SerializeStruct};

@@ -3,7 +3,7 @@
 //! Measuring gives each source a bucket to itself. In the decision a newcomer starts from a cell
 //! that it may share with a busy source, and only the decision can tell where that happens.
 
-use std::{collections::BTreeSet, io};
+use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use limiter_common::decide::{Action, conclude};
@@ -12,7 +12,6 @@ use super::{Suggestion, size::MOST, spool::Spool};
 use crate::{
     compile::{Compiled, TableSize},
     model::Model,
-    policy,
 };
 
 pub fn prove(suggestion: &mut Suggestion, spool: &mut Spool) -> Result<()> {
@@ -33,8 +32,7 @@ pub fn prove(suggestion: &mut Suggestion, spool: &mut Spool) -> Result<()> {
 
 /// The positions of the limits that would drop a packet.
 fn refusing(suggestion: &Suggestion, spool: &mut Spool) -> Result<Vec<usize>> {
-    let no_lists = &mut |_: &str| Err(io::ErrorKind::NotFound.into());
-    let compiled = Compiled::new(policy::parse("suggestion", &suggestion.to_string(), no_lists)?)?;
+    let compiled = Compiled::new(suggestion.to_string().parse()?)?;
     let (model, mut cpu) = (Model::new(&compiled, TableSize::default(), 0), Model::cpu());
     let mut slots = BTreeSet::new();
     spool.walk(|sighting| {

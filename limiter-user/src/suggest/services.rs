@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::Result;
 use limiter_common::{
-    kind::{TCP, Transport, UDP},
+    kind::{ACK, RST, SYN, TCP, Transport, UDP},
     packet::{Address, Packet},
 };
 
 use super::{
-    class::{ACK, RST, SYN, Service, opens},
+    class::{Service, opens},
     host::Host,
     spool::Spool,
 };

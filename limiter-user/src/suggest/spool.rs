@@ -2,13 +2,15 @@
 
 use std::{
     io::{self, BufReader, BufWriter, Read, Seek, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::IpAddr,
 };
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use limiter_common::packet::{Address, Packet};
 use tempfile::SpooledTempFile;
+
+use crate::compile::trie::Family;
 
 /// Past this, the spool moves to a nameless temporary file.
 const IN_MEMORY: usize = 16 << 20;
@@ -45,11 +47,8 @@ impl Sighting {
         self.address(self.packet.destination)
     }
 
-    fn address(&self, [high, low]: Address) -> IpAddr {
-        match self.packet.family() {
-            0 => Ipv4Addr::from((high >> 32) as u32).into(),
-            _ => Ipv6Addr::from(u128::from(high) << 64 | u128::from(low)).into(),
-        }
+    fn address(&self, address: Address) -> IpAddr {
+        Family::BOTH[self.packet.family()].address(address)
     }
 }
 

@@ -3,16 +3,14 @@
 use std::fmt;
 
 use super::{Holder, PathPrefix, RequestMatch, RequestRule};
-use crate::policy::{Limit, Mode, PrefixLengths, describe::any_of, format_duration};
+use crate::policy::{Limit, Mode, describe::any_of, format_duration};
 
 impl RequestRule {
     /// What the rule matches and what it does, without its name.
     pub fn describe(&self) -> String {
         let holder = match &self.per {
             Holder::Total => "all clients together".into(),
-            Holder::Network(PrefixLengths { v4, v6 }) => {
-                format!("each {} (/{v4}, /{v6})", if *v4 == 32 { "source" } else { "prefix" })
-            }
+            Holder::Network(lengths) => format!("each {lengths}"),
             Holder::Header(name) => format!("each {name}, or source without one,"),
         };
         let own = self.limit().request_allowance();

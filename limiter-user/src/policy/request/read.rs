@@ -135,14 +135,12 @@ fn holder(rule: &Table<'_>) -> Result<Holder, Error> {
         Some(table) => (Some(header(&table)?), None),
         None => (None, field.parse(|word| look_up("kind of bucket", word, &WORDS))?),
     };
-    let set = limit::set_length;
-    rule.read("ipv4-prefix", |it| set(it, lengths.as_mut().map(|it| &mut it.v4), 32))?;
-    rule.read("ipv6-prefix", |it| set(it, lengths.as_mut().map(|it| &mut it.v6), 128))?;
+    limit::set_lengths(rule, &mut lengths)?;
     Ok(header.or(lengths.map(Holder::Network)).unwrap_or(Holder::Total))
 }
 
 fn header(table: &Table<'_>) -> Result<Holder, Error> {
-    tier::only_keys(table, &["header"])?;
+    table.only_keys(&["header"])?;
     table.require("header", "X-Api-Key")?.parse(|text| match text.trim().parse::<HeaderName>() {
         Ok(name) if name == "x-forwarded-for" => {
             Err(Mistake::new("a client can put anything in this header", "write per = \"source\""))

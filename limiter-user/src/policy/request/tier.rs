@@ -29,7 +29,7 @@ pub fn read(
             let remedy = "start each with [[request.tier]], in double brackets";
             field.blame_key(Mistake::new("\"tier\" is not a list of tiers", remedy))
         })?;
-        only_keys(&tier, &KEYS)?;
+        tier.only_keys(&KEYS)?;
         let name =
             tier.require("name", "pro")?.parse(|text| match text.parse::<RuleName>()? {
                 name if tiers.iter().all(|it| it.name.as_ref() != Some(&name)) => Ok(name),
@@ -51,13 +51,6 @@ pub fn read(
         tiers.push(Tier { name: Some(name), from, limit });
     }
     Ok((tiers, members))
-}
-
-pub fn only_keys(table: &Table<'_>, valid: &[&str]) -> Result<(), Error> {
-    match table.fields().into_iter().find(|it| !valid.contains(&it.key())) {
-        Some(it) => Err(it.blame_key(Mistake::unknown("key", it.key(), valid.iter().copied()))),
-        None => Ok(()),
-    }
 }
 
 fn limit(table: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
@@ -94,7 +87,7 @@ fn enrol(
                 .map_err(Error::without_excerpt)?;
             continue;
         };
-        only_keys(&table, &["file"])?;
+        table.only_keys(&["file"])?;
         let file = table.require("file", "pro.keys")?;
         let (path, bytes) = lists.bytes(&file.parse(|name| Ok(name.to_owned()))?, file)?;
         for (line, number) in text::decode(&bytes).lines().map(str::trim).zip(1..) {
