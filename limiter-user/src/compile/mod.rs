@@ -2,6 +2,7 @@
 
 mod advice;
 mod bans;
+mod cap;
 mod classifier;
 pub mod digest;
 mod family;
@@ -11,6 +12,7 @@ mod lease;
 mod manifest;
 mod meter;
 mod meters;
+mod newcomers;
 mod parts;
 mod placed;
 pub mod quota;
@@ -25,6 +27,7 @@ use std::{cmp::Reverse, path::Path};
 
 pub use advice::{Warning, advise};
 pub use bans::{Ban, Bans};
+pub use cap::Cap;
 pub use classifier::Classifier;
 pub use gauge::{Gauge, Moment};
 pub use lease::{Share, Terms};
@@ -33,8 +36,8 @@ use limiter_common::{
     trie::Node,
 };
 pub use manifest::Manifest;
-pub use meter::{Cap, newcomer_capacity};
 pub use meters::{Metering, Schedules};
+pub use newcomers::newcomer_capacity;
 pub use placed::{Buckets, Placed, Role, Varies};
 use rows::Set;
 pub use size::TableSize;
