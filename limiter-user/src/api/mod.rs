@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 pub use server::Server;
 
 use crate::{
-    explain::Probe,
     policy::{Prefix, RuleName},
+    report::Probe,
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";

@@ -1,6 +1,6 @@
 //! The reading half of the decision: what would happen to a packet, with nothing charged.
 
-mod probe;
+mod sketch;
 
 use anyhow::Result;
 use limiter_common::{
@@ -11,7 +11,7 @@ use limiter_common::{
     layout::{Field, KNOWN_ROOT, Limits, Plan, Switches},
     packet::Packet,
 };
-pub use probe::{Probe, Sketch};
+pub use sketch::Sketch;
 
 use crate::{
     compile::{
@@ -19,7 +19,7 @@ use crate::{
         TableSize,
     },
     policy::{Action, Mode, RuleName, SECOND},
-    report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Standing},
+    report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Probe, Standing},
 };
 
 /// A loaded policy at one instant.
@@ -42,7 +42,12 @@ pub struct Account {
     pub banned_until: u64,
 }
 
-type Met<'a> = (&'a Placed, &'a Buckets, Account);
+/// A limit that the packet meets.
+struct Met<'a> {
+    rule: &'a Placed,
+    buckets: &'a Buckets,
+    account: Account,
+}
 
 /// What a policy that has only just been loaded would do.
 pub fn afresh(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
@@ -86,7 +91,9 @@ impl Snapshot<'_> {
                 .filter_map(|&seat| {
                     self.manifest.limits().find(|(rule, _)| rule.seat() == usize::from(seat))
                 })
-                .map(|(rule, buckets)| Ok((rule, buckets, account(rule, buckets, &packet)?)))
+                .map(|(rule, buckets)| {
+                    Ok(Met { rule, buckets, account: account(rule, buckets, &packet)? })
+                })
                 .collect::<Result<Vec<_>>>()?;
             Ok(met.iter().map(|limit| self.limit(limit, &met, &packet)).collect())
         };
@@ -94,9 +101,6 @@ impl Snapshot<'_> {
             (limits(&plan.limits[Plan::ENFORCED])?, limits(&plan.limits[Plan::MUTED])?);
         let (off, bans) = (self.off(), self.bans_on(&probe));
 
-        let first = |rules: &[MetRule]| {
-            rules.iter().find_map(|rule| Some((rule.refusal()?, Some(rule.name.clone()))))
-        };
         let refused = if off.is_some() { Fate::WouldDrop } else { Fate::Drop };
         let by_filter = |cause| (cause, filter.as_ref().map(|rule| rule.name.clone()));
         // As in the counters, a part's doing is its rule's.
@@ -104,23 +108,23 @@ impl Snapshot<'_> {
             Some(self.manifest.whole(self.manifest.rule(name.as_ref()?.as_str())?))
         };
         let mut answering = Vec::new();
-        let refusal = match first(&enforced) {
+        let refusal = match first_refusal(&enforced) {
             Some((Cause::Limited, name))
                 if off.is_none() && whole(&name).is_some_and(|rule| rule.action.challenges()) =>
             {
                 answering = limits(&plan.limits[Plan::CHALLENGED])?;
-                first(&answering).or(Some((Cause::Challenged, name)))
+                first_refusal(&answering).or(Some((Cause::Challenged, name)))
             }
             refusal => refusal,
         };
         answering.retain(|rule| enforced.iter().all(|listed| listed.name != rule.name));
         let marking = limits(&plan.limits[Plan::MARKING])?;
         let muted_marking = limits(&plan.limits[Plan::MUTED_MARKING])?;
-        let mark = match (first(&marking), first(&muted_marking)) {
+        let mark = match (first_refusal(&marking), first_refusal(&muted_marking)) {
             (Some((_, name)), _) if off.is_none() => Some((Cause::Marked, name)),
             (enforced, muted) => enforced.or(muted).map(|(_, name)| (Cause::WouldMark, name)),
         };
-        let (verdict, (mut reason, rule)) = match (plan.filter, refusal, first(&muted)) {
+        let (verdict, (mut reason, rule)) = match (plan.filter, refusal, first_refusal(&muted)) {
             (Plan::ALLOWED, ..) => (Fate::Pass, by_filter(Cause::Allowed)),
             _ if !bans.is_empty() => (refused, (Cause::Banned, None)),
             (Plan::DENIED, ..) => (refused, by_filter(Cause::Denied)),
@@ -137,7 +141,7 @@ impl Snapshot<'_> {
             match rule.action {
                 Action::Reject(_) if sent.is_answerable() => {
                     answering = limits(&treatment.limits_on_answers())?;
-                    reason = first(&answering).map_or(Cause::Rejected, |_| reason);
+                    reason = first_refusal(&answering).map_or(Cause::Rejected, |_| reason);
                 }
                 Action::Redirect { .. }
                     if self.switches.exits[usize::from(treatment.exit)].gone == 0 =>
@@ -194,7 +198,7 @@ impl Snapshot<'_> {
     }
 
     fn limit(&self, limit: &Met, all: &[Met], packet: &Packet) -> MetRule {
-        let (rule, buckets, account) = limit;
+        let Met { rule, buckets, account } = limit;
         let meter = self.metering.in_force(rule, self.now);
         let (who, words) = (rule.entry().who(packet), &account.words);
         let banned = buckets.ban.is_some() && account.banned_until > self.now;
@@ -209,22 +213,23 @@ impl Snapshot<'_> {
     /// When a limit next has room. As in the decision, it is a child that answers for a parent
     /// with nothing to lend.
     fn room_at(&self, limit: &Met, all: &[Met], packet: &Packet) -> Option<u64> {
-        let room = |(rule, _, account): &Met, cost: u32, borrowing: bool| {
+        let room = |Met { rule, account, .. }: &Met, cost: u32, borrowing: bool| {
             let meter = self.metering.in_force(rule, self.now);
             let burst = meter.burst - if borrowing { meter.headroom } else { 0 };
             let tokens = rule.entry().tokens(packet) * u64::from(cost.max(meter.cost));
             Meter { burst, ..*meter }.room_at(self.now, tokens, |lane| account.words[lane as usize])
         };
         let is_child_of =
-            |child: &Met, parent: &Met| child.0.borrows_from.as_ref() == Some(&parent.0.name);
-        if limit.0.borrows_from.is_some() {
+            |child: &Met, parent: &Met| child.rule.borrows_from.as_ref() == Some(&parent.rule.name);
+        if limit.rule.borrows_from.is_some() {
             let parent = all.iter().find(|parent| is_child_of(limit, parent));
-            let borrowed = parent.map_or(Some(self.now), |it| room(it, limit.1.gauge.cost, true));
+            let borrowed =
+                parent.map_or(Some(self.now), |it| room(it, limit.buckets.gauge.cost, true));
             return room(limit, 1, false).into_iter().chain(borrowed).min();
         }
         let children: Vec<_> = all.iter().filter(|child| is_child_of(child, limit)).collect();
         let guaranteed = children.iter().filter(|child| room(child, 1, false) == Some(self.now));
-        match guaranteed.map(|child| child.1.gauge.cost).max() {
+        match guaranteed.map(|child| child.buckets.gauge.cost).max() {
             Some(cost) => room(limit, cost, false),
             None if children.is_empty() => room(limit, 1, true),
             None => Some(self.now),
@@ -234,4 +239,9 @@ impl Snapshot<'_> {
     fn seconds_until(&self, deadline: u64) -> f64 {
         deadline.saturating_sub(self.now) as f64 / SECOND as f64
     }
+}
+
+/// The first of these limits to turn the packet away, and why.
+fn first_refusal(limits: &[MetRule]) -> Option<(Cause, Option<RuleName>)> {
+    limits.iter().find_map(|limit| Some((limit.refusal()?, Some(limit.name.clone()))))
 }

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use limiter_common::kind::ACK;
 
-use crate::explain::{Probe, Sketch};
+use crate::explain::Sketch;
 use crate::policy::{Only, TcpFlags};
+use crate::report::Probe;
 
 /// Two ports that a client may have drawn, so that a rule about either one alone is no alarm.
 const EPHEMERAL: [u16; 2] = [40_009, 50_021];

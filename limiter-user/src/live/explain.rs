@@ -10,10 +10,10 @@ use limiter_common::{
 
 use super::buckets::Lanes;
 use crate::{
-    explain::{Account, Probe, Snapshot},
+    explain::{Account, Snapshot},
     guard::Network,
     kernel::{self, Pins},
-    report::Explanation,
+    report::{Explanation, Probe},
 };
 
 pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {

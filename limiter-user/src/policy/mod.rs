@@ -31,7 +31,7 @@ pub use action::{Action, Answers};
 pub use adaptive::{Adaptive, HealthProbe};
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
-pub use calendar::{Calendar, Cycle};
+pub use calendar::Calendar;
 pub use document::parse;
 pub use duration::{DAY, MICROSECOND, MILLISECOND, SECOND, format_duration, parse_duration};
 pub use error::{Error, Mistake};
@@ -41,7 +41,9 @@ pub use ranges::Ranges;
 pub use rate::{FRAME, Rate, TAGGED_FRAME, Unit};
 use serde::{Deserialize, Serialize};
 pub use text::printable;
-pub use vocabulary::{parse_length_range, parse_port_range, parse_protocol, protocol_name};
+pub use vocabulary::{
+    describe_protocol, parse_length_range, parse_port_range, parse_protocol, protocol_name,
+};
 
 /// Every rule of one policy file, in the order written.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -104,6 +104,11 @@ pub fn protocol_name(number: u8) -> Option<&'static str> {
     PROTOCOLS.iter().find(|&&(_, known)| known == number).map(|&(name, _)| name)
 }
 
+/// "tcp", "protocol 253"
+pub fn describe_protocol(number: u8) -> String {
+    protocol_name(number).map_or_else(|| format!("protocol {number}"), Into::into)
+}
+
 /// Reads "443" or "27000-27050" as its first and last port.
 pub fn parse_port_range(text: &str) -> Result<(u16, u16), Mistake> {
     parse_range("port", "27000-27050", text)

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Balance, BanList, ListedBan, bans::roughly, table::Table};
-use crate::{compile::Role, explain::Probe, policy::RuleName};
+use super::{Balance, BanList, ListedBan, Probe, bans::roughly, table::Table};
+use crate::{compile::Role, policy::RuleName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Explanation {

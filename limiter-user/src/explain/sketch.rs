@@ -1,21 +1,13 @@
-//! A packet that is described and never sent.
+//! Makes a whole packet of the little that somebody says about one.
 
-use std::{
-    fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use limiter_common::{
-    kind::{self, ACK, Kind, SYN, Transport},
-    layout::{Socket, Standing},
-    packet::{Inner, Packet},
-};
-use serde::{Deserialize, Serialize};
+use limiter_common::kind::{self, ACK, SYN};
 
 use crate::{
-    compile::trie::{halves, key},
-    policy::{IcmpTypes, Only, Payload, TcpFlags, parse_protocol, protocol_name},
+    policy::{IcmpTypes, Only, Payload, TcpFlags, describe_protocol, parse_protocol},
+    report::Probe,
 };
 
 const DEFAULT_PORT: u16 = 443;
@@ -23,24 +15,6 @@ const DEFAULT_SOURCE_PORT: u16 = 49_152;
 const DEFAULT_LENGTH: u16 = 100;
 /// A client pads its first QUIC datagram to this many bytes.
 const QUIC_PAYLOAD: u16 = 1200;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Probe {
-    pub from: IpAddr,
-    /// `None` until one of the host's own is picked.
-    pub to: Option<IpAddr>,
-    pub protocol: u8,
-    pub port: Option<u16>,
-    pub source_port: Option<u16>,
-    pub tcp_flags: Option<u8>,
-    pub icmp_type: Option<u8>,
-    pub quic_initial: bool,
-    pub fragment: bool,
-    pub length: u16,
-    pub payload: Option<Payload>,
-    /// Whether it is for a connected socket, or for none. `None` for a socket open to anybody.
-    pub connected: Option<bool>,
-}
 
 /// As much of a packet as somebody cared to say, in the words of the match keys.
 #[derive(Clone, Debug, Default)]
@@ -69,7 +43,7 @@ impl Sketch {
         ensure!(
             !names_port || kind::has_ports(protocol),
             "{} has no ports; leave out --port and --source-port",
-            name(protocol)
+            describe_protocol(protocol)
         );
         // No socket is asked about a SYN, so one would match neither of these.
         let asks_socket = matches!(self.only, Some(Only::Replies | Only::Unsolicited));
@@ -143,8 +117,8 @@ impl Sketch {
         if let Some((rival, other)) = claims.find(|&(_, other)| other != protocol) {
             bail!(
                 "{flag} means {} and {rival} means {}; leave one out",
-                name(protocol),
-                name(other)
+                describe_protocol(protocol),
+                describe_protocol(other)
             );
         }
         ensure!(
@@ -161,80 +135,4 @@ impl Sketch {
 
 fn icmp_of(address: IpAddr) -> u8 {
     if address.is_ipv4() { kind::ICMP } else { kind::ICMPV6 }
-}
-
-fn name(protocol: u8) -> String {
-    protocol_name(protocol).map_or_else(|| format!("protocol {protocol}"), Into::into)
-}
-
-impl Probe {
-    /// What the parser would make of it.
-    pub fn packet(&self) -> Packet {
-        let transport = match *self {
-            Self { tcp_flags: Some(flags), .. } => Transport::Tcp { flags },
-            Self { icmp_type: Some(message), from: IpAddr::V4(_), .. } => {
-                Transport::Icmp { message }
-            }
-            Self { icmp_type: Some(message), .. } => Transport::Icmpv6 { message },
-            Self { quic_initial: true, .. } => Transport::QuicInitial,
-            Self { port: Some(_), protocol, .. } => Transport::Ports(protocol),
-            Self { protocol, .. } => Transport::Opaque(protocol),
-        };
-        Packet {
-            source: halves(key(self.from)),
-            destination: halves(key(self.destination())),
-            ends: u64::from(self.port.unwrap_or(0))
-                | u64::from(self.source_port.unwrap_or(0)) << 16
-                | if self.from.is_ipv6() { Packet::IPV6 } else { 0 },
-            kind: Kind::new(transport, if self.fragment { Kind::FRAGMENT } else { 0 }),
-            length: self.length.into(),
-            inner: self.payload.map_or(Inner::default(), |payload| Inner {
-                payload: payload.bytes,
-                payload_length: payload.length.into(),
-                ..Inner::default()
-            }),
-        }
-    }
-
-    pub fn standing(&self, known: bool) -> Standing {
-        let socket = self.connected.map_or(Socket::Open, |connected| {
-            if connected { Socket::Connected } else { Socket::None }
-        });
-        Standing { socket, known }
-    }
-
-    fn destination(&self) -> IpAddr {
-        self.to.unwrap_or(match self.from {
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        })
-    }
-
-    /// Whether it would pass unjudged if it came from the link itself.
-    pub fn is_neighbour_discovery(&self) -> bool {
-        self.from.is_ipv6() && matches!(self.icmp_type, Some(133..=137))
-    }
-}
-
-impl fmt::Display for Probe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&name(self.protocol))?;
-        match self.tcp_flags {
-            Some(0) => f.write_str(" with no flags")?,
-            Some(set) => write!(f, " {}", TcpFlags { set, clear: 0 })?,
-            None => {}
-        }
-        if let Some(message) = self.icmp_type {
-            write!(f, " type {message}")?;
-        }
-        f.write_str(match (self.fragment, self.port.is_some() || self.icmp_type.is_some()) {
-            (true, true) => " (a first fragment)",
-            (true, false) => " (a later fragment)",
-            _ if self.quic_initial => " (a QUIC Initial)",
-            _ => "",
-        })?;
-        let port = |port: Option<u16>| port.map(|port| format!(" port {port}")).unwrap_or_default();
-        let (from, to) = (port(self.source_port), port(self.port));
-        write!(f, " from {}{from} to {}{to}, {} bytes", self.from, self.destination(), self.length)
-    }
 }
