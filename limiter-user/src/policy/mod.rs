@@ -31,18 +31,18 @@ pub use action::{Action, Answers};
 pub use adaptive::{Adaptive, HealthProbe};
 pub use address::{Addresses, Prefix};
 pub use bundle::Bundle;
-pub use calendar::{Calendar, Cycle};
-pub use document::{MAX_RULES, parse};
-pub use duration::{format_duration, parse_duration};
+pub use calendar::Calendar;
+pub use document::parse;
+pub use duration::{DAY, MICROSECOND, MILLISECOND, SECOND, format_duration, parse_duration};
 pub use error::{Error, Mistake};
 use limiter_common::bucket::Meter;
 pub use payload::Payload;
 pub use ranges::Ranges;
-pub use rate::{Rate, Unit};
+pub use rate::{FRAME, Rate, TAGGED_FRAME, Unit};
 use serde::{Deserialize, Serialize};
 pub use text::printable;
 pub use vocabulary::{
-    PROTOCOLS_WITH_PORTS, parse_length_range, parse_port_range, parse_protocol, protocol_name,
+    describe_protocol, parse_length_range, parse_port_range, parse_protocol, protocol_name,
 };
 
 /// Every rule of one policy file, in the order written.
@@ -67,6 +67,14 @@ pub struct Rule {
 impl Rule {
     pub fn limit(&self) -> Option<&Limit> {
         if let Effect::Limit(limit) = &self.effect { Some(limit) } else { None }
+    }
+
+    pub fn mode(&self) -> Mode {
+        match &self.effect {
+            Effect::Allow => Mode::Enforce,
+            Effect::Deny(mode) => *mode,
+            Effect::Limit(limit) => limit.mode,
+        }
     }
 }
 

@@ -12,8 +12,8 @@ use super::text::quoted;
 use super::{Mistake, parse_duration};
 
 /// A frame at the usual MTU, without and with two VLAN tags.
-const FRAME: u64 = 1514;
-const TAGGED_FRAME: u64 = 1522;
+pub const FRAME: u64 = 1514;
+pub const TAGGED_FRAME: u64 = 1522;
 
 const DECIMAL: [(&str, u128); 5] =
     [("", 1), ("k", 1_000), ("M", 1_000_000), ("G", 1_000_000_000), ("T", 1_000_000_000_000)];
@@ -42,6 +42,11 @@ impl Unit {
             Self::Packets => 1,
             Self::Bytes => TAGGED_FRAME,
         }
+    }
+
+    /// The same, where each packet or byte counts as `cost`.
+    pub fn least_burst_at(self, cost: u32) -> u64 {
+        self.least_burst() * u64::from(cost)
     }
 
     /// An amount in words, exactly: "40 packets", "150 kB".

@@ -9,9 +9,6 @@ pub use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN,
 use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};
 
-/// TCP, UDP, DCCP, SCTP and UDP-Lite.
-pub const PROTOCOLS_WITH_PORTS: [u8; 5] = [TCP, UDP, 33, 132, 136];
-
 /// A number's first name here is the one shown.
 const PROTOCOLS: [(&str, u8); 21] = [
     ("tcp", TCP),
@@ -105,6 +102,11 @@ pub fn parse_protocol(text: &str) -> Result<BTreeSet<u8>, Mistake> {
 
 pub fn protocol_name(number: u8) -> Option<&'static str> {
     PROTOCOLS.iter().find(|&&(_, known)| known == number).map(|&(name, _)| name)
+}
+
+/// "tcp", "protocol 253"
+pub fn describe_protocol(number: u8) -> String {
+    protocol_name(number).map_or_else(|| format!("protocol {number}"), Into::into)
 }
 
 /// Reads "443" or "27000-27050" as its first and last port.
