@@ -11,7 +11,7 @@ use crate::{
     },
     ledger::Ledger,
     opaque::{afresh, at_mut, opaque},
-    packet::{Unjudged, parse_for},
+    packet::Unjudged,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,16 +63,9 @@ impl Reason {
 /// No slot. A `None` would leave its register unset, which the verifier refuses to see copied.
 const NOBODY: u32 = u32::MAX;
 
-/// Parses, judges and counts a frame. `cpu.desk.packet` then holds what was parsed.
+/// Judges and counts a frame that has been `parsed` into `cpu.desk.packet`.
 #[inline(always)]
-pub fn decide(host: &impl Host, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-    let parsed = parse_for(&|field| host.uses(field), frame, &mut cpu.desk.packet);
-    conclude(host, cpu, frame, parsed)
-}
-
-/// [`decide`], for a caller that has parsed the frame into `cpu.desk.packet` itself.
-#[inline(always)]
-pub fn conclude(
+pub fn decide(
     host: &impl Host,
     cpu: &mut Cpu,
     frame: &(impl Frame + ?Sized),

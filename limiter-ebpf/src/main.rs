@@ -19,7 +19,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_common::{
-    decide::conclude,
+    decide::decide,
     host::Rules,
     layout::Field,
     outcome::Sequel,
@@ -72,7 +72,7 @@ fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
     if parsed == Err(Unjudged::Malformed) && frame.is_split() {
         parsed = frame::parse_gathered(context, &mut cpu.desk.packet);
     }
-    let verdict = conclude(&host, cpu, &frame, parsed);
+    let verdict = decide(&host, cpu, &frame, parsed);
     match verdict.sequel(&host, cpu, |draft, packet| act::may_reject(context.ctx, draft, packet)) {
         Sequel::Pass => XDP_PASS,
         Sequel::Drop => XDP_DROP,

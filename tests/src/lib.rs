@@ -4,6 +4,7 @@ pub mod daemon;
 pub mod everything;
 pub mod killer;
 pub mod memory;
+pub mod public;
 pub mod requests;
 pub mod scene;
 pub mod scraper;

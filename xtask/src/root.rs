@@ -24,10 +24,12 @@ pub fn env(purpose: &str) -> Result<Command> {
 pub fn cargo(subcommand: &str, what: &str) -> Result<Command> {
     let mut cargo = shell::cargo(subcommand);
     cargo.env("PATH", env::join_paths(shell::search_path())?);
+    // In a mount namespace of its own, not even a program that is killed leaves a bpffs behind.
+    let mut runner = vec!["unshare".to_owned(), "--mount".into()];
     if needs_sudo(&format!("run {what} (loading BPF and making network namespaces)"))? {
-        let runner = format!("target.'cfg(all())'.runner = ['sudo', '--preserve-env={KEPT}']");
-        cargo.args(["--config", &runner]);
+        runner.splice(..0, ["sudo".into(), format!("--preserve-env={KEPT}")]);
     }
+    cargo.args(["--config", &format!("target.'cfg(all())'.runner = {runner:?}")]);
     Ok(cargo)
 }
 

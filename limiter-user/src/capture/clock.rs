@@ -4,10 +4,12 @@
 //! wall clock is known by its *offset* from our time. A timestamp is read by the clock that puts
 //! it soonest without putting it in the past, so going back and forth between two earns nothing.
 
+use crate::policy::{DAY, SECOND};
+
 /// Queues and interfaces deliver out of order by less than this. Time waits for such packets.
-const DISORDER: u64 = 1_000_000_000;
+const DISORDER: u64 = SECOND;
 /// A longer silence counts as this long, which fills any bucket and overflows none.
-const LONGEST_GAP: u64 = 366 * 86_400 * 1_000_000_000;
+const LONGEST_GAP: u64 = 366 * DAY;
 const WALL_CLOCKS: usize = 8;
 
 #[derive(Default)]

@@ -15,11 +15,11 @@ use super::{
     link::{ETHERNET_HEADER, Link},
     source::Source,
 };
+use crate::policy::SECOND;
 
 /// The largest block or packet, as in libpcap. A length past it is damage.
 const MAX_BLOCK: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
-pub const SECOND: u64 = 1_000_000_000;
 
 const OBSOLETE_PACKET_BLOCK: u32 = 2;
 const FCS_LENGTH_OPTION: u16 = 13;

@@ -4,10 +4,8 @@ use std::io::{self, Write};
 
 use pcap_parser::{BOM_MAGIC, EPB_MAGIC, IDB_MAGIC, SHB_MAGIC};
 
-use super::{
-    Direction, Record,
-    container::{FLAGS_OPTION, SECOND},
-};
+use super::{Direction, Record, container::FLAGS_OPTION};
+use crate::policy::SECOND;
 
 const NANOSECOND_PCAP: u32 = 0xa1b2_3c4d;
 const ETHERNET: u32 = 1;

@@ -50,7 +50,7 @@ impl Budget {
             let budget = Self {
                 whole: Share::of(limit.rate, limit.burst),
                 fallback: Share::of_fallback(limit.fleet?).unwrap_or_default(),
-                packet: limit.burst.min(limit.rate.unit.least_burst() * u64::from(limit.cost)),
+                packet: limit.burst.min(limit.rate.unit.least_burst_at(limit.cost)),
                 policy: version,
             };
             Some((BudgetId::new(rule.name.as_str(), limit.rate.unit), budget))

@@ -25,10 +25,10 @@ pub use demand::Intake;
 pub use holder::{Fallbacks, Holder, Tenure};
 pub use message::{Ask, Demand, Lease, Report, Serial};
 
-use crate::compile::{Share, Terms};
-
-const MILLISECOND: u64 = 1_000_000;
-const SECOND: u64 = 1000 * MILLISECOND;
+use crate::{
+    compile::{Share, Terms},
+    policy::{MILLISECOND, SECOND},
+};
 
 /// A member asks this many times in a term, so that a lease outlasts an election.
 const RENEWALS: u64 = 5;

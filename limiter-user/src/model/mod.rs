@@ -6,7 +6,7 @@ mod table;
 use std::ops::Deref;
 
 use limiter_common::{
-    decide::{Verdict, conclude},
+    decide::{Verdict, decide},
     frame::Frame,
     host::{Host, Rules},
     layout::{
@@ -162,18 +162,18 @@ impl Model {
     #[inline]
     pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
         let parsed = parse_for(&|field| self.uses(field), frame, &mut cpu.desk.packet);
-        self.conclude(cpu, frame, parsed)
+        self.decide_parsed(cpu, frame, parsed)
     }
 
     /// For a frame that is parsed into `cpu.desk.packet` already.
     #[inline]
-    pub fn conclude(
+    pub fn decide_parsed(
         &self,
         cpu: &mut Cpu,
         frame: &(impl Frame + ?Sized),
         parsed: Result<(), Unjudged>,
     ) -> Verdict {
-        let verdict = conclude(self, cpu, frame, parsed);
+        let verdict = decide(self, cpu, frame, parsed);
         outcome::rehearse(self, cpu, frame, verdict);
         verdict
     }

@@ -10,12 +10,9 @@ use limiter_common::{
 use crate::{
     capture::Record,
     compile::{Manifest, Varies},
-    policy::{Algorithm, Unit},
+    policy::{Algorithm, TAGGED_FRAME, Unit},
     report::figures::{counted, grouped},
 };
-
-/// An MTU of 1,500 under two VLAN tags.
-const FULL_FRAME: u32 = 1522;
 
 #[derive(Default)]
 pub struct Caveats {
@@ -28,7 +25,7 @@ pub struct Caveats {
 impl Caveats {
     #[inline]
     pub fn note(&mut self, record: &Record, reason: Reason, packet: &Packet) {
-        if record.length > FULL_FRAME {
+        if u64::from(record.length) > TAGGED_FRAME {
             self.oversized += 1;
             self.longest = self.longest.max(record.length);
         }

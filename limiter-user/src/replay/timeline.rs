@@ -4,12 +4,14 @@
 
 use limiter_common::decide::Action;
 
-use crate::report::replay::{self as report, Interval};
+use crate::{
+    policy::MILLISECOND,
+    report::replay::{self as report, Interval},
+};
 
 const MOST_INTERVALS: usize = 30;
 /// With more breaks than this the intervals are too narrow for the traffic.
 const MOST_SILENCES: usize = 3;
-const MILLISECOND: u64 = 1_000_000;
 /// From a millisecond through seconds, minutes and hours to a day; after that, doubling.
 const WIDENINGS: [u64; 18] = [5, 2, 5, 2, 5, 2, 5, 2, 3, 2, 5, 2, 3, 2, 2, 3, 2, 2];
 

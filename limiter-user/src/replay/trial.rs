@@ -83,7 +83,7 @@ impl Trial {
         }
         self.model.turn_calendars();
         self.cpu.desk.packet = arrival.packet;
-        let verdict = self.model.conclude(&mut self.cpu, record, arrival.parsed);
+        let verdict = self.model.decide_parsed(&mut self.cpu, record, arrival.parsed);
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {
                 let source = Source::of_packet(&arrival.packet);

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use limiter_common::decide::{Action, conclude};
+use limiter_common::decide::{Action, decide};
 
 use super::{Suggestion, size::MOST, spool::Spool};
 use crate::{
@@ -41,7 +41,7 @@ fn refusing(suggestion: &Suggestion, spool: &mut Spool) -> Result<Vec<usize>> {
         }
         model.set_time(sighting.time());
         cpu.desk.packet = sighting.packet;
-        let verdict = conclude(&model, &mut cpu, &[0_u8; 0][..], Ok(()));
+        let verdict = decide(&model, &mut cpu, &[0_u8; 0][..], Ok(()));
         if verdict.action != Action::Pass {
             slots.extend(verdict.reason.slot());
         }

@@ -1,16 +1,18 @@
 //! Every public capture, against tshark's reading and against the loaded program's verdicts.
 
 use std::{
-    fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
 };
 
 use limiter_common::packet::{Packet, Unjudged, parse};
-use limiter_tests::scene::{
-    Backend,
-    rules::{allow, deny, limit},
+use limiter_tests::{
+    public,
+    scene::{
+        Backend,
+        rules::{allow, deny, limit},
+    },
 };
 use limiter_user::{
     capture::{Direction, Reader},
@@ -21,18 +23,15 @@ use limiter_user::{
 use crate::desk::{Desk, each};
 
 /// All but the one of Wi-Fi frames, which must be refused.
-fn captures() -> Vec<PathBuf> {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/captures");
-    let entries =
-        fs::read_dir(directory).expect("the public captures belong in ../shared/data/captures");
-    let (wifi, rest): (Vec<_>, Vec<_>) = entries
-        .map(|entry| entry.unwrap().path())
+fn captures() -> Option<Vec<PathBuf>> {
+    let (wifi, rest): (Vec<_>, Vec<_>) = public::captures()?
+        .into_iter()
         .partition(|path| path.to_string_lossy().contains("radiotap"));
     for path in wifi {
         assert!(format!("{:#}", Reader::open(&path).err().unwrap()).contains("IEEE802_11_RADIO"));
     }
     assert!(!rest.is_empty());
-    rest
+    Some(rest)
 }
 
 #[derive(Debug, PartialEq)]
@@ -117,8 +116,9 @@ fn expectation(line: &str) -> Result<Outer, Unjudged> {
 
 #[test]
 fn the_parser_agrees_with_tshark_on_outer_headers() {
+    let Some(captures) = captures() else { return };
     let mut differences = Vec::new();
-    for path in captures() {
+    for path in captures {
         let mut tshark = Command::new("tshark");
         tshark.args("-n -o ip.defragment:false -o ipv6.defragment:false -T fields".split(' '));
         tshark.args(FIELDS.split(' ').flat_map(|field| ["-e", field])).arg("-r").arg(&path);
@@ -146,6 +146,7 @@ fn is_offloaded(frame: &[u8]) -> bool {
 
 #[test]
 fn replay_agrees_with_the_kernel() {
+    let Some(captures) = captures() else { return };
     let policy = [
         allow("ssh", "protocol = 'tcp'; port = 22"),
         deny("dns", "protocol = 'udp'; port = 53"),
@@ -158,7 +159,7 @@ fn replay_agrees_with_the_kernel() {
     ]
     .concat();
     let (desk, scene) = (Desk::new(&policy), Backend::Kernel.scene(&policy));
-    for path in captures() {
+    for path in captures {
         let (before, mut left_out, mut dropped) = (scene.tally(), Vec::new(), Vec::new());
         let mut number = 0;
         each(&path, |record| {

@@ -1,23 +1,15 @@
 //! Suggestions for the public captures.
 
-use std::{
-    fs,
-    io::{Write, stderr},
-    path::Path,
-};
+use limiter_tests::public;
 
 use crate::tape::{Suggested, run};
 
 #[test]
 fn every_public_capture_gets_a_clean_policy_that_drops_none_of_it() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/captures");
-    let Ok(captures) = fs::read_dir(&folder) else {
-        // Written past the harness, which would swallow it.
-        return writeln!(stderr(), "not tested: {} is absent", folder.display()).unwrap();
-    };
+    let Some(captures) = public::captures() else { return };
     let mut checked = 0;
-    for capture in captures.map(|entry| entry.unwrap().path()) {
-        let output = run(&capture, "");
+    for capture in &captures {
+        let output = run(capture, "");
         let complaint = String::from_utf8(output.stderr).unwrap();
         let candidates = complaint.lines().filter_map(|line| line.strip_prefix("  --host "));
         let mut tries: Vec<_> =
@@ -28,11 +20,14 @@ fn every_public_capture_gets_a_clean_policy_that_drops_none_of_it() {
         assert!(!tries.is_empty() || excused, "{}: {complaint}", capture.display());
         checked += usize::from(!tries.is_empty());
         for arguments in tries {
-            Suggested::checked(&capture, &format!("--headroom 1 {arguments}"));
+            Suggested::checked(capture, &format!("--headroom 1 {arguments}"));
         }
     }
     assert!(checked >= 40, "only {checked} captures got a policy");
     for (capture, service) in [("tcpdump-ssh.pcap", "tcp/22"), ("tcpdump-dns_tcp.pcap", "tcp/53")] {
-        assert_eq!(Suggested::checked(&folder.join(capture), "").services(), [service]);
+        assert_eq!(
+            Suggested::checked(&captures[0].with_file_name(capture), "").services(),
+            [service]
+        );
     }
 }

@@ -145,7 +145,9 @@ fn a_list_is_loaded_once_and_counted_each_time_it_is_named() {
 fn ipsum_is_read_whole() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/lists/ipsum.txt");
     if !path.exists() {
-        return eprintln!("{} is absent, so the published list was not read", path.display());
+        use std::io::Write;
+        // Written past the harness, which would swallow it.
+        return writeln!(std::io::stderr(), "not tested: {} is absent", path.display()).unwrap();
     }
     let text = std::fs::read_to_string(path).unwrap();
     let rows = text.lines().filter(|line| !line.starts_with('#'));
