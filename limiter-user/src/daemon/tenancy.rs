@@ -64,16 +64,18 @@ impl Tenancy {
 
     /// Brings every fleet limit under the tenure.
     pub fn enforce(&self, generation: &Generation) -> Result<()> {
+        let mut changed = Vec::new();
         for limit in fleet_limits(&generation.manifest) {
-            let Some(current) = generation.terms(limit.id.limit())? else { continue };
+            let name = limit.rule.name.as_str();
+            let Some(current) = generation.terms(name)? else { continue };
             let mut terms = self.tenure.terms(&limit.id, limit.fallback, current);
             if terms.asked == 0 {
                 terms.expiry = terms.expiry.min(kernel::now() + GRACE.as_nanos() as u64);
             }
             if terms != current {
-                generation.lease(limit.id.limit(), &terms, kernel::now())?;
+                changed.push((name, terms));
             }
         }
-        Ok(())
+        generation.lease_each(&changed, kernel::now())
     }
 }

@@ -4,6 +4,7 @@ use std::{
     fs,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ use limiter_common::{
     trie::Node,
 };
 
-use super::{document, map::Map, pins::make_dir, program::Program, schedules, sys};
+use super::{Words, document, map::Map, pins::make_dir, program::Program, schedules, sys};
 use crate::compile::{Classifier, Manifest, Metering, Moment, Terms, Varies};
 
 pub struct Generation {
@@ -24,6 +25,8 @@ pub struct Generation {
     program: OwnedFd,
     meters: Map<u32, Meters>,
     schedules: Map<u32, Schedule>,
+    /// Mapped on first use, since most policies have no limit that varies.
+    mapped_schedules: OnceLock<Words>,
     switches: Map<u32, Switches>,
 }
 
@@ -62,6 +65,7 @@ impl Generation {
             program: sys::open(&program)?,
             meters: Map::open(&directory.join("meters"))?,
             schedules: Map::open(&directory.join("schedules"))?,
+            mapped_schedules: OnceLock::new(),
             switches: Map::open(&directory.join("switches"))?,
         })
     }
@@ -97,31 +101,58 @@ impl Generation {
         })
     }
 
+    fn schedules(&self) -> Result<&Words> {
+        if let Some(words) = self.mapped_schedules.get() {
+            return Ok(words);
+        }
+        let words = self.schedules.words()?;
+        Ok(self.mapped_schedules.get_or_init(|| words))
+    }
+
+    /// A copy of every meter that a policy has room for: the kernel gives them only all at once.
     pub fn metering(&self) -> Result<Metering> {
-        let terms = schedules::read(&self.schedules, &self.manifest)?;
+        let terms = schedules::read(self.schedules()?, &self.manifest);
         Ok(Metering { meters: self.meters.only()?, terms })
     }
 
     /// Puts a lease in force, whole, from one packet to the next. Only one thread may do this.
     pub fn lease(&self, rule: &str, terms: &Terms, now: u64) -> Result<()> {
-        let leased = self.metering()?.lease(&self.manifest, rule, terms, now);
-        ensure!(!leased.is_empty(), "no limit named \"{rule}\" takes a lease");
-        schedules::write(&self.schedules, &leased)
+        self.lease_each(&[(rule, *terms)], now)
+    }
+
+    /// [`lease`](Self::lease) for several rules, each named once, on one copy of the meters.
+    pub fn lease_each(&self, leases: &[(&str, Terms)], now: u64) -> Result<()> {
+        if leases.is_empty() {
+            return Ok(());
+        }
+        let metering = self.metering()?;
+        for (rule, terms) in leases {
+            let leased = metering.lease(&self.manifest, rule, terms, now);
+            ensure!(!leased.is_empty(), "no limit named \"{rule}\" takes a lease");
+            schedules::write(self.schedules()?, &leased);
+        }
+        Ok(())
     }
 
     /// The terms that a rule is under, if it takes a lease. A share is cut to the rule's own rate.
     pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
-        let terms = schedules::read(&self.schedules, &self.manifest)?;
-        let rule = self
-            .manifest
-            .rule(rule)
-            .filter(|it| it.varies.as_ref().is_some_and(Varies::takes_terms));
-        Ok(rule.and_then(|rule| terms.get(&rule.seat())).map(Terms::of))
+        match self.manifest.rule(rule) {
+            Some(rule) if rule.varies.as_ref().is_some_and(Varies::takes_terms) => {
+                Ok(Some(Terms::of(&schedules::current(self.schedules()?, rule.seat()))))
+            }
+            _ => Ok(None),
+        }
     }
 
-    /// Renews the quotas whose periods have turned.
+    /// Renews the quotas whose periods have turned. The meters are copied only if one has.
     pub fn turn_calendars(&self, at: Moment) -> Result<()> {
-        schedules::write(&self.schedules, &self.metering()?.turn(&self.manifest, at))
+        let rules = self.manifest.rules.iter();
+        for quota in rules.filter(|rule| matches!(rule.varies, Some(Varies::Calendar(_)))) {
+            if schedules::current(self.schedules()?, quota.seat()).ends <= at.now {
+                schedules::write(self.schedules()?, &self.metering()?.turn(&self.manifest, at));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn set_meters(&self, meters: &Meters) -> Result<()> {

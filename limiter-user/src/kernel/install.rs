@@ -178,7 +178,8 @@ impl Change<'_> {
         if live.is_none() {
             self.restore_quotas(state, manifest, &metering)?;
         }
-        schedules::write(&program.schedules, &metering.terms)
+        schedules::write(&program.schedules.words()?, &metering.terms);
+        Ok(())
     }
 
     fn restore_quotas(

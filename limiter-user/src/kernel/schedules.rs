@@ -2,10 +2,9 @@
 
 use std::mem::offset_of;
 
-use anyhow::Result;
 use limiter_common::term::{Schedule, Term};
 
-use super::map::Map;
+use super::Words;
 use crate::compile::{Manifest, Schedules};
 
 fn place(seat: usize, turn: u64) -> usize {
@@ -17,18 +16,19 @@ fn counter(seat: usize) -> usize {
     seat * size_of::<Schedule>() + offset_of!(Schedule, current)
 }
 
-pub fn read(map: &Map<u32, Schedule>, manifest: &Manifest) -> Result<Schedules> {
-    let words = map.words()?;
-    let seats = manifest.rules.iter().filter(|rule| rule.varies.is_some()).map(|rule| rule.seat());
-    Ok(seats.map(|seat| (seat, words.read(place(seat, words.read(counter(seat)))))).collect())
+pub fn current(words: &Words, seat: usize) -> Term {
+    words.read(place(seat, words.read(counter(seat))))
 }
 
-pub fn write(map: &Map<u32, Schedule>, terms: &Schedules) -> Result<()> {
-    let words = map.words()?;
+pub fn read(words: &Words, manifest: &Manifest) -> Schedules {
+    let seats = manifest.rules.iter().filter(|rule| rule.varies.is_some()).map(|rule| rule.seat());
+    seats.map(|seat| (seat, current(words, seat))).collect()
+}
+
+pub fn write(words: &Words, terms: &Schedules) {
     for (&seat, term) in terms {
         let next = words.read::<u64>(counter(seat)) + 1;
         words.write(place(seat, next), &[*term]);
         words.write(counter(seat), &[next]);
     }
-    Ok(())
 }
