@@ -134,6 +134,11 @@ impl Pins {
             .collect()
     }
 
+    /// The indexes of the interfaces that are there, and guarded.
+    pub fn guarded(&self) -> Result<Vec<u32>> {
+        Ok(self.links()?.iter().filter_map(|link| link.index).collect())
+    }
+
     /// Every pinned policy, oldest first. There are several only during a reload, or after one
     /// was cut short.
     pub fn generations(&self) -> Result<Vec<Generation>> {

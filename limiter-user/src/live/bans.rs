@@ -70,8 +70,8 @@ pub fn list(pins: &Pins) -> Result<BanList> {
 impl Operator {
     /// Refuses a ban that would lock the host out.
     pub(super) fn check_ban(&self, prefixes: &[Prefix], caller: &Caller) -> Result<()> {
-        let guarded = self.pins.links()?.into_iter().filter_map(|link| link.index);
-        let lifelines = guard::survey(guarded, caller.ssh).context("this ban needs --force")?;
+        let lifelines =
+            guard::survey(self.pins.guarded()?, caller.ssh).context("this ban needs --force")?;
         guard::check_ban(prefixes, &lifelines, || self.pins.live()?.0.classifier())
     }
 

@@ -42,6 +42,5 @@ pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
 
 /// Where a packet from `sender` would most likely be going.
 fn own_address(pins: &Pins, sender: IpAddr) -> Option<IpAddr> {
-    let guarded = pins.links().ok()?.into_iter().filter_map(|link| link.index);
-    Network::behind(guarded).ok()?.address_for(sender)
+    Network::behind(pins.guarded().ok()?).ok()?.address_for(sender)
 }

@@ -50,8 +50,7 @@ impl Operator {
             changes.push((Changed::Unbanned { prefixes, rule_bans: 0 }, "the fleet".into(), None));
         }
 
-        let lifelines =
-            guard::survey(self.pins.links()?.iter().filter_map(|link| link.index), None);
+        let lifelines = guard::survey(self.pins.guarded()?, None);
         for Ordered { prefixes, ban, time, force } in ordered {
             let mut made = Vec::new();
             for prefix in prefixes {

@@ -25,7 +25,7 @@ impl Operator {
     ) -> Result<Option<Outcome>> {
         let (generation, state) = self.pins.live()?;
         let (bans, deadline) = (manual(&state)?, Ban::deadline(kernel::now(), Some(time)));
-        let lifelines = guard::survey(self.pins.links()?.iter().filter_map(|it| it.index), None)?;
+        let lifelines = guard::survey(self.pins.guarded()?, None)?;
         prefixes.retain(|&prefix| {
             bans.0.get(&prefix).is_none_or(|old| old.deadline < deadline && !old.fleet)
                 && guard::check_ban(&[prefix], &lifelines, || generation.classifier()).is_ok()
