@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";
+/// Why a daemon that judges only requests cannot do what was asked.
+pub const NO_INTERFACE: &str = "this is about packets, and the daemon guards no interface";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    api::{Caller, Change, Client, DEFAULT_SOCKET, Query, Request, Unanswered},
+    api::{Caller, Change, Client, DEFAULT_SOCKET, NO_INTERFACE, Query, Request, Unanswered},
     kernel::{DEFAULT_PIN_DIR, Pins, require_privilege},
     live::{self, Operator},
     report::{Changed, Outcome, Status},
@@ -69,7 +69,7 @@ impl Home {
         }
         match daemon.ask::<Status>(&Request::Query(Query::Status), STATUS_PATIENCE) {
             Ok(status) if pinned.is_ok() || status.interfaces.is_empty() => {
-                ensure!(wants_status, Pins::NONE_HERE);
+                ensure!(wants_status, NO_INTERFACE);
                 Ok(serde_json::to_value(status)?)
             }
             _ => pinned.map(|mut status| {

@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use super::{Home, Sizing, change::Safety};
 use crate::{
-    daemon::{self, Membership},
+    daemon::{self, Membership, Xdp},
     endpoint::{Endpoint, redis::RedisAccess},
     fleet::{Access, Name},
-    kernel::{Pins, XdpMode},
+    kernel::XdpMode,
 };
 
 #[derive(clap::Args)]
@@ -61,12 +61,13 @@ impl Run {
         let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, home.store());
         daemon::run(daemon::Options {
             endpoint: self.requests.map(bind).transpose()?,
-            unpinned: Default::default(),
-            pins: if self.interface.is_empty() { Pins::none() } else { home.pins() },
+            xdp: (!self.interface.is_empty()).then(|| Xdp {
+                interfaces: self.interface,
+                mode: self.xdp_mode,
+                before: self.before,
+                pins: home.pins(),
+            }),
             policy: self.policy,
-            interfaces: self.interface,
-            mode: self.xdp_mode,
-            before: self.before,
             shadow: self.shadow,
             table_size: self.sizing.table_size,
             confirm_within: self.safety.confirm_within,

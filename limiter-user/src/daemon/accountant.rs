@@ -4,7 +4,10 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        mpsc::{SyncSender, sync_channel},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -15,24 +18,26 @@ use tracing::warn;
 
 use crate::{
     compile::Usages,
-    kernel::{Pins, State},
+    kernel::{Generation, State},
     live::{self, Quota},
     policy::RuleName,
     store::Store,
 };
 
-const SURVEY: Duration = Duration::from_secs(1);
 /// The most that a power cut forgets.
 const SAVE: Duration = Duration::from_secs(5);
 const WARN_AT_PERCENT: u128 = 80;
 const KEYS_NAMED: usize = 5;
 
 /// Its thread ends when this is dropped.
-pub struct Accountant(Arc<Mutex<Books>>);
+pub struct Accountant {
+    books: Arc<Mutex<Books>>,
+    rounds: SyncSender<(Generation, State)>,
+}
 
 struct Books {
-    pins: Pins,
     store: Store,
+    /// By this daemon.
     saved: Usages,
     last_save: Instant,
     /// By rule: the end of the period, and the cells that have been warned of in it.
@@ -41,38 +46,51 @@ struct Books {
 }
 
 impl Accountant {
-    pub fn start(pins: Pins, store: Store) -> Self {
-        let saved = store.quotas().unwrap_or_default();
-        let (last_save, warned) = (Instant::now(), BTreeMap::new());
-        let books =
-            Arc::new(Mutex::new(Books { pins, store, saved, last_save, warned, failing: false }));
-        let watched = Arc::downgrade(&books);
+    pub fn start(store: Store) -> Self {
+        let books = Arc::new(Mutex::new(Books {
+            store,
+            saved: Usages::new(),
+            last_save: Instant::now(),
+            warned: BTreeMap::new(),
+            failing: false,
+        }));
+        // No queue, in which a policy could wait until it is no longer the one in force.
+        let ((rounds, offered), shared) = (sync_channel(0), books.clone());
         thread::spawn(move || {
-            while let Some(books) = watched.upgrade() {
-                Self(books).survey(SAVE);
-                thread::sleep(SURVEY);
+            for (generation, state) in offered {
+                survey(&shared, &generation, &state, SAVE);
             }
         });
-        Self(books)
+        Self { books, rounds }
+    }
+
+    /// Has it look at the policy in force, unless it is still busy.
+    pub fn offer(&self, generation: Generation, state: State) {
+        let _ = self.rounds.try_send((generation, state));
     }
 
     /// Saves now, before the maps go.
-    pub fn settle(&self) {
-        self.survey(Duration::ZERO);
-    }
-
-    fn survey(&self, save_after: Duration) {
-        // A reload may take a policy away in the middle of this. The next survey has the new one.
-        let _ = self.0.lock().unwrap_or_else(PoisonError::into_inner).survey(save_after);
+    pub fn settle(&self, generation: &Generation, state: &State) {
+        survey(&self.books, generation, state, Duration::ZERO);
     }
 }
 
+fn survey(books: &Mutex<Books>, generation: &Generation, state: &State, save_after: Duration) {
+    let mut books = books.lock().unwrap_or_else(PoisonError::into_inner);
+    // A reload may take a policy away in the middle of this. The next survey has the new one.
+    let _ = books.update(generation, state, save_after);
+}
+
 impl Books {
-    fn survey(&mut self, save_after: Duration) -> Result<()> {
-        let (generation, state) = self.pins.live()?;
-        let quotas = live::quotas(&generation, &state)?;
+    fn update(
+        &mut self,
+        generation: &Generation,
+        state: &State,
+        save_after: Duration,
+    ) -> Result<()> {
+        let quotas = live::quotas(generation, state)?;
         self.warned.retain(|name, _| quotas.iter().any(|quota| quota.rule.name == *name));
-        quotas.iter().try_for_each(|quota| self.warn(quota, &state))?;
+        quotas.iter().try_for_each(|quota| self.warn(quota, state))?;
 
         let usages: Usages =
             quotas.into_iter().map(|it| (it.rule.name.clone(), it.usage)).collect();

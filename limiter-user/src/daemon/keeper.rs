@@ -1,7 +1,6 @@
 //! The thread that owns every write to the kernel.
 
 use std::{
-    collections::BTreeSet,
     sync::{
         Arc, Weak,
         atomic::Ordering::Relaxed,
@@ -10,25 +9,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
 use super::{
-    Options, Vitals, accountant::Accountant, activity::Activity, heap, policies::Policies,
-    requests::Overview, source::Source, supervisor::Reloading,
+    Options, Xdp, heap, kernel_half::KernelHalf, overview::Overview, policies::Policies,
+    source::Source, supervisor::Reloading, tenancy::Tenancy,
 };
 use crate::{
-    api::{Caller, Change},
+    api::{Caller, Change, NO_INTERFACE},
     compile::Compiled,
-    kernel::{self, Interface},
-    live::{self, Operator},
     policy::{Bundle, Policy, printable},
     report::{Changed, Outcome, figures::counted},
+    store::Store,
 };
 
 /// How often the keeper looks around unasked.
 const ROUND: Duration = Duration::from_secs(1);
+/// Why a job got no reply.
+pub const STOPPING: &str = "the daemon is stopping";
 
 pub enum Job {
     Change {
@@ -51,7 +51,7 @@ pub async fn ask<T: Send + 'static>(
 ) -> Result<T> {
     let (reply, outcome) = oneshot::channel();
     let _ = jobs.send(Job::Errand(Box::new(|keeper| drop(reply.send(work(keeper))))));
-    outcome.await.map_err(|_| anyhow::anyhow!("the daemon is stopping"))?
+    outcome.await.ok().context(STOPPING)?
 }
 
 /// Posts interface events until they end. One job stands for all that come while it waits, or a
@@ -68,55 +68,58 @@ pub fn relay(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
 }
 
 pub struct Keeper {
-    pub operator: Operator,
     pub policies: Policies,
-    activity: Activity,
-    accountant: Accountant,
-    pub vitals: Arc<Vitals>,
-    /// The interfaces that are known to be unguarded, and have been logged as such.
-    unguarded: BTreeSet<String>,
+    pub overview: Overview,
 }
 
 impl Keeper {
     pub fn start(
         options: Options,
-        vitals: Arc<Vitals>,
         source: Source,
         compiled: Compiled,
         bundle: Bundle,
     ) -> Result<Self> {
-        let operator = Operator { pins: options.pins.clone(), store: options.store.clone() };
         let Policy { rules, requests } = &compiled.policy;
-        let (rules, place) = match options.pins.is_none() {
-            true => (requests.rules.len(), "on requests".into()),
-            false => (
-                rules.len(),
-                format!("on {} in {} XDP", options.interfaces.join(", "), options.mode.name()),
-            ),
+        let (rules, place) = match &options.xdp {
+            None => (requests.rules.len(), "on requests".into()),
+            Some(Xdp { interfaces, mode, .. }) => {
+                (rules.len(), format!("on {} in {} XDP", interfaces.join(", "), mode.name()))
+            }
         };
-        let (rules, overview) = (counted(rules as u64, "rule"), Overview::of(&options));
         let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
-        let caller = Caller::this_process();
-        let (policies, outcome) = Policies::start(options, source, compiled, bundle, &caller)?;
-        log(&operator.audited(outcome, &caller, None), &caller);
-        // An earlier daemon may have made bans that it could not store.
-        if let Some(Err(error)) = (!operator.pins.is_none()).then(|| operator.save_bans()) {
-            warn!("{error:#}");
+        let (overview, caller) = (Overview::new(&options), Caller::this_process());
+        let (policies, outcome) =
+            Policies::start(options, overview.vitals.clone(), source, compiled, bundle, &caller)?;
+        let mut keeper = Self { policies, overview };
+        keeper.record(outcome, &caller, None);
+        let status = keeper.overview.status()?;
+        if let Some(kernel) = &mut keeper.policies.kernel {
+            kernel.take_over(status.tally);
         }
-        let status = overview.status()?;
-        policies.options().endpoint.iter().for_each(|it| it.set_disabled(status.disabled));
+        keeper.disable_requests(status.disabled);
         if status.disabled {
             warn!("all dropping is disabled; `limiter enable` turns it on");
         }
-        info!("enforcing {rules} {place}{manner}");
-        Ok(Self {
-            accountant: Accountant::start(operator.pins.clone(), operator.store.clone()),
-            operator,
-            policies,
-            activity: Activity::new(status.tally),
-            vitals,
-            unguarded: BTreeSet::new(),
-        })
+        info!("enforcing {} {place}{manner}", counted(rules as u64, "rule"));
+        Ok(keeper)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.policies.options().store
+    }
+
+    pub fn kernel(&self) -> Result<&KernelHalf> {
+        self.policies.kernel.as_ref().context(NO_INTERFACE)
+    }
+
+    pub fn tenancy(&mut self) -> Result<&mut Tenancy> {
+        let kernel = self.policies.kernel.as_mut().context(NO_INTERFACE)?;
+        kernel.tenancy.as_mut().context("this host is in no fleet")
+    }
+
+    /// Writes a change that nobody waits to hear of to the audit log, and to the daemon's own.
+    pub fn record(&self, outcome: Outcome, caller: &Caller, reason: Option<&str>) {
+        log(&self.store().audited(outcome, &caller.name, reason), caller);
     }
 
     pub fn work(mut self, inbox: Receiver<Job>) -> Result<()> {
@@ -128,9 +131,6 @@ impl Keeper {
             match inbox.recv_timeout(wait) {
                 Ok(Job::Change { change, caller, reply }) => {
                     let detach = matches!(change, Change::Detach);
-                    if detach {
-                        self.accountant.settle();
-                    }
                     let result = self.apply(change, &caller);
                     let done = detach && result.is_ok();
                     reply.map(|reply| reply.send(result));
@@ -140,14 +140,14 @@ impl Keeper {
                 }
                 Ok(Job::Interfaces(waiting)) => {
                     drop(waiting);
-                    self.guard_interfaces();
+                    self.policies.kernel.iter_mut().for_each(KernelHalf::follow_interfaces);
                 }
                 Ok(Job::Errand(work)) => work(&mut self),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
-                    match self.operator.pins.is_none() {
-                        true => info!("stopping"),
-                        false => {
-                            self.accountant.settle();
+                    match &self.policies.kernel {
+                        None => info!("stopping"),
+                        Some(kernel) => {
+                            kernel.save_quotas();
                             info!("stopping; the policy stays in force until `limiter detach`")
                         }
                     }
@@ -173,9 +173,9 @@ impl Keeper {
                 return self.policies.reload(&reload, caller);
             }
             Change::Reload(reload) => match self.policies.reload(&reload, caller) {
-                Ok(outcome) => self.operator.audited(outcome, caller, None),
+                Ok(outcome) => self.store().audited(outcome, &caller.name, None),
                 Err(failure) => {
-                    self.vitals.reload_failures.fetch_add(1, Relaxed);
+                    self.overview.vitals.reload_failures.fetch_add(1, Relaxed);
                     error!("the reload failed: {failure:#}");
                     return Err(failure);
                 }
@@ -195,7 +195,7 @@ impl Keeper {
             (Caller::named("the daemon"), "the policy was not confirmed in time");
         warn!("{reason}; going back. Mend its file before the next start");
         match self.policies.go_back()? {
-            Some(outcome) => log(&self.operator.audited(outcome, &caller, Some(reason)), &caller),
+            Some(outcome) => self.record(outcome, &caller, Some(reason)),
             None => {
                 log(&self.operate(Change::Detach, &caller)?, &caller);
                 anyhow::bail!("{reason} and there was none before it, so limiter has detached");
@@ -206,48 +206,16 @@ impl Keeper {
 
     fn look_around(&mut self) {
         heap::trim();
-        self.policies.flush_kernel_log();
-        if self.operator.store.take_failure() {
+        if self.store().take_failure() {
             // A failure here is noted in turn, and tried again next round.
-            let _ = (self.operator.save_bans(), self.policies.save());
+            let _ = self.kernel().and_then(|kernel| kernel.operator.save_bans());
+            let _ = self.policies.save();
         }
-        self.guard_interfaces();
-        self.follow_kill_switch();
+        // The kill switch can be thrown behind the daemon's back.
+        if let Some(Ok(disabled)) = self.policies.kernel.as_mut().map(KernelHalf::make_round) {
+            self.disable_requests(disabled);
+        }
         self.ban_offenders();
-        // Should this fail, the kernel has the next period already.
-        let _ =
-            self.operator.pins.live().and_then(|(live, _)| live.turn_calendars(kernel::moment()));
-        if let Ok(status) = live::status(&self.operator.pins, true) {
-            self.activity
-                .observe(status.tally, Instant::now())
-                .iter()
-                .for_each(|line| info!("{line}"));
-        }
-    }
-
-    fn guard_interfaces(&mut self) {
-        let Options { interfaces, mode, pins, .. } = self.policies.options();
-        for name in interfaces {
-            match Interface::find(name).and_then(|interface| pins.reattach(&interface, *mode)) {
-                Ok(reattached) if self.unguarded.remove(name) || reattached => {
-                    info!("{name} is back, and guarded again")
-                }
-                Err(why) if self.unguarded.insert(name.clone()) => {
-                    warn!("{name} is not guarded for now: {why:#}")
-                }
-                _ => {}
-            }
-        }
-        for generation in pins.generations().unwrap_or_default() {
-            for (name, there) in generation.follow_exits().unwrap_or_default() {
-                match (printable(name), there) {
-                    (name, true) => info!("packets are redirected to {name} again"),
-                    (name, false) => {
-                        warn!("{name} is gone, so packets are dropped, not redirected")
-                    }
-                }
-            }
-        }
     }
 }
 

@@ -26,8 +26,8 @@ const SAMPLE: Duration = Duration::from_millis(250);
 /// How long a host may go without a first lease before that is worth a warning.
 const PATIENCE_NS: u64 = 5_000_000_000;
 
-pub async fn keep_leased(mut member: Member) {
-    let stored = member.ask(|keeper| Ok(keeper.policies.tenancy()?.stored()));
+pub async fn keep_leased(mut member: Member, pins: Pins) {
+    let stored = member.ask(|keeper| Ok(keeper.tenancy()?.stored()));
     let Ok(mut stored) = stored.await else { return };
     let mut uplink = Uplink::new(member.etcd.clone(), member.name.clone());
     let (mut counters, mut demand, mut log) = (Counters::default(), Demand::new(), Log::default());
@@ -42,7 +42,7 @@ pub async fn keep_leased(mut member: Member) {
                 samples.reset_immediately();
             }
             _ = samples.tick() => {
-                match counters.read(&member.pins) {
+                match counters.read(&pins) {
                     Ok(read) => demand = read,
                     Err(error) => debug!("cannot measure demand: {error:#}"),
                 }
@@ -69,8 +69,8 @@ pub async fn keep_leased(mut member: Member) {
 
 async fn enforce(member: Member, tenure: Tenure) -> Result<(Tenure, Fallbacks)> {
     let enforced = member.ask(|keeper| {
-        let (generation, _) = keeper.operator.pins.live()?;
-        let tenancy = keeper.policies.tenancy()?;
+        let (generation, _) = keeper.kernel()?.live()?;
+        let tenancy = keeper.tenancy()?;
         tenancy.take(tenure.clone(), &generation)?;
         Ok((tenure, tenancy.stored()))
     });

@@ -32,7 +32,6 @@ pub struct Member {
     pub etcd: Etcd,
     pub name: Name,
     pub cohorts: Vec<Name>,
-    pub pins: Pins,
     /// The fleet's version of the policy in force, or `None` for a local one. It is sent anew
     /// after every load.
     pub version: watch::Receiver<Option<u64>>,
@@ -57,16 +56,16 @@ impl Member {
             etcd: Etcd::open(access).await?,
             name: name.clone(),
             cohorts: cohorts.clone(),
-            pins: options.pins.clone(),
             version: source.version(),
             jobs: jobs.clone(),
         }))
     }
 
-    pub fn start(self) {
-        orders::follow(&self);
-        if !self.pins.is_none() {
-            tokio::spawn(leases::keep_leased(self));
+    /// Bans and leases are for a host with `pins`.
+    pub fn start(self, pins: Option<Pins>) {
+        orders::follow(&self, pins.is_some());
+        if let Some(pins) = pins {
+            tokio::spawn(leases::keep_leased(self, pins));
         }
     }
 

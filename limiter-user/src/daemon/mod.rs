@@ -4,77 +4,79 @@
 
 mod accountant;
 mod activity;
+mod calls;
 mod heap;
 mod keeper;
+mod kernel_half;
 mod leases;
 mod member;
 mod orders;
+mod overview;
 mod policies;
 mod requests;
 mod source;
 mod steering;
-pub mod supervisor;
+mod supervisor;
 mod tenancy;
+mod trial;
 
 use std::{
     net::SocketAddr,
     path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc,
-    },
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc},
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use keeper::{Job, Keeper};
 use member::Member;
 pub use member::Membership;
-use requests::{Overview, Unpinned};
 use source::Source;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{Mutex, oneshot},
     task::spawn_blocking,
 };
 
 use crate::{
-    api::{Answer, Caller, Change, Query, Reload, Request, Server},
+    api::{Caller, Change, Reload, Server},
     compile::TableSize,
     endpoint::Endpoint,
     http::Exporter,
     kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
-    live,
     store::Store,
 };
 
+/// A daemon has `xdp`, an `endpoint`, or both.
 pub struct Options {
+    pub xdp: Option<Xdp>,
+    pub endpoint: Option<Arc<Endpoint>>,
     /// `None` only in a fleet.
     pub policy: Option<PathBuf>,
     pub fleet: Option<Membership>,
-    pub interfaces: Vec<String>,
-    pub mode: XdpMode,
-    pub before: Option<PathBuf>,
     pub shadow: bool,
     pub table_size: Option<TableSize>,
     pub confirm_within: Option<Duration>,
     pub force: bool,
     pub group: Option<String>,
     pub metrics: Option<SocketAddr>,
-    pub endpoint: Option<Arc<Endpoint>>,
-    /// [`Pins::none`] without an interface.
-    pub pins: Pins,
-    pub unpinned: Arc<Unpinned>,
     pub store: Store,
     pub socket: PathBuf,
 }
 
-/// What the daemon knows and the kernel does not.
-#[derive(Default)]
-pub struct Vitals {
-    pub reload_failures: AtomicU64,
+/// Where the program runs, and where it is pinned.
+#[derive(Clone)]
+pub struct Xdp {
+    pub interfaces: Vec<String>,
+    pub mode: XdpMode,
+    pub before: Option<PathBuf>,
+    pub pins: Pins,
+}
+
+impl Options {
+    fn pins(&self) -> Option<Pins> {
+        self.xdp.as_ref().map(|xdp| xdp.pins.clone())
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -88,34 +90,34 @@ pub async fn run(options: Options) -> Result<()> {
     let (source, compiled, bundle) = Source::open(&options)?;
     let (jobs, inbox) = mpsc::channel();
     let member = Member::of(&options, &source, &jobs).await?;
-    let guards = !options.pins.is_none();
-    guards.then(kernel::require_privilege).transpose()?;
-    options.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
-    let pins = options.pins.clone();
+    if let Some(xdp) = &options.xdp {
+        kernel::require_privilege()?;
+        xdp.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
+    }
     let server = Server::bind(&options.socket, options.group.as_deref())?;
     let exporter = options.metrics.map(Exporter::bind).transpose()?;
     let _store = options.store.claim()?;
-    let claim = || {
+    let claim = |pins: Pins| {
         let taken = || format!("another daemon is using {}", pins.root().display());
         pins.claim_soon()?.with_context(taken)
     };
-    let _pins = guards.then(claim).transpose()?;
+    let _pins = options.pins().map(claim).transpose()?;
 
     let events = InterfaceEvents::subscribe()?;
-    let vitals = Arc::new(Vitals::default());
-    let (overview, endpoint) = (Overview::of(&options), options.endpoint.clone());
-    let keeper = Keeper::start(options, vitals.clone(), source, compiled, bundle)?;
+    let endpoint = options.endpoint.clone();
+    let keeper = Keeper::start(options, source, compiled, bundle)?;
+    let overview = keeper.overview.clone();
     endpoint.as_ref().map(Endpoint::serve).transpose()?;
     if let Some(exporter) = exporter {
-        let overview = overview.clone();
+        let (overview, vitals) = (overview.clone(), overview.vitals.clone());
         exporter.start(
-            pins.clone(),
+            overview.pins.clone(),
             move || overview.status(),
             move || vitals.reload_failures.load(Relaxed),
         );
     }
     if let Some(member) = member {
-        member.start();
+        member.start(overview.pins.clone());
     }
     tokio::spawn(steering::run(keeper.policies.steered.subscribe(), jobs.clone()));
     let mut keeping = spawn_blocking(move || keeper.work(inbox));
@@ -126,12 +128,8 @@ pub async fn run(options: Options) -> Result<()> {
         jobs.send(Job::Change { change, caller: Caller::named(signal), reply: None }).is_ok()
     };
     let callers = jobs.clone();
-    let mut serving = std::pin::pin!(server.serve(move |request| handle(
-        request,
-        pins.clone(),
-        overview.clone(),
-        callers.clone()
-    )));
+    let answer = move |request| calls::answer(request, overview.clone(), callers.clone());
+    let mut serving = std::pin::pin!(server.serve(answer));
     supervisor::ready();
     loop {
         tokio::select! {
@@ -149,45 +147,4 @@ pub async fn run(options: Options) -> Result<()> {
             }
         };
     }
-}
-
-async fn handle(
-    request: Request,
-    pins: Pins,
-    overview: Overview,
-    jobs: mpsc::Sender<Job>,
-) -> Answer {
-    let answer = async {
-        match request {
-            Request::Query(Query::Status) => {
-                Ok(serde_json::to_value(spawn_blocking(move || overview.status()).await??)?)
-            }
-            Request::Query(_) if pins.is_none() => bail!(Pins::NONE_HERE),
-            Request::Query(query) => {
-                // The longest list of bans takes some hundred megabytes to build.
-                static LISTING: Mutex<()> = Mutex::const_new(());
-                let _turn =
-                    if matches!(query, Query::Bans) { Some(LISTING.lock().await) } else { None };
-                spawn_blocking(move || live::answer(&pins, query, true)).await?
-            }
-            Request::Change { pin_dir: Some(meant), .. }
-                if !pins.is_none() && !pins.are_at(&meant) =>
-            {
-                bail!(
-                    "the daemon on this socket uses {}, not {}, so nothing was changed; \
-                 give the --socket and the --pin-dir of one instance",
-                    pins.root().display(),
-                    meant.display()
-                )
-            }
-            Request::Change { change, caller, .. } => {
-                let (reply, outcome) = oneshot::channel();
-                let _ = jobs.send(Job::Change { change, caller, reply: Some(reply) });
-                Ok(serde_json::to_value(
-                    outcome.await.map_err(|_| anyhow!("the daemon is stopping"))??,
-                )?)
-            }
-        }
-    };
-    answer.await.map_err(|error| format!("{error:#}"))
 }

@@ -100,7 +100,7 @@ impl Steered {
         if self.for_requests {
             return Ok(None);
         }
-        let terms = keeper.operator.pins.live()?.0.terms(self.name.as_str())?;
+        let terms = keeper.kernel()?.live()?.0.terms(self.name.as_str())?;
         Ok(terms.filter(|terms| kernel::now() < terms.expiry).map(|terms| terms.share.per_second()))
     }
 
@@ -116,7 +116,7 @@ impl Steered {
         if self.for_requests {
             return endpoint.as_ref().map_or(Ok(()), |it| it.set_rate(&self.name, rate));
         }
-        let (generation, now) = (keeper.operator.pins.live()?.0, kernel::now());
+        let (generation, now) = (keeper.kernel()?.live()?.0, kernel::now());
         let terms = Terms {
             share: Share::of(rate, self.burst),
             asked: now,

@@ -31,9 +31,6 @@ pub struct Occupancy {
 impl Occupancy {
     /// Packets look entries up without the locks that this takes, and it refreshes no entry's age.
     pub fn scan(pins: &Pins) -> Result<Self> {
-        if pins.is_none() {
-            return Ok(Self::default());
-        }
         let ((generation, state), bans) = (pins.live()?, live::bans(pins)?.bans);
         let quotas = live::quotas(&generation, &state)?;
         let quotas = quotas.iter().map(|quota| (quota.rule.name.clone(), quota.ratio())).collect();

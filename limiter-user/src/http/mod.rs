@@ -27,7 +27,8 @@ const OCCUPANCY_LASTS: Duration = Duration::from_secs(10);
 pub struct Exporter(Server);
 
 struct Pages {
-    pins: Pins,
+    /// `None` on a daemon without an interface.
+    pins: Option<Pins>,
     status: Box<dyn Fn() -> Result<Status> + Send + Sync>,
     reload_failures: Box<dyn Fn() -> u64 + Send + Sync>,
     health: Cache<Bytes>,
@@ -43,7 +44,7 @@ impl Exporter {
     /// Serves in the background, for as long as the runtime lasts.
     pub fn start(
         self,
-        pins: Pins,
+        pins: Option<Pins>,
         status: impl Fn() -> Result<Status> + Send + Sync + 'static,
         reload_failures: impl Fn() -> u64 + Send + Sync + 'static,
     ) {
@@ -79,7 +80,10 @@ impl Pages {
     }
 
     fn metrics(&self) -> Result<Bytes> {
-        let occupancy = self.occupancy.get(|| Occupancy::scan(&self.pins))?;
+        let occupancy = match &self.pins {
+            Some(pins) => self.occupancy.get(|| Occupancy::scan(pins))?,
+            None => Occupancy::default(),
+        };
         let status = (self.status)()?;
         Ok(Page::new(&status, &occupancy, (self.reload_failures)()).into())
     }

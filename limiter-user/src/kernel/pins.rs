@@ -39,19 +39,6 @@ impl Pins {
         Self { root: root.into() }
     }
 
-    /// Why a daemon with [`none`](Self::none) cannot do what was asked.
-    pub const NONE_HERE: &str = "this is about packets, and the daemon guards no interface";
-
-    /// For a daemon without an interface, which must never touch another instance's pins. Debian
-    /// reserves this directory for paths that are not to exist.
-    pub fn none() -> Self {
-        Self::at("/nonexistent/limiter")
-    }
-
-    pub fn is_none(&self) -> bool {
-        self.root == Self::none().root
-    }
-
     pub fn root(&self) -> &Path {
         &self.root
     }

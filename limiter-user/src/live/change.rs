@@ -37,18 +37,7 @@ impl Operator {
             Change::Enable { rule } => self.switch(rule, false)?,
             Change::Detach => Changed::Detached { interfaces: self.pins.remove()? }.into(),
         };
-        Ok(self.audited(outcome, caller, reason.as_deref()))
-    }
-
-    /// A change stands even if it cannot be written down.
-    pub fn audited(&self, mut outcome: Outcome, caller: &Caller, reason: Option<&str>) -> Outcome {
-        outcome.warnings.extend(
-            self.store
-                .audit(&caller.name, &outcome.changed, reason)
-                .err()
-                .map(|error| format!("{error:#}")),
-        );
-        outcome
+        Ok(self.store.audited(outcome, &caller.name, reason.as_deref()))
     }
 
     fn confirm(&self) -> Result<Outcome> {

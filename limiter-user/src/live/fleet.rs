@@ -84,16 +84,15 @@ impl Operator {
 
         let mut warnings = if bans == before { Vec::new() } else { self.publish(&state, &bans)? };
         for (changed, by, reason) in changes.into_iter().take(MOST_RECORDED) {
-            let (caller, warnings) = (Caller::named(&by), std::mem::take(&mut warnings));
-            let outcome = self.audited(Outcome { changed, warnings }, &caller, reason.as_deref());
-            followed.outcomes.push((outcome, caller));
+            let outcome = Outcome { changed, warnings: std::mem::take(&mut warnings) };
+            let outcome = self.store.audited(outcome, &by, reason.as_deref());
+            followed.outcomes.push((outcome, Caller::named(&by)));
         }
         Ok(followed)
     }
 
     /// Undoes the kill switch, and unlike `enable` leaves single rules disabled.
-    pub fn resume_dropping(&self, caller: &Caller) -> Result<Outcome> {
-        self.pins.flip(|_, old| Switches { off: old.off & !Switches::DISABLED, ..old })?;
-        Ok(self.audited(Changed::Enabled { rule: None }.into(), caller, None))
+    pub fn resume_dropping(&self) -> Result<()> {
+        self.pins.flip(|_, old| Switches { off: old.off & !Switches::DISABLED, ..old })
     }
 }

@@ -36,6 +36,6 @@ impl Operator {
         let running = bans.0.len();
         ensure!(running + prefixes.len() <= Bans::MOST / 2, "{running} bans are running already");
         let outcome = self.ban(prefixes, Some(time), Some(reason.clone()), caller)?;
-        Ok(Some(self.audited(outcome, caller, Some(&reason))))
+        Ok(Some(self.store.audited(outcome, &caller.name, Some(&reason))))
     }
 }

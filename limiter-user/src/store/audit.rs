@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Store, VERSION};
-use crate::report::Changed;
+use crate::report::{Changed, Outcome};
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -22,7 +22,14 @@ struct Line<'a> {
 }
 
 impl Store {
-    pub fn audit(&self, who: &str, changed: &Changed, reason: Option<&str>) -> Result<()> {
+    /// A change stands even if it cannot be written down, so that is only a warning.
+    pub fn audited(&self, mut outcome: Outcome, who: &str, reason: Option<&str>) -> Outcome {
+        let failure = self.audit(who, &outcome.changed, reason).err();
+        outcome.warnings.extend(failure.map(|error| format!("{error:#}")));
+        outcome
+    }
+
+    fn audit(&self, who: &str, changed: &Changed, reason: Option<&str>) -> Result<()> {
         let path = self.directory.join("audit.jsonl");
         let mut line = serde_json::to_vec(&Line {
             version: VERSION,

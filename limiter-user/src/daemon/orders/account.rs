@@ -109,7 +109,8 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
 async fn observe(member: &Member) -> Result<Account> {
     member
         .ask(|keeper| {
-            let (status, source) = (keeper.status().unwrap_or_default(), &keeper.policies.source);
+            let (status, source) =
+                (keeper.overview.status().unwrap_or_default(), &keeper.policies.source);
             Ok(Account {
                 policy: source.pushed.as_ref().map(|pushed| pushed.version.number),
                 origin: source.pushed.as_ref().map(|pushed| pushed.version.origin),

@@ -85,7 +85,7 @@ async fn heed(member: &Member, News { standing, orders }: News, heeded: &mut Hee
     }
     let prefixes = BTreeSet::from_iter(standing.keys().copied());
     let work = move |keeper: &mut Keeper| {
-        let followed = keeper.operator.follow_bans(&prefixes, ordered)?;
+        let followed = keeper.kernel()?.operator.follow_bans(&prefixes, ordered)?;
         followed.outcomes.iter().for_each(|(outcome, caller)| log(outcome, caller));
         Ok(followed.refused)
     };

@@ -18,10 +18,10 @@ use super::Member;
 /// After the store has failed to answer.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub fn follow(member: &Member) {
+pub fn follow(member: &Member, can_ban: bool) {
     let troubles = Troubles::default();
     tokio::spawn(switches::follow(member.clone(), troubles.clone()));
-    if !member.pins.is_none() {
+    if can_ban {
         tokio::spawn(bans::follow(member.clone(), troubles.clone()));
     }
     tokio::spawn(policies::follow(member.clone(), troubles.clone()));

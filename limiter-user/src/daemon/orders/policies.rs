@@ -17,11 +17,8 @@ use super::{
 };
 use crate::{
     api::{Caller, Reload},
-    compile::{Bans, Compiled},
-    daemon::{
-        keeper::{Keeper, log},
-        source::Pushed,
-    },
+    compile::Compiled,
+    daemon::{keeper::Keeper, source::Pushed},
     fleet::{
         Etcd,
         policy::{Following, Packed, Rollout, StoreAddresses, Version, fetch},
@@ -176,17 +173,17 @@ fn put_in_force(
     });
     let policies = &mut keeper.policies;
     let last_good = mem::replace(&mut policies.source.pushed, pushed);
-    match policies.load(compiled, bundle, &reload, Bans::default(), &caller) {
+    match policies.load(compiled, bundle, &reload, &caller) {
         Ok(outcome) => {
             policies.source.pushed.iter_mut().for_each(|it| it.proven = !policies.harmful);
             // Before the fleet hears of it. `prepare` tries again, and reports a failure.
             let _ = policies.source.save_version();
-            log(&keeper.operator.audited(outcome, &caller, None), &caller);
+            keeper.record(outcome, &caller, None);
             Ok(())
         }
         Err(error) => {
             policies.source.pushed = last_good;
-            keeper.vitals.reload_failures.fetch_add(1, Relaxed);
+            keeper.overview.vitals.reload_failures.fetch_add(1, Relaxed);
             Err(error)
         }
     }
@@ -204,7 +201,7 @@ pub async fn follow_addresses(member: Member) {
             if news || unloaded {
                 let caller = Caller::named("the daemon, since the store has a new address");
                 let outcome = keeper.policies.load_again(&caller)?;
-                log(&keeper.operator.audited(outcome, &caller, None), &caller);
+                keeper.record(outcome, &caller, None);
             }
             Ok(saved)
         };

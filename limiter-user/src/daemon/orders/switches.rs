@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Caller, Change},
     compile::Role,
-    daemon::keeper::{Keeper, log},
+    daemon::keeper::Keeper,
     fleet::{
         keys,
         switches::{Switch, read},
@@ -29,7 +29,7 @@ struct Off {
 pub async fn follow(mut member: Member, troubles: Troubles) {
     let mut mirror = member.etcd.mirror(keys::SWITCHES);
     // A reboot clears the kernel's switches, and the store may be down.
-    let saved = member.ask(|keeper| keeper.operator.store.fleet_note::<Off>(NOTE)).await;
+    let saved = member.ask(|keeper| keeper.store().fleet_note::<Off>(NOTE)).await;
     let mut wanted = saved.ok().flatten().unwrap_or_default().switches;
     let (mut saved, mut heeded) = (wanted.clone(), Vec::new());
     loop {
@@ -37,7 +37,7 @@ pub async fn follow(mut member: Member, troubles: Troubles) {
             (Off { switches: wanted.clone() }, heeded.clone(), saved != wanted);
         let work = move |keeper: &mut Keeper| {
             let heeded = heed(keeper, &off.switches, before)?;
-            let store = &keeper.operator.store;
+            let store = keeper.store();
             Ok((heeded, if save { store.save_fleet_note(NOTE, &off) } else { Ok(()) }))
         };
         let result = member.ask(work).await.and_then(|(after, written)| {
@@ -60,7 +60,7 @@ fn heed(keeper: &mut Keeper, wanted: &[Switch], heeded: Vec<Switch>) -> Result<V
     if wanted.is_empty() && heeded.is_empty() {
         return Ok(heeded);
     }
-    let Status { tally, requests, .. } = keeper.status()?;
+    let Status { tally, requests, .. } = keeper.overview.status()?;
     let applies = |switch: &&Switch| {
         let drops = |name: &RuleName| {
             tally.rule(name.as_str()).is_some_and(|rule| rule.kind != Role::Allow)
@@ -76,7 +76,7 @@ fn heed(keeper: &mut Keeper, wanted: &[Switch], heeded: Vec<Switch>) -> Result<V
     for lifted in heeded.iter().filter(applies) {
         match &lifted.rule {
             rule if wanted.iter().any(|switch| switch.rule == *rule) => {}
-            None => log(&keeper.resume_dropping(&caller)?, &caller),
+            None => keeper.resume_dropping(&caller)?,
             rule => drop(keeper.apply(Change::Enable { rule: rule.clone() }, &caller)?),
         }
     }

@@ -1,0 +1,127 @@
+//! Loads a policy into the kernel, unless it would harm this host.
+
+use std::mem;
+
+use anyhow::{Context, Result, bail};
+use limiter_common::layout::Switches;
+
+use super::KernelHalf;
+use crate::{
+    api::{Caller, Reload},
+    compile::{Compiled, Manifest, Usages},
+    daemon::{tenancy::Tenancy, trial},
+    doctor, guard,
+    kernel::{self, Interface, Settings},
+    policy::printable,
+    report::{Health, Reloaded},
+};
+
+pub struct Candidate<'a> {
+    pub compiled: &'a Compiled,
+    pub file_name: &'a str,
+    pub reload: &'a Reload,
+    pub caller: &'a Caller,
+    /// Whether it has been in force before. Refusing it would leave a restarted host unprotected.
+    pub proven: bool,
+    /// Whether there is a policy to go back to from it.
+    pub has_fallback: bool,
+}
+
+pub struct Loaded {
+    pub reloaded: Reloaded,
+    /// For `confirm`.
+    pub deadline: Option<u64>,
+    /// Whether only `--shadow` makes it safe.
+    pub harmful: bool,
+}
+
+impl KernelHalf {
+    pub fn load(&mut self, candidate: &Candidate, warnings: &mut Vec<String>) -> Result<Loaded> {
+        let &Candidate { compiled, reload, has_fallback, .. } = candidate;
+        let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
+        for name in &self.xdp.interfaces {
+            match Interface::find(name) {
+                Ok(interface) if interfaces.iter().any(|known| known.index == interface.index) => {}
+                Ok(interface) => interfaces.push(interface),
+                Err(_) => awaited.push(name.clone()),
+            }
+        }
+        let harmful = self.vet(candidate, &interfaces, warnings)?;
+
+        let live = self.live().ok().map(|(generation, _)| generation);
+        if reload.dry_run {
+            let live = &live.context("no policy is in force")?.manifest;
+            let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, |_| 0)
+                .context("too many rules")?;
+            let reloaded = Reloaded::new(Some(live), &planned, false);
+            return Ok(Loaded { reloaded, deadline: None, harmful });
+        }
+
+        let quotas = if live.is_none() { self.operator.store.quotas()? } else { Usages::new() };
+        if let (Some((name, _)), None) =
+            (live.as_ref().and_then(|it| it.successor()), &self.xdp.before)
+        {
+            let name = printable(&name);
+            warnings.push(format!("without --before, packets are no longer handed to {name}"));
+        }
+        // From the pins, since the trial may be an earlier daemon's.
+        let same = live.filter(|live| live.manifest.text_digest == compiled.text_digest);
+        let same = same.map(|live| live.switches()).transpose()?;
+        let running = same.filter(|it| it.off & Switches::UNCONFIRMED != 0).map(|it| it.deadline);
+        let deadline = trial::deadline(reload, running);
+
+        let settings = Settings {
+            interfaces,
+            awaited,
+            mode: self.xdp.mode,
+            before: self.xdp.before.clone(),
+            shadow: self.shadow,
+            deadline,
+            fallback: has_fallback,
+            table_size: self.table_size,
+            bans: mem::take(&mut self.stored_bans),
+            quotas,
+            closed_until: self.tenancy.as_ref().map(Tenancy::end_of_grace),
+            ..Settings::default()
+        };
+        let installed = kernel::install(&self.xdp.pins, compiled, &settings)?;
+        let leased = self.tenancy.as_ref().map(|tenancy| tenancy.enforce(&installed.generation));
+        warnings.extend(leased.and_then(Result::err).map(|error| format!("{error:#}")));
+        if let Some(mut earlier) = self.log.replace(installed.log) {
+            earlier.flush();
+        }
+        let reloaded =
+            Reloaded::new(installed.replaced.as_ref(), &installed.generation.manifest, true);
+        Ok(Loaded { reloaded, deadline, harmful })
+    }
+
+    /// Returns whether the policy would lock the host out, and is let by only as it drops nothing.
+    fn vet(
+        &self,
+        candidate: &Candidate,
+        interfaces: &[Interface],
+        warnings: &mut Vec<String>,
+    ) -> Result<bool> {
+        let &Candidate { compiled, file_name, reload, caller, proven, .. } = candidate;
+        let excused = proven || reload.force;
+        for finding in doctor::for_policy(&compiled.policy) {
+            match finding.health {
+                Health::Good => {}
+                Health::Unsafe if !excused => bail!("{finding}"),
+                Health::Unsafe | Health::Lacking => warnings.push(finding.to_string()),
+            }
+        }
+        let lifelines =
+            guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
+        let lifelines =
+            lifelines.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
+        let Err(lock_out) = guard::check_policy(compiled, file_name, &lifelines) else {
+            return Ok(false);
+        };
+        if !(excused || self.shadow || reload.dry_run) {
+            return Err(lock_out.into());
+        }
+        warnings.extend(lock_out.cuts);
+        Ok(!excused)
+    }
+}
