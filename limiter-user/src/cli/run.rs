@@ -57,6 +57,8 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, home: &Home) -> Result<()> {
+        // Binding the endpoint starts the first thread.
+        daemon::heap::keep_in_one_piece();
         let table_size = self.sizing.table_size.unwrap_or_default();
         let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, home.store());
         daemon::run(daemon::Options {

@@ -12,7 +12,7 @@ pub fn keep_in_one_piece() {
 }
 
 /// glibc holds on to what is freed, and one large change can take hundreds of megabytes.
-pub fn trim() {
+pub(super) fn trim() {
     // SAFETY: it takes no pointers, and releases only memory that is free.
     #[cfg(target_env = "gnu")]
     unsafe {

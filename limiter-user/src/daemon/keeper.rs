@@ -100,6 +100,8 @@ impl Keeper {
         if status.disabled {
             warn!("all dropping is disabled; `limiter enable` turns it on");
         }
+        // Loading has freed megabytes, among them the kernel's BTF, which aya always parses.
+        heap::trim();
         info!("enforcing {} {place}{manner}", counted(rules as u64, "rule"));
         Ok(keeper)
     }

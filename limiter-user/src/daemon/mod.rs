@@ -5,7 +5,7 @@
 mod accountant;
 mod activity;
 mod calls;
-mod heap;
+pub mod heap;
 mod keeper;
 mod kernel_half;
 mod leases;
@@ -81,7 +81,6 @@ impl Options {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: Options) -> Result<()> {
-    heap::keep_in_one_piece();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
