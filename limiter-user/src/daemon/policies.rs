@@ -15,7 +15,7 @@ use super::{
     requests,
     source::Source,
     steering::{Steered, steered},
-    trial::{self, Trial},
+    trial::{self, Lapsed, Trial},
 };
 use crate::{
     api::{Caller, Reload},
@@ -38,6 +38,7 @@ pub struct Policies {
     has_fallback: bool,
     /// The policy in force, while it awaits confirmation.
     on_trial: Option<Trial>,
+    lapsed: Lapsed,
     /// Only `--shadow` makes the policy in force safe, so it must not pass for a proven one later.
     pub harmful: bool,
     /// Of the policy in force.
@@ -68,6 +69,7 @@ impl Policies {
             history,
             has_fallback: adopted.as_ref().is_some_and(|adopted| adopted.has_fallback),
             on_trial: None,
+            lapsed: Lapsed::default(),
             harmful: false,
             digest: 0,
             steered: Default::default(),
@@ -94,6 +96,7 @@ impl Policies {
             }
             false => self.source.read(reload.policy.as_deref())?,
         };
+        self.lapsed.check(trial::digests(&compiled), reload)?;
         self.load(&compiled, bundle, reload, caller)
     }
 
@@ -134,7 +137,9 @@ impl Policies {
             self.vitals.deadline.store(deadline.unwrap_or(0), Relaxed);
             self.source.note_in_force(compiled);
             self.steered.send_replace(steered(&compiled.policy));
-            self.on_trial = Some(Trial { bundle, deadline: deadline.unwrap_or(0) });
+            let digests = trial::digests(compiled);
+            self.lapsed.remove(digests);
+            self.on_trial = Some(Trial { bundle, digests, deadline: deadline.unwrap_or(0) });
             if deadline.is_none() {
                 warnings.extend(self.confirm());
             }
@@ -183,6 +188,7 @@ impl Policies {
 
     /// Loads the last confirmed policy. `None` if the interfaces were bare before this one.
     pub fn go_back(&mut self) -> Result<Option<Outcome>> {
+        self.on_trial.iter().for_each(|trial| self.lapsed.add(trial.digests));
         let Some(bundle) = self.history.latest().filter(|_| self.has_fallback).cloned() else {
             return Ok(None);
         };

@@ -45,7 +45,7 @@ impl Operator {
         let policy_version = generation.manifest.generation;
         ensure!(
             generation.switches()?.off & Switches::UNCONFIRMED != 0,
-            "nothing awaits confirmation: policy version {policy_version} is in force. If the time ran out, reload again"
+            "nothing awaits confirmation: policy version {policy_version} is in force. If the time ran out, reload again with --confirm-within"
         );
         self.pins.flip(|_, switches| Switches {
             off: switches.off & !Switches::UNCONFIRMED,

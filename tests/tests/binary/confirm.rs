@@ -96,3 +96,34 @@ fn a_refreshed_list_confirms_nothing() {
     daemon.await_log("by SIGHUP");
     assert!(host.status().0["confirm_within"].is_number());
 }
+
+#[test]
+fn a_policy_whose_time_ran_out_comes_back_only_on_trial_or_by_force() {
+    let host = Instance::new();
+    let mut daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 200ms").success();
+    daemon.await_log("by the daemon");
+    daemon.signal(SIGHUP);
+    daemon.await_log("the reload failed");
+    assert!(host.limiter("reload").failure().contains("not confirmed in time"));
+    assert_eq!(host.send(&udp(), 100), 10);
+
+    host.limiter("reload --confirm-within 200ms").success();
+    wait_until("it goes back again", || daemon.stderr().matches("by the daemon").count() == 2);
+    host.limiter("reload --force").success();
+    host.limiter("reload").success();
+    assert_eq!(host.send(&udp().from("192.0.2.9"), 1), 0);
+}
+
+#[test]
+fn a_list_whose_time_ran_out_is_refused_until_it_changes() {
+    let host = Instance::new();
+    host.write("list", "192.0.2.1");
+    let daemon = host.enforce("[[deny]]\nname = 'listed'\nfrom = { file = 'list' }");
+    host.write("list", "192.0.2.2");
+    host.limiter("reload --confirm-within 200ms").success();
+    daemon.await_log("by the daemon");
+    assert!(host.limiter("reload").failure().contains("not confirmed in time"));
+    host.write("list", "192.0.2.3");
+    host.limiter("reload").success();
+}
