@@ -71,15 +71,14 @@ impl Source {
                 Err(error) => warn!("starting without the fleet's last version: {error:#}"),
             }
         }
-        let (compiled, bundle) =
-            match &source.file {
-                Some(_) => source.own()?,
-                // What a host enforced before it joined is better than nothing.
-                None => source.store.history().0.latest().map_or_else(
-                    || source.own(),
-                    |last| Ok((source.compile(last)?, last.clone())),
-                )?,
-            };
+        // Without a file, what a host enforced before it joined is better than nothing.
+        let (history, lost) =
+            if source.file.is_none() { source.store.history() } else { Default::default() };
+        lost.iter().for_each(|warning| warn!("{warning}"));
+        let (compiled, bundle) = match history.latest() {
+            Some(last) => (source.compile(last)?, last.clone()),
+            None => source.own()?,
+        };
         Ok((source, compiled, bundle))
     }
 
