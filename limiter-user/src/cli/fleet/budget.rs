@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 
 use super::Output;
 use crate::{
+    cli::change::reason,
     fleet::{
         Access, Etcd, Name, block_on,
         budget::{Order, survey},
@@ -73,7 +74,7 @@ pub enum Budget {
 #[derive(Args)]
 pub struct Common {
     /// Why, for the fleet's history
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
     reason: Option<String>,
     #[command(flatten)]
     access: Access,
