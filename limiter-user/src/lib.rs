@@ -1,10 +1,14 @@
 //! The inside of the `limiter` binary, a library so that its tests can reach it. It is not an
 //! interface for other programs: they have the command line and its JSON.
 //!
-//! Imports run one way. First come the modules that need no root: `policy`, `compile`, `model`,
-//! `explain`, `capture`, `report`, `request`, `replay` and `suggest`. Then `kernel`, `guard`,
-//! `doctor`, `store`, `api`, `live`, `fleet`, `endpoint`, `adaptive`, `http`, `top`, `daemon` and
-//! `cli`. `lab` makes the private networks of `demo` and of the tests.
+//! Each module imports only from those before it in this list.
+//!
+//! - With no kernel and no network: `policy`, `capture`, `compile`, `model`, `lease`, `report`,
+//!   `explain`, `request`, `replay`, `suggest`.
+//! - On one host: `kernel`, `guard`, `doctor`, `store`, `api`, `live`, `top`.
+//! - Over the network: `fleet`, `endpoint`, `adaptive`, `http`.
+//! - All together: `daemon`, `lab`, `demo`, `cli`. `lab` makes the private networks of `demo` and
+//!   of the tests.
 
 pub mod adaptive;
 pub mod api;
