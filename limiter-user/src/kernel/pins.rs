@@ -39,19 +39,6 @@ impl Pins {
         Self { root: root.into() }
     }
 
-    /// Why a daemon with [`none`](Self::none) cannot do what was asked.
-    pub const NONE_HERE: &str = "this is about packets, and the daemon guards no interface";
-
-    /// For a daemon without an interface, which must never touch another instance's pins. Debian
-    /// reserves this directory for paths that are not to exist.
-    pub fn none() -> Self {
-        Self::at("/nonexistent/limiter")
-    }
-
-    pub fn is_none(&self) -> bool {
-        self.root == Self::none().root
-    }
-
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -132,6 +119,11 @@ impl Pins {
             .iter()
             .filter_map(|path| Link::open(path).transpose())
             .collect()
+    }
+
+    /// The indexes of the interfaces that are there, and guarded.
+    pub fn guarded(&self) -> Result<Vec<u32>> {
+        Ok(self.links()?.iter().filter_map(|link| link.index).collect())
     }
 
     /// Every pinned policy, oldest first. There are several only during a reload, or after one
