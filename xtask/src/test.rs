@@ -13,7 +13,7 @@ use crate::{install, root, setup};
 /// All that loads the program, but for split frames, which a test can feed it only since Linux 6.18.
 const KERNEL_TESTS: &str = "--no-fail-fast --test kernels --test decision -- --include-ignored \
     --show-output --skip core:: --skip headers_outside_the_first_buffer";
-const QUICK_TESTS: &str = "--test kernels -- --nocapture verifier::";
+const QUICK_TESTS: &str = "--test kernels -- --nocapture verifier::the_largest";
 const INSTALL_TESTS: &str = "--test install -- --ignored --skip systemd::";
 const SYSTEMD_TESTS: &str = "--test install -- --ignored --nocapture systemd::";
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{advice, good, lacking, sysctl};
 use crate::{
-    kernel::{Footing, Pins, Version, missing_capabilities},
+    kernel::{Footing, Pins, Version, missing_capabilities, possible_cpus},
     report::Finding,
 };
 
@@ -26,7 +26,7 @@ impl Host {
         let page_size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten();
         Self {
             version: Version::running(),
-            cpus: aya::util::nr_cpus().unwrap_or(1) as u32,
+            cpus: possible_cpus().unwrap_or(1),
             page_size: page_size.unwrap_or(4096) as u32,
             missing_capabilities: missing_capabilities(),
             pin_dir: pins.root().into(),

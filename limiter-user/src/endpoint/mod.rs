@@ -16,7 +16,7 @@ use std::{
         mpsc,
     },
     thread,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -222,8 +222,8 @@ impl Endpoint {
 
 /// The judge's clock starts far from zero, since saved buckets may date from before this boot.
 fn moment() -> Moment {
-    let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    Moment { now: kernel::now() + (1 << 60), unix }
+    let at = kernel::moment();
+    Moment { now: at.now + (1 << 60), ..at }
 }
 
 fn secret() -> u64 {

@@ -47,3 +47,9 @@ pub fn moment() -> crate::compile::Moment {
     let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     crate::compile::Moment { now: now(), unix: unix.as_nanos() as u64 }
 }
+
+/// The CPUs that this machine can ever have, online or not.
+pub fn possible_cpus() -> anyhow::Result<u32> {
+    let cpus = aya::util::nr_cpus();
+    Ok(cpus.map_err(|(path, error)| anyhow::anyhow!("cannot read {path}: {error}"))? as u32)
+}

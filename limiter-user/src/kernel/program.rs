@@ -73,8 +73,6 @@ impl Program {
     ) -> Result<(Self, Map<u32, u32>)> {
         Version::running().require()?;
         make_dir(state_dir)?;
-        let cpus =
-            aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
         let scripted = u32::from(scripted);
         let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
         let last_scheduled = scheduled.map(|rule| rule.seat() as u32).max();
@@ -93,7 +91,7 @@ impl Program {
             .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
             .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
             .map_max_entries("OFFENDERS", manifest.table_size.entries(Table::Offenders))
-            .map_max_entries("CPUS", cpus as u32)
+            .map_max_entries("CPUS", super::possible_cpus()?)
             .map_max_entries("SCHEDULES", last_scheduled.unwrap_or(0) + 1)
             .map_max_entries("NODES", compiled.nodes.len() as u32);
         for name in State::MAPS {

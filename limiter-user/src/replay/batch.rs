@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use limiter_common::packet::{Packet, Unjudged, parse_for};
+use limiter_common::{
+    frame::Frame,
+    packet::{Packet, Unjudged, parse_for},
+};
 
 use crate::capture::Record;
 
@@ -10,34 +13,38 @@ use crate::capture::Record;
 const PACKETS: usize = 2048;
 const BYTES: usize = 512 << 10;
 
+/// Moving a cache line between cores costs more than judging a packet, so what every packet needs
+/// lies apart from what few do.
 #[derive(Default)]
 pub struct Batch {
     arrivals: Vec<Arrival>,
+    /// Each with the place of its bytes.
+    records: Vec<(Record<'static>, Range<usize>)>,
     bytes: Vec<u8>,
 }
 
 pub struct Arrival {
-    pub packet: Packet,
+    pub time: u64,
     pub parsed: Result<(), Unjudged>,
-    /// Its bytes are the batch's `span`.
-    record: Record<'static>,
-    span: Range<usize>,
+    pub packet: Packet,
+}
+
+/// One of a batch's records, which is fetched only if it is asked for.
+pub struct Original<'a> {
+    batch: &'a Batch,
+    index: usize,
 }
 
 impl Batch {
     /// `fields` are those that some policy on trial uses.
     #[inline]
-    pub fn push(&mut self, record: &Record, fields: u32) {
+    pub fn push(&mut self, record: &Record, fields: u32) -> &Arrival {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(record.bytes);
-        let arrival = self.arrivals.push_mut(Arrival {
-            packet: Packet::default(),
-            parsed: Ok(()),
-            record: Record { bytes: &[], ..*record },
-            span: start..self.bytes.len(),
-        });
-        arrival.parsed =
-            parse_for(&|field| fields & field as u32 != 0, record, &mut arrival.packet);
+        self.records.push((Record { bytes: &[], ..*record }, start..self.bytes.len()));
+        let mut packet = Packet::default();
+        let parsed = parse_for(&|field| fields & field as u32 != 0, record, &mut packet);
+        self.arrivals.push_mut(Arrival { time: record.time, parsed, packet })
     }
 
     #[inline]
@@ -49,13 +56,33 @@ impl Batch {
         &self.arrivals
     }
 
-    #[inline]
-    pub fn record(&self, arrival: &Arrival) -> Record<'_> {
-        Record { bytes: &self.bytes[arrival.span.clone()], ..arrival.record }
+    pub fn original(&self, index: usize) -> Original<'_> {
+        Original { batch: self, index }
     }
 
     pub fn clear(&mut self) {
         self.arrivals.clear();
+        self.records.clear();
         self.bytes.clear();
+    }
+}
+
+impl<'a> Original<'a> {
+    #[inline]
+    pub fn record(&self) -> Record<'a> {
+        let (record, place) = &self.batch.records[self.index];
+        Record { bytes: &self.batch.bytes[place.clone()], ..*record }
+    }
+}
+
+impl Frame for Original<'_> {
+    const RECORDED: bool = true;
+
+    fn bytes(&self, offset: usize, length: usize) -> Option<&[u8]> {
+        self.record().bytes.bytes(offset, length)
+    }
+
+    fn length(&self, expected: usize) -> usize {
+        self.record().length(expected)
     }
 }

@@ -1,12 +1,12 @@
 //! Where a capture shows something other than what XDP would have seen.
 
 use limiter_common::{
-    decide::Reason,
     kind::{self, Kind, Transport},
     layout::Rule,
-    packet::Packet,
+    packet::Unjudged,
 };
 
+use super::batch::Arrival;
 use crate::{
     capture::Record,
     compile::{Manifest, Varies},
@@ -24,16 +24,16 @@ pub struct Caveats {
 
 impl Caveats {
     #[inline]
-    pub fn note(&mut self, record: &Record, reason: Reason, packet: &Packet) {
+    pub fn note(&mut self, record: &Record, arrival: &Arrival) {
         if u64::from(record.length) > TAGGED_FRAME {
             self.oversized += 1;
             self.longest = self.longest.max(record.length);
         }
         if record.bytes.len() < record.length as usize {
-            self.unreadable += u64::from(match reason {
-                Reason::Malformed => false,
-                Reason::Exempt => record.lacks_addresses(),
-                _ => lacks_ports(packet.kind),
+            self.unreadable += u64::from(match arrival.parsed {
+                Err(Unjudged::Malformed) => false,
+                Err(Unjudged::Exempt) => record.lacks_addresses(),
+                Ok(()) => lacks_ports(arrival.packet.kind),
             });
         }
     }

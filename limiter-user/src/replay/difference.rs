@@ -2,13 +2,13 @@
 
 use limiter_common::decide::Action;
 
-use super::ranking::{Ranking, Source};
-use crate::{
-    capture::Record,
-    report::{
-        Tally,
-        replay::{Change, Comparison},
-    },
+use super::{
+    batch::Original,
+    ranking::{Ranking, Source},
+};
+use crate::report::{
+    Tally,
+    replay::{Change, Comparison},
 };
 
 pub struct Difference {
@@ -24,11 +24,11 @@ impl Difference {
     }
 
     /// What a shadow rule would drop counts as refused: policies are drafted in shadow.
-    pub fn count(&mut self, record: &Record, first: Action, second: Action) {
+    pub fn count(&mut self, original: &Original, first: Action, second: Action) {
         if (first == Action::Pass) != (second == Action::Pass) {
             let column = usize::from(first == Action::Pass);
             self.totals[column] += 1;
-            if let Some(source) = Source::of_record(record) {
+            if let Some(source) = Source::of_record(&original.record()) {
                 self.sources.count(source, column);
             }
         }

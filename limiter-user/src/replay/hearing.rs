@@ -17,7 +17,6 @@ pub struct Hearing {
     trial: Trial,
     other: Option<(Trial, Difference)>,
     timeline: Timeline,
-    caveats: Caveats,
     dropped: Option<Saving>,
     passed: Option<Saving>,
     top: usize,
@@ -34,7 +33,6 @@ impl Hearing {
             other: compare
                 .map(|(other, name)| (Trial::new(other, table_size), Difference::new(name))),
             timeline: Timeline::default(),
-            caveats: Caveats::default(),
             dropped,
             passed,
             top,
@@ -48,26 +46,25 @@ impl Hearing {
             if let Some(coming) = batch.arrivals().get(index + AHEAD) {
                 self.trial.expect(&coming.packet);
             }
-            let record = batch.record(arrival);
-            let (origin, _) = *self.first.get_or_insert((record.time, record.stamp));
-            self.last = record.time - origin;
-            let verdict = self.trial.judge(&record, arrival);
+            let original = batch.original(index);
+            let first = || (arrival.time, original.record().stamp);
+            self.last = arrival.time - self.first.get_or_insert_with(first).0;
+            let verdict = self.trial.judge(arrival, &original);
             self.timeline.count(self.last, verdict.action);
-            self.caveats.note(&record, verdict.reason, &arrival.packet);
             if let Some((other, difference)) = &mut self.other {
-                difference.count(&record, verdict.action, other.judge(&record, arrival).action);
+                difference.count(&original, verdict.action, other.judge(arrival, &original).action);
             }
             let saving =
                 if verdict.action == Action::Drop { &mut self.dropped } else { &mut self.passed };
             if let Some(saving) = saving {
-                saving.write(&record, self.trial.comment(verdict))?;
+                saving.write(&original.record(), self.trial.comment(verdict))?;
             }
         }
         Ok(())
     }
 
-    pub fn finish(self, reader: &Reader) -> Result<Replay> {
-        let Self { trial, other, timeline, caveats, dropped, passed, top, first, last } = self;
+    pub fn finish(self, reader: &Reader, caveats: &Caveats) -> Result<Replay> {
+        let Self { trial, other, timeline, dropped, passed, top, first, last } = self;
         [dropped, passed].into_iter().flatten().try_for_each(Saving::finish)?;
 
         let mut warnings = reader.warnings();

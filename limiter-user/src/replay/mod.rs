@@ -18,6 +18,7 @@ use std::{
 
 use anyhow::Result;
 use batch::Batch;
+use caveats::Caveats;
 use hearing::Hearing;
 pub use saving::Saving;
 
@@ -70,7 +71,7 @@ pub fn replay(
     let hosts = options.hosts.clone();
     let ((filled, to_hear), (heard, to_fill)) = (mpsc::channel::<Batch>(), mpsc::channel());
     (0..BATCHES).try_for_each(|_| heard.send(Batch::default()))?;
-    let hearing = thread::scope(|scope| {
+    thread::scope(|scope| {
         let judge = scope.spawn(move || {
             let mut hearing = Hearing::new(compiled, options);
             for batch in to_hear {
@@ -78,12 +79,11 @@ pub fn replay(
                 // The reader may have ended.
                 let _ = heard.send(batch);
             }
-            Ok(hearing)
+            anyhow::Ok(hearing)
         });
-        read(reader, &hosts, fields, to_fill, filled, observer)?;
-        judge.join().unwrap_or_else(|why| panic::resume_unwind(why))
-    });
-    hearing.and_then(|hearing: Hearing| hearing.finish(reader))
+        let caveats = read(reader, &hosts, fields, to_fill, filled, observer)?;
+        judge.join().unwrap_or_else(|why| panic::resume_unwind(why))?.finish(reader, &caveats)
+    })
 }
 
 /// Fills batches until the capture ends, or the observer or the judge has had enough.
@@ -94,8 +94,8 @@ fn read(
     to_fill: Receiver<Batch>,
     filled: Sender<Batch>,
     observer: &mut Observer,
-) -> Result<()> {
-    let mut packets = 0;
+) -> Result<Caveats> {
+    let (mut packets, mut caveats) = (0, Caveats::default());
     for mut batch in to_fill {
         batch.clear();
         let mut goes_on = true;
@@ -104,7 +104,7 @@ fn read(
                 goes_on = false;
                 break;
             };
-            batch.push(&record, fields);
+            caveats.note(&record, batch.push(&record, fields));
             packets += 1;
             goes_on = packets % STRIDE != 0 || observer(reader, packets).is_continue();
         }
@@ -112,5 +112,5 @@ fn read(
             break;
         }
     }
-    Ok(())
+    Ok(caveats)
 }

@@ -7,11 +7,10 @@ use limiter_common::{
 };
 
 use super::{
-    batch::Arrival,
+    batch::{Arrival, Original},
     ranking::{Ranking, Source},
 };
 use crate::{
-    capture::Record,
     compile::{Compiled, Manifest, TableSize},
     model::Model,
     policy::RuleName,
@@ -75,20 +74,20 @@ impl Trial {
         self.model.prefetch(packet);
     }
 
-    pub fn judge(&mut self, record: &Record, arrival: &Arrival) -> Verdict {
-        self.model.set_time(record.time);
+    pub fn judge(&mut self, arrival: &Arrival, original: &Original) -> Verdict {
+        self.model.set_time(arrival.time);
         if !self.has_begun {
             self.has_begun = true;
-            self.model.stand_alone(record.stamp.min(i64::MAX as u64 / 2));
+            self.model.stand_alone(original.record().stamp.min(i64::MAX as u64 / 2));
         }
         self.model.turn_calendars();
         self.cpu.desk.packet = arrival.packet;
-        let verdict = self.model.decide_parsed(&mut self.cpu, record, arrival.parsed);
+        let verdict = self.model.decide_parsed(&mut self.cpu, original, arrival.parsed);
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {
                 let source = Source::of_packet(&arrival.packet);
                 self.refusals[slot as usize].sources.count(source, 0);
-            } else if let Some(source) = Source::of_record(record) {
+            } else if let Some(source) = Source::of_record(&original.record()) {
                 self.malformed.sources.count(source, 0);
             }
         }

@@ -1,10 +1,12 @@
 //! The largest policy leaves the verifier room to grow stricter.
 
+use std::path::{Path, PathBuf};
+
 use aya::{programs::ProgramInfo, util::KernelVersion};
 use limiter_tests::{everything, scene::rules::compile};
 use limiter_user::{
     compile::TableSize,
-    kernel::{Pins, Settings, install},
+    kernel::{Generation, Pins, Settings, install},
     lab::Bpffs,
 };
 
@@ -16,12 +18,25 @@ const MAX_STACK: u32 = 512;
 #[test]
 fn the_largest_policy_leaves_a_third_of_each_limit_free() {
     let bpffs = Bpffs::mount().unwrap();
-    let pins = Pins::at(bpffs.path().join("limiter"));
-    let _claim = pins.claim().unwrap();
-    let settings = Settings { table_size: TableSize::new(1024).unwrap(), ..Settings::default() };
-    let generation =
-        install(&pins, &compile(&everything::largest()), &settings).unwrap().generation;
+    leaves_a_third_free(&load(&bpffs.path().join("limiter"), &everything::largest(), None));
+}
 
+#[test]
+fn so_does_the_build_that_runs_before_another_program() {
+    let bpffs = Bpffs::mount().unwrap();
+    let other = load(&bpffs.path().join("other"), "version = 1", None).directory().join("program");
+    leaves_a_third_free(&load(&bpffs.path().join("limiter"), &everything::largest(), Some(other)));
+}
+
+fn load(pin_dir: &Path, policy: &str, before: Option<PathBuf>) -> Generation {
+    let pins = Pins::at(pin_dir);
+    let _claim = pins.claim().unwrap();
+    let table_size = TableSize::new(1024).unwrap();
+    let settings = Settings { table_size, before, ..Settings::default() };
+    install(&pins, &compile(policy), &settings).unwrap().generation
+}
+
+fn leaves_a_third_free(generation: &Generation) {
     let info = ProgramInfo::from_pin(generation.directory().join("program")).unwrap();
     let steps = info.verified_instruction_count().unwrap();
     let chain = stack::deepest_chain(generation.program());
