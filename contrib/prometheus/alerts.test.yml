@@ -44,12 +44,16 @@ tests:
     input_series:
       - {series: 'limiter_disabled{instance="edge"}', values: 0x20}
       - {series: 'limiter_rule_disabled{instance="edge", rule="dns"}', values: 1x20}
+      - {series: 'limiter_request_rule_disabled{instance="edge", rule="api"}', values: 1x20}
     alert_rule_test:
       - {alertname: LimiterDisabled, eval_time: 14m, exp_alerts: []}
       - alertname: LimiterDisabled
         eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: warning, instance: edge, rule: dns}
+            exp_annotations:
+              summary: "Dropping is still disabled on edge. `limiter enable` turns it on."
+          - exp_labels: {severity: warning, instance: edge, rule: api}
             exp_annotations:
               summary: "Dropping is still disabled on edge. `limiter enable` turns it on."
 

@@ -17,7 +17,7 @@ groups:
           summary: "{{ $labels.interface }} on {{ $labels.instance }} is not guarded."
 
       - alert: LimiterDisabled
-        expr: limiter_disabled == 1 or limiter_rule_disabled == 1
+        expr: limiter_disabled == 1 or limiter_rule_disabled == 1 or limiter_request_rule_disabled == 1
         for: 15m
         labels: {severity: warning}
         annotations:

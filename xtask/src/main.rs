@@ -23,6 +23,8 @@ use crate::shell::{Run, cargo, top};
 enum Task {
     /// Install what every other task needs
     Setup,
+    /// Build target/release/limiter
+    Build,
     /// Flood a private network, without the limiter and with it
     Demo(Passed),
     /// Run the tests; arguments go to `cargo test`
@@ -63,6 +65,7 @@ fn main() -> ExitCode {
             ]
             .concat(),
         ),
+        Task::Build => build(),
         Task::Demo(passed) => demo(&passed.arguments),
         Task::Test(test) => test.run(),
         Task::Guest(guest) => guest.run(),
@@ -92,6 +95,11 @@ fn keeping_separator(mut words: Vec<String>) -> Vec<String> {
         words.insert(first, "--".into());
     }
     words
+}
+
+fn build() -> Result<()> {
+    setup::install(&[])?;
+    cargo("build --release --bin limiter").run()
 }
 
 fn demo(arguments: &[String]) -> Result<()> {

@@ -22,6 +22,7 @@ pub enum Budget {
     Budgets(Access),
     /// Set how much a host or region gets, against the others, of what is contested
     Weight {
+        /// The name of a host or region
         member: Name,
         /// From 1, the default, to 65535
         weight: NonZeroU16,
@@ -30,7 +31,9 @@ pub enum Budget {
     },
     /// Guarantee a host or region a part of a budget; it is lent out while unused
     Minimum {
+        /// The name of a host or region
         member: Name,
+        /// The name of a limit with scope = "fleet"
         limit: RuleName,
         /// Such as 10% or 5k/s; 0% takes the guarantee away
         amount: Portion,
@@ -39,6 +42,7 @@ pub enum Budget {
     },
     /// Let a member divide its share among hosts of its own, and keep it while cut off
     Region {
+        /// The name of a host or region
         member: Name,
         /// Treat it as a host again
         #[arg(long)]
@@ -48,6 +52,7 @@ pub enum Budget {
     },
     /// Hold back a part of a budget until `fleet release`
     Reserve {
+        /// The name of a limit with scope = "fleet"
         limit: RuleName,
         /// Such as 20% or 10k/s; 0% does away with the reserve
         amount: Portion,
@@ -56,12 +61,14 @@ pub enum Budget {
     },
     /// Let the fleet use a budget's emergency reserve
     Release {
+        /// The name of a limit with scope = "fleet"
         limit: RuleName,
         #[command(flatten)]
         common: Common,
     },
     /// Remove a host or region that is gone, and free what is set aside for it
     Forget {
+        /// The name of a host or region
         member: Name,
         /// Even if it was in touch moments ago
         #[arg(long)]
