@@ -114,6 +114,7 @@ fn lint() -> Result<()> {
     setup::install(setup::LINT)?;
     let scripts = [
         ".ci/run",
+        "xtask/src/guest/arm64.sh",
         "packaging/debian/postinst",
         "packaging/debian/prerm",
         "packaging/debian/postrm",

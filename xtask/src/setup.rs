@@ -60,6 +60,8 @@ pub const TEST: &[Tool] = &[
 pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];
 pub const GUEST: &[Tool] = &[QEMU, BUSYBOX, CPIO, DEPMOD];
+pub const ARM64_GUEST: &[Tool] =
+    &[Tool { program: "qemu-system-aarch64", package: "qemu-system-arm" }, CPIO];
 pub const SOAK: &[Tool] = &[IP];
 pub const LINT: &[Tool] = &[SHELLCHECK, LUACHECK];
 pub const PACKAGE: &[Tool] = &[DPKG];

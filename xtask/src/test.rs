@@ -29,12 +29,18 @@ pub struct Test {
     /// take the .deb through its life under systemd
     #[arg(long, conflicts_with_all = ["quick", "arguments"])]
     install: bool,
+    /// Build the arm64 package, and have it limit traffic on Debian's arm64 kernel in QEMU
+    #[arg(long, exclusive = true)]
+    arm64: bool,
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<String>,
 }
 
 impl Test {
     pub fn run(self) -> Result<()> {
+        if self.arm64 {
+            return guest::arm64::try_package();
+        }
         setup::install(setup::TEST)?;
         if self.install {
             setup::install(setup::INSTALL)?;

@@ -3,6 +3,7 @@
 //! The guest sees this machine's files, and what it writes stays in its memory. Its two virtio-net
 //! cards share a hub that leads nowhere else.
 
+pub mod arm64;
 mod kernel;
 
 use std::fs::{self, File};
@@ -88,30 +89,19 @@ impl Guest {
     fn pack(&self, kernel: &Kernel, root: &Path, initramfs: &Path) -> Result<()> {
         fs::create_dir_all(root)?;
         fs::copy(find("busybox").context("busybox is missing")?, root.join("busybox"))?;
-        let mut names = vec!["busybox".to_owned(), "init".into()];
         let mut steps = vec!["/busybox mkdir /bin; /busybox --install -s /bin".to_owned()];
         for (number, module) in kernel.files_of(&MODULES)?.iter().enumerate() {
             let name = format!("{number}.ko");
             fs::copy(module, root.join(&name))?;
             steps.push(format!("insmod /{name}"));
-            names.push(name);
         }
         steps.extend(self.steps(kernel));
         for (name, text) in [("session", self.session()?), ("guest.service", UNIT.into())] {
             fs::write(root.join(name), text)?;
-            names.push(name.into());
         }
         fs::write(root.join("init"), format!("#!/busybox sh\nset -e\n{}\n", steps.join("\n")))?;
         fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
-
-        let list = root.with_file_name("list");
-        fs::write(&list, names.join("\n"))?;
-        Command::new("cpio")
-            .args(["--create", "--quiet", "--format=newc"])
-            .current_dir(root)
-            .stdin(File::open(list)?)
-            .stdout(File::create(initramfs)?)
-            .run()
+        archive(root, initramfs)
     }
 
     /// The command, as a script. Its exit status leaves by the second serial port.
@@ -160,6 +150,15 @@ impl Guest {
             start.into(),
         ]
     }
+}
+
+/// Makes an initramfs of a directory.
+fn archive(root: &Path, initramfs: &Path) -> Result<()> {
+    Command::new("sh")
+        .args(["-c", "find . | cpio --create --quiet --format=newc"])
+        .current_dir(root)
+        .stdout(File::create(initramfs)?)
+        .run()
 }
 
 fn quoted(word: &str) -> String {

@@ -33,11 +33,19 @@ fn profile(debug: bool) -> &'static str {
 }
 
 impl Package {
-    pub fn run(self) -> Result<()> {
+    fn home(&self) -> PathBuf {
+        target_dir().join(profile(self.debug)).join("package")
+    }
+
+    pub fn deb(&self, arch: Arch) -> PathBuf {
+        self.home().join(format!("limiter_{VERSION}_{}.deb", arch.debian()))
+    }
+
+    pub fn run(&self) -> Result<()> {
         setup::install(setup::PACKAGE)?;
-        let home = target_dir().join(profile(self.debug)).join("package");
+        let home = self.home();
         let stage = home.join("stage");
-        for arch in self.arch {
+        for &arch in &self.arch {
             let binary = Binary::build(arch, self.debug)?;
             let _ = fs::remove_dir_all(&stage);
             let prefix = stage.join("usr");
@@ -46,7 +54,7 @@ impl Package {
             let tarball = home.join(format!("limiter-{VERSION}-{}.tar.gz", arch.machine()));
             units(&prefix, "/usr/local")?;
             pack_tarball(&prefix, &tarball)?;
-            let deb = home.join(format!("limiter_{VERSION}_{}.deb", arch.debian()));
+            let deb = self.deb(arch);
             units(&prefix, "/usr")?;
             pack_deb(&stage, arch, self.debug, &deb)?;
             println!("{}\n{}", deb.display(), tarball.display());

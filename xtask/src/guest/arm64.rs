@@ -1,0 +1,80 @@
+//! Boots Debian's arm64 kernel in QEMU, with nothing but busybox and the arm64 package.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::archive;
+use crate::package::{Arch, Package};
+use crate::setup;
+use crate::shell::{Run, only_file_in, target_dir, top};
+
+pub fn try_package() -> Result<()> {
+    setup::packages(setup::ARM64_GUEST)?;
+    let package = Package { arch: vec![Arch::Arm64], debug: false };
+    package.run()?;
+
+    let home = target_dir().join("kernels/arm64");
+    let (debian, root, initramfs) =
+        (home.join("debian"), home.join("root"), home.join("initramfs"));
+    if !debian.exists() {
+        fetch(&home)?;
+    }
+    let _ = fs::remove_dir_all(&root);
+    Command::new("dpkg-deb").arg("--extract").args([&package.deb(Arch::Arm64), &root]).run()?;
+    let modules = only_file_in(&debian.join("lib/modules"))?;
+    fs::create_dir(root.join("bin"))?;
+    for (from, to) in [
+        (debian.join("bin/busybox"), "bin/busybox"),
+        (modules.join("kernel/drivers/net/veth.ko"), "veth.ko"),
+        (top().join("tests/src/everything.toml"), "policy.toml"),
+        (top().join("xtask/src/guest/arm64.sh"), "init"),
+    ] {
+        fs::copy(&from, root.join(to))
+            .with_context(|| format!("cannot copy {}", from.display()))?;
+    }
+    archive(&root, &initramfs)?;
+
+    let release = modules.file_name().unwrap_or_default().display();
+    let console = Command::new("qemu-system-aarch64")
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
+        .args(["-machine", "virt", "-cpu", "cortex-a72", "-smp", "2", "-m", "1G"])
+        .args(["-append", "console=ttyAMA0 loglevel=1 panic=-1", "-kernel"])
+        .arg(debian.join(format!("boot/vmlinuz-{release}")))
+        .arg("-initrd")
+        .arg(initramfs)
+        .stdin(Stdio::null())
+        .read()?;
+    println!("{console}");
+    ensure!(console.lines().any(|line| line.trim() == "passed"), "the arm64 package failed");
+    Ok(())
+}
+
+/// Into `debian`. apt gets lists of its own, so this machine learns of no other architecture.
+fn fetch(home: &Path) -> Result<()> {
+    let _ = fs::remove_dir_all(home);
+    let (downloads, staging) = (home.join("downloads"), home.join("partial"));
+    fs::create_dir_all(home.join("lists/partial"))?;
+    fs::create_dir(&downloads)?;
+    let apt = |program: &str| {
+        let mut apt = Command::new(program);
+        apt.args(["-o", "APT::Architecture=arm64", "-o", "APT::Architectures=arm64"])
+            .args(["-o", "Dir::State::status=/dev/null"])
+            .args(["-o", &format!("Dir::State::Lists={}/lists", home.display())])
+            .args(["-o", &format!("Dir::Cache={}", home.display())])
+            .current_dir(&downloads);
+        apt
+    };
+    apt("apt-get").args(["-qq", "update"]).run()?;
+    let needs = apt("apt-cache").args(["depends", "linux-image-arm64"]).read()?;
+    let kernel = needs.split_whitespace().skip_while(|&word| word != "Depends:").nth(1);
+    let kernel = kernel.context("apt knows no Linux for arm64")?;
+    apt("apt-get").args(["-qq", "download", kernel, "busybox-static"]).run()?;
+    for package in fs::read_dir(&downloads)? {
+        Command::new("dpkg-deb").arg("--extract").args([&package?.path(), &staging]).run()?;
+    }
+    fs::remove_dir_all(downloads)?;
+    Ok(fs::rename(staging, home.join("debian"))?)
+}
