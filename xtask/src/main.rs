@@ -21,7 +21,7 @@ use crate::shell::{Run, cargo, top};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Set up, try, test and measure the limiter")]
 enum Task {
-    /// Install what every other task needs
+    /// Install what the tests and the lints need
     Setup,
     /// Build target/release/limiter
     Build,
@@ -53,18 +53,7 @@ struct Passed {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
-        Task::Setup => setup::install(
-            &[
-                setup::DEMO,
-                setup::TEST,
-                setup::BENCH,
-                setup::FUZZ,
-                setup::GUEST,
-                setup::LINT,
-                setup::INSTALL,
-            ]
-            .concat(),
-        ),
+        Task::Setup => setup::install(&[setup::TEST, setup::GUEST, setup::LINT].concat()),
         Task::Build => build(),
         Task::Demo(passed) => demo(&passed.arguments),
         Task::Test(test) => test.run(),

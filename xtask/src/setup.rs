@@ -50,6 +50,8 @@ const DPKG: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 const SHELLCHECK: Tool = Tool { program: "shellcheck", package: "shellcheck" };
 const LUACHECK: Tool = Tool { program: "luacheck", package: "lua-check" };
 const XDP_FILTER: Tool = Tool { program: "xdp-filter", package: "xdp-tools" };
+const PODMAN: Tool = Tool { program: "podman", package: "podman" };
+const RUNC: Tool = Tool { program: "runc", package: "runc" };
 const CXX: Tool = Tool { program: "c++", package: "g++" };
 
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
@@ -65,7 +67,7 @@ pub const ARM64_GUEST: &[Tool] =
 pub const SOAK: &[Tool] = &[IP];
 pub const LINT: &[Tool] = &[SHELLCHECK, LUACHECK];
 pub const PACKAGE: &[Tool] = &[DPKG];
-pub const INSTALL: &[Tool] = &[MAN, GIT];
+pub const INSTALL: &[Tool] = &[MAN, GIT, PODMAN, RUNC];
 /// To package for the other architecture.
 pub const FOR_ARM64: &[Tool] = &[
     Tool { program: "aarch64-linux-gnu-gcc", package: "gcc-aarch64-linux-gnu" },

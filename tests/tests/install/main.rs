@@ -1,6 +1,7 @@
 //! Each way of installing gives a limiter that works. `cargo xtask test --install` builds what
 //! these tests install.
 
+mod container;
 mod systemd;
 
 use std::{
@@ -21,6 +22,16 @@ const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 fn deb() -> PathBuf {
     let arch = run(Command::new("dpkg").arg("--print-architecture"));
     binary().with_file_name(format!("package/limiter_{VERSION}_{}.deb", arch.trim()))
+}
+
+fn unpack_tarball() -> TempDir {
+    let prefix = TempDir::new().unwrap();
+    let tarball = binary().with_file_name(format!("package/limiter-{VERSION}-{ARCH}.tar.gz"));
+    run(Command::new("tar")
+        .args(["--strip-components=1", "-xf"])
+        .arg(tarball)
+        .current_dir(&prefix));
+    prefix
 }
 
 #[track_caller]
@@ -90,12 +101,7 @@ fn the_deb_installs_enables_nothing_and_purges() {
 #[test]
 #[ignore = "needs `cargo xtask test --install`"]
 fn the_tarball_unpacks_into_a_prefix() {
-    let prefix = TempDir::new().unwrap();
-    let tarball = binary().with_file_name(format!("package/limiter-{VERSION}-{ARCH}.tar.gz"));
-    run(Command::new("tar")
-        .args(["--strip-components=1", "-xf"])
-        .arg(tarball)
-        .current_dir(&prefix));
+    let prefix = unpack_tarball();
     is_complete(prefix.path(), "/usr/local", prefix.path());
 }
 
