@@ -24,7 +24,8 @@ pub fn try_package() -> Result<()> {
     }
     let _ = fs::remove_dir_all(&root);
     Command::new("dpkg-deb").arg("--extract").args([&package.deb(Arch::Arm64), &root]).run()?;
-    let modules = only_file_in(&debian.join("lib/modules"))?;
+    let modules = only_file_in(&debian.join("lib/modules"))
+        .context("this needs Debian 12's kernel, so run it on Debian 12")?;
     fs::create_dir(root.join("bin"))?;
     for (from, to) in [
         (debian.join("bin/busybox"), "bin/busybox"),
