@@ -128,7 +128,7 @@ impl Container {
                 Format::Pcapng => self.pcapng()?,
             };
             let Some(Stored { mut data, stamp, length, direction, link, fcs }) = stored else {
-                self.cut_short = self.source.broke_off || !self.source.rest().is_empty();
+                self.cut_short = self.source.is_cut_short();
                 return Ok(None);
             };
             // A crash can leave a file's end filled with zeros, which read as empty records.

@@ -3,12 +3,17 @@
 mod clock;
 mod container;
 mod hosts;
+mod input;
 mod link;
 mod record;
 mod source;
 mod writer;
 
-use std::{fs::Metadata, path::Path};
+use std::{
+    fs::Metadata,
+    path::Path,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use anyhow::{Context, Result};
 use clock::Clock;
@@ -130,6 +135,11 @@ impl Reader {
     /// The part of the file that has been read, from zero to one. A pipe has no known size.
     pub fn progress(&self) -> Option<f64> {
         self.container.source.progress()
+    }
+
+    /// A flag that ends the capture within a moment of being set.
+    pub fn interruption(&self) -> Arc<AtomicBool> {
+        self.container.source.interrupted.clone()
     }
 
     pub fn left_out(&self) -> LeftOut {

@@ -6,12 +6,16 @@ use std::{
     ops::Range,
     os::fd::AsFd,
     path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Result, ensure};
 use flate2::read::MultiGzDecoder;
 
-use super::link::ETHERNET_HEADER;
+use super::{input::Input, link::ETHERNET_HEADER};
 
 /// Small enough that what the kernel copies in is still in the CPU's cache when it is parsed.
 const WINDOW: usize = 128 << 10;
@@ -29,7 +33,8 @@ pub struct Source {
     start: usize,
     end: usize,
     /// The gzip stream stopped before its end.
-    pub broke_off: bool,
+    broke_off: bool,
+    pub interrupted: Arc<AtomicBool>,
 }
 
 impl Source {
@@ -46,7 +51,8 @@ impl Source {
         let mut magic = Vec::new();
         (&file).take(GZIP.len() as u64).read_to_end(&mut magic)?;
         let packed = magic == GZIP;
-        let whole = Cursor::new(magic).chain(file.try_clone()?);
+        let interrupted = Arc::<AtomicBool>::default();
+        let whole = Cursor::new(magic).chain(Input::new(file.try_clone()?, interrupted.clone()));
         Ok(Self {
             metadata: file.metadata()?,
             file,
@@ -55,6 +61,7 @@ impl Source {
             start: HEADROOM,
             end: HEADROOM,
             broke_off: false,
+            interrupted,
         })
     }
 
@@ -102,6 +109,11 @@ impl Source {
     #[inline(always)]
     pub fn bytes(&self, range: Range<usize>) -> &[u8] {
         &self.buffer[range]
+    }
+
+    /// Once it has ended: whether that was in the middle of something, and not by request.
+    pub fn is_cut_short(&self) -> bool {
+        (self.broke_off || !self.rest().is_empty()) && !self.interrupted.load(Relaxed)
     }
 
     pub fn progress(&self) -> Option<f64> {

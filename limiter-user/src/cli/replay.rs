@@ -2,12 +2,8 @@
 
 use std::{
     fs::{self, Metadata},
-    ops::ControlFlow,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::atomic::Ordering::Relaxed,
 };
 
 use anyhow::{Result, ensure};
@@ -70,17 +66,12 @@ impl Replay {
         };
 
         // Ctrl-C is how `tcpdump -w - | limiter replay -` ends, so the first one gets a report.
-        let interrupted = Arc::new(AtomicBool::new(false));
+        let interrupted = reader.interruption();
         flag::register_conditional_default(SIGINT, interrupted.clone())?;
         flag::register(SIGINT, interrupted.clone())?;
         let mut progress = Progress::start();
         let report = replay(&mut reader, &compiled, options, &mut |reader, packets| {
             progress.show(reader, packets);
-            if interrupted.load(Relaxed) {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
         })?;
         drop(progress);
 

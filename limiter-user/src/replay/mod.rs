@@ -10,7 +10,6 @@ mod timeline;
 mod trial;
 
 use std::{
-    ops::ControlFlow,
     panic,
     sync::mpsc::{self, Receiver, Sender},
     thread,
@@ -57,8 +56,8 @@ impl Default for Options<'_> {
     }
 }
 
-/// Is told now and then how many packets have been read, and may call the rest off.
-pub type Observer<'a> = dyn FnMut(&Reader, u64) -> ControlFlow<()> + 'a;
+/// Is told now and then how many packets have been read.
+pub type Observer<'a> = dyn FnMut(&Reader, u64) + 'a;
 
 /// This thread reads and parses while another judges, which is about as much work.
 pub fn replay(
@@ -86,7 +85,7 @@ pub fn replay(
     })
 }
 
-/// Fills batches until the capture ends, or the observer or the judge has had enough.
+/// Fills batches until the capture ends, or the judge has failed.
 fn read(
     reader: &mut Reader,
     hosts: &Hosts,
@@ -99,14 +98,16 @@ fn read(
     for mut batch in to_fill {
         batch.clear();
         let mut goes_on = true;
-        while goes_on && !batch.is_full() {
+        while !batch.is_full() {
             let Some(record) = reader.received(hosts)? else {
                 goes_on = false;
                 break;
             };
             caveats.note(&record, batch.push(&record, fields));
             packets += 1;
-            goes_on = packets % STRIDE != 0 || observer(reader, packets).is_continue();
+            if packets % STRIDE == 0 {
+                observer(reader, packets);
+            }
         }
         if filled.send(batch).is_err() || !goes_on {
             break;

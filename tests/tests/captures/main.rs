@@ -2,6 +2,7 @@
 
 mod containers;
 mod desk;
+mod interruption;
 mod mutation;
 mod outcomes;
 mod public;

@@ -1,0 +1,52 @@
+//! A file or a pipe that ends early once it is interrupted, even if nothing more arrives.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::fd::AsFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, poll},
+};
+
+/// How often a quiet pipe is left to look at the flag.
+const GLANCE_MS: u8 = 100;
+/// Ctrl-C reaches tcpdump too, which then writes out what it holds.
+const GRACE: Duration = Duration::from_millis(200);
+
+pub struct Input {
+    file: File,
+    interrupted: Arc<AtomicBool>,
+    end: Option<Instant>,
+}
+
+impl Input {
+    pub fn new(file: File, interrupted: Arc<AtomicBool>) -> Self {
+        Self { file, interrupted, end: None }
+    }
+
+    fn has_ended(&mut self) -> bool {
+        self.interrupted.load(Relaxed)
+            && Instant::now() >= *self.end.get_or_insert_with(|| Instant::now() + GRACE)
+    }
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while !self.has_ended() {
+            match poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)], GLANCE_MS) {
+                Ok(0) | Err(Errno::EINTR) => {}
+                Ok(_) => return self.file.read(buffer),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(0)
+    }
+}
