@@ -54,7 +54,8 @@ pub struct Safety {
     /// Go back unless `limiter confirm` follows within this time
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub confirm_within: Option<Duration>,
-    /// Load a policy that cuts off the gateway, the resolvers, DHCP or this SSH connection
+    /// Load a policy that cuts off the gateway, the resolvers, DHCP or this SSH connection, or that
+    /// was tried and never confirmed
     #[arg(long)]
     pub force: bool,
 }

@@ -79,17 +79,11 @@ impl Keeper {
         compiled: Compiled,
         bundle: Bundle,
     ) -> Result<Self> {
-        let Policy { rules, requests } = &compiled.policy;
-        let (rules, place) = match &options.xdp {
-            None => (requests.rules.len(), "on requests".into()),
-            Some(Xdp { interfaces, mode, .. }) => {
-                (rules.len(), format!("on {} in {} XDP", interfaces.join(", "), mode.name()))
-            }
-        };
-        let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
         let (overview, caller) = (Overview::new(&options), Caller::this_process());
-        let (policies, outcome) =
+        let (policies, compiled, outcome) =
             Policies::start(options, overview.vitals.clone(), source, compiled, bundle, &caller)?;
+        let enforced = describe(policies.options(), &compiled.policy);
+        drop(compiled);
         let mut keeper = Self { policies, overview };
         keeper.record(outcome, &caller, None);
         let status = keeper.overview.status()?;
@@ -102,7 +96,7 @@ impl Keeper {
         }
         // Loading has freed megabytes, among them the kernel's BTF, which aya always parses.
         heap::trim();
-        info!("enforcing {} {place}{manner}", counted(rules as u64, "rule"));
+        info!("enforcing {enforced}");
         Ok(keeper)
     }
 
@@ -195,7 +189,7 @@ impl Keeper {
     fn go_back(&mut self) -> Result<()> {
         let (caller, reason) =
             (Caller::named("the daemon"), "the policy was not confirmed in time");
-        warn!("{reason}; going back. Mend its file before the next start");
+        warn!("{reason}; going back");
         match self.policies.go_back()? {
             Some(outcome) => self.record(outcome, &caller, Some(reason)),
             None => {
@@ -219,6 +213,17 @@ impl Keeper {
         }
         self.ban_offenders();
     }
+}
+
+fn describe(options: &Options, Policy { rules, requests }: &Policy) -> String {
+    let (rules, place) = match &options.xdp {
+        None => (requests.rules.len(), "on requests".into()),
+        Some(Xdp { interfaces, mode, .. }) => {
+            (rules.len(), format!("on {} in {} XDP", interfaces.join(", "), mode.name()))
+        }
+    };
+    let manner = if options.shadow { ", in shadow: nothing is dropped" } else { "" };
+    format!("{} {place}{manner}", counted(rules as u64, "rule"))
 }
 
 pub fn log(outcome: &Outcome, caller: &Caller) {

@@ -10,6 +10,7 @@ mod fleet;
 mod history;
 mod quotas;
 mod requests;
+mod unconfirmed;
 
 use std::{
     fs::{self, File},
@@ -25,6 +26,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use history::{History, pack, unpack};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use unconfirmed::{Digests, Unconfirmed};
 
 const VERSION: u32 = 1;
 

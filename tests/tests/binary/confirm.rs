@@ -105,7 +105,8 @@ fn a_policy_whose_time_ran_out_comes_back_only_on_trial_or_by_force() {
     daemon.await_log("by the daemon");
     daemon.signal(SIGHUP);
     daemon.await_log("the reload failed");
-    assert!(host.limiter("reload").failure().contains("not confirmed in time"));
+    assert!(host.limiter("reload").failure().contains("never confirmed"));
+    assert!(host.limiter("reload --dry-run --json").success().contains("never confirmed"));
     assert_eq!(host.send(&udp(), 100), 10);
 
     host.limiter("reload --confirm-within 200ms").success();
@@ -123,7 +124,67 @@ fn a_list_whose_time_ran_out_is_refused_until_it_changes() {
     host.write("list", "192.0.2.2");
     host.limiter("reload --confirm-within 200ms").success();
     daemon.await_log("by the daemon");
-    assert!(host.limiter("reload").failure().contains("not confirmed in time"));
+    assert!(host.limiter("reload").failure().contains("never confirmed"));
     host.write("list", "192.0.2.3");
     host.limiter("reload").success();
+}
+
+#[test]
+fn a_trial_that_was_called_off_confirms_nothing() {
+    let host = Instance::new();
+    let _daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 1h").success();
+    host.limiter("reload --previous").success();
+    assert!(host.limiter("reload").failure().contains("never confirmed"));
+    assert_eq!(host.send(&udp(), 100), 10);
+}
+
+#[test]
+fn a_restart_on_a_policy_whose_time_ran_out_keeps_the_confirmed_one() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 200ms").success();
+    daemon.await_log("by the daemon");
+    daemon.stop(SIGTERM).success();
+    let daemon = host.enforce(DENY_ALL);
+    assert!(daemon.stderr().contains("policy.toml was tried and never confirmed"));
+    assert_eq!(host.send(&udp(), 100), 10);
+    assert!(host.limiter("reload").failure().contains("never confirmed"));
+}
+
+#[test]
+fn a_reboot_during_a_trial_brings_back_the_confirmed_policy() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 1h").success();
+    daemon.stop(SIGKILL);
+    host.limiter("detach").success();
+    host.enforce_with(DENY_ALL, "--shadow").stop(SIGINT).success();
+    let daemon = host.enforce(DENY_ALL);
+    assert_eq!(host.send(&udp(), 100), 10);
+
+    daemon.stop(SIGINT).success();
+    host.enforce_with(DENY_ALL, "--force").stop(SIGINT).success();
+    let _daemon = host.enforce(DENY_ALL);
+    assert_eq!(host.send(&udp(), 1), 0);
+}
+
+#[test]
+fn with_nothing_to_go_back_to_an_unconfirmed_policy_does_not_start() {
+    let host = Instance::new();
+    host.spawn_daemon(DENY_ALL, "--confirm-within 200ms").wait().failure();
+    let complaint = host.spawn_daemon(DENY_ALL, "").wait().failure();
+    assert!(complaint.contains("never confirmed; mend it"), "{complaint}");
+    assert_eq!(Hook::of(&host.wire.host), Hook::Empty);
+}
+
+#[test]
+fn a_confirmed_policy_outlasts_a_reboot() {
+    let host = Instance::new();
+    let daemon = host.enforce(TEN_PER_SOURCE);
+    host.reload(DENY_ALL, "--confirm-within 1h").success();
+    host.limiter("confirm").success();
+    daemon.stop(SIGINT).success();
+    let _daemon = host.enforce(DENY_ALL);
+    assert_eq!(host.send(&udp(), 1), 0);
 }

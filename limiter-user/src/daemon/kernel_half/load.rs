@@ -9,7 +9,7 @@ use super::KernelHalf;
 use crate::{
     api::{Caller, Reload},
     compile::{Compiled, Manifest, Usages},
-    daemon::{tenancy::Tenancy, trial},
+    daemon::{tenancy::Tenancy, trial::Standing},
     doctor, guard,
     kernel::{self, Interface, Settings},
     policy::printable,
@@ -25,19 +25,31 @@ pub struct Candidate<'a> {
     pub proven: bool,
     /// Whether there is a policy to go back to from it.
     pub has_fallback: bool,
+    /// For `confirm`.
+    pub deadline: Option<u64>,
 }
 
 pub struct Loaded {
     pub reloaded: Reloaded,
-    /// For `confirm`.
-    pub deadline: Option<u64>,
     /// Whether only `--shadow` makes it safe.
     pub harmful: bool,
 }
 
 impl KernelHalf {
+    /// From the pins, since the policy in force may be an earlier daemon's.
+    pub fn standing(&self, compiled: &Compiled) -> Result<Standing> {
+        let Ok((live, _)) = self.live() else { return Ok(Standing::New) };
+        let Switches { off, deadline, .. } = live.switches()?;
+        let same_text = live.manifest.text_digest == compiled.text_digest;
+        Ok(match off & (Switches::UNCONFIRMED | Switches::SHADOW) {
+            off if off & Switches::UNCONFIRMED != 0 && same_text => Standing::OnTrial(deadline),
+            0 if live.manifest.digest == compiled.digest => Standing::Confirmed,
+            _ => Standing::New,
+        })
+    }
+
     pub fn load(&mut self, candidate: &Candidate, warnings: &mut Vec<String>) -> Result<Loaded> {
-        let &Candidate { compiled, reload, has_fallback, .. } = candidate;
+        let &Candidate { compiled, reload, has_fallback, deadline, .. } = candidate;
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
         for name in &self.xdp.interfaces {
             match Interface::find(name) {
@@ -54,7 +66,7 @@ impl KernelHalf {
             let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, |_| 0)
                 .context("too many rules")?;
             let reloaded = Reloaded::new(Some(live), &planned, false);
-            return Ok(Loaded { reloaded, deadline: None, harmful });
+            return Ok(Loaded { reloaded, harmful });
         }
 
         let quotas = if live.is_none() { self.operator.store.quotas()? } else { Usages::new() };
@@ -64,12 +76,6 @@ impl KernelHalf {
             let name = printable(&name);
             warnings.push(format!("without --before, packets are no longer handed to {name}"));
         }
-        // From the pins, since the trial may be an earlier daemon's.
-        let same = live.filter(|live| live.manifest.text_digest == compiled.text_digest);
-        let same = same.map(|live| live.switches()).transpose()?;
-        let running = same.filter(|it| it.off & Switches::UNCONFIRMED != 0).map(|it| it.deadline);
-        let deadline = trial::deadline(reload, running);
-
         let settings = Settings {
             interfaces,
             awaited,
@@ -92,7 +98,7 @@ impl KernelHalf {
         }
         let reloaded =
             Reloaded::new(installed.replaced.as_ref(), &installed.generation.manifest, true);
-        Ok(Loaded { reloaded, deadline, harmful })
+        Ok(Loaded { reloaded, harmful })
     }
 
     /// Returns whether the policy would lock the host out, and is let by only as it drops nothing.
