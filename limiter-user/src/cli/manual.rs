@@ -14,6 +14,7 @@ const SECTION: &str = "8";
 
 #[derive(clap::Args)]
 pub struct Completions {
+    /// The shell to complete in
     shell: Shell,
 }
 
