@@ -10,8 +10,8 @@ use std::{
 pub fn captures() -> Option<Vec<PathBuf>> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/captures");
     let Ok(files) = fs::read_dir(&folder) else {
-        // Written past the harness, which would swallow it.
-        writeln!(stderr(), "not tested: {} is absent", folder.display()).unwrap();
+        // Written past the harness, which would swallow `eprintln!`.
+        let _ = writeln!(stderr(), "not tested: {} is absent", folder.display());
         return None;
     };
     Some(files.map(|file| file.unwrap().path()).collect())
