@@ -1,6 +1,7 @@
 //! How fast `replay` reads a cached capture, beside tcpdump with a port filter.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File},
     io::BufWriter,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -9,12 +10,12 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use limiter_tests::{daemon::binary, scene::rules::limit};
 use limiter_user::{
     capture::{Record, Writer},
     lab::{
-        output_of,
+        cpus, output_of,
         packet::{syn, tcp, udp},
     },
     report::Tally,
@@ -44,29 +45,43 @@ pub fn measure() -> Result<Vec<Score>> {
     ] {
         let capture = directory.path().join(file);
         record(&capture, snap_length)?;
-        let mut ours = Command::new(binary());
-        ours.args(["replay", "--json", "--policy"]).arg(&policy).arg(&capture);
-        let mut theirs = Command::new("tcpdump");
+        let [mut ours, mut spread] = [on_one_cpu(binary())?, Command::new(binary())];
+        for command in [&mut ours, &mut spread] {
+            command.args(["replay", "--json", "--policy"]).arg(&policy).arg(&capture);
+        }
+        let mut theirs = on_one_cpu("tcpdump")?;
         theirs.arg("-r").arg(&capture).args(["-w", "/dev/null", "port 443"]);
 
         let tally: Tally = serde_json::from_str(&output_of(&mut ours)?)?;
         let flood_dropped = (PACKETS / 20..PACKETS / 2).contains(&tally.dropped);
         ensure!(tally.packets == PACKETS && flood_dropped, "{name} gave {tally}");
-        let mut best = [f64::MAX; 2];
+        let mut best = [f64::MAX; 3];
         for _ in 0..ROUNDS {
-            for (best, command) in best.iter_mut().zip([&mut ours, &mut theirs]) {
+            for (best, command) in best.iter_mut().zip([&mut ours, &mut spread, &mut theirs]) {
                 let start = Instant::now();
                 output_of(command)?;
                 *best = best.min(start.elapsed().as_nanos() as f64 / PACKETS as f64);
             }
         }
-        let ([ours, theirs], name) = (best, format!("replay: {name}"));
-        let measured = format!("{ours:.1} ns");
-        scores.push(Score::new(&name, measured, 1e3 / ours, " Mpps", Target::AtLeast(5.0)));
-        scores.push(Score::ratio(name + " / tcpdump", ours, theirs, Target::AtMost(1.0)));
+        let [ours, spread, theirs] = best;
+        for (on, ns, rate, ratio) in [
+            ("one CPU", ours, Target::AtLeast(5.0), Target::AtMost(1.0)),
+            ("any CPUs", spread, Target::None, Target::None),
+        ] {
+            let name = format!("replay on {on}: {name}");
+            scores.push(Score::new(&name, format!("{ns:.1} ns"), 1e3 / ns, " Mpps", rate));
+            scores.push(Score::ratio(name + " / tcpdump", ns, theirs, ratio));
+        }
         fs::remove_file(capture)?;
     }
     Ok(scores)
+}
+
+fn on_one_cpu(program: impl AsRef<OsStr>) -> Result<Command> {
+    let cpu = cpus()?.last().context("there is no CPU")?.to_string();
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", &cpu]).arg(program);
+    Ok(command)
 }
 
 /// Ten seconds at a web and DNS server. Clients send in short trains, a few clients far more than
