@@ -99,7 +99,12 @@ extern "C" fn limiter_cookie(context: *mut xdp_md, packet: *const Packet) -> i64
         return -1;
     }
     let Some(found) = Found::new::<true>(context, packet) else { return -1 };
-    // SAFETY: the socket is held, and both buffers are as long as stated.
+    // The lookup also finds TIME_WAIT and request sockets, which are smaller than a full socket.
+    // The helper reads past their end on kernels that do not check the state first.
+    if found.state() != BPF_TCP_LISTEN {
+        return -1;
+    }
+    // SAFETY: the socket is a held listener, and both buffers are as long as stated.
     unsafe {
         bpf_tcp_gen_syncookie(
             found.0.cast(),
