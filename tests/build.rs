@@ -1,6 +1,6 @@
 //! Builds the programs that the benchmark compares the limiter with.
 
-#[path = "../limiter-user/build/bpf.rs"]
+#[path = "../limiter-user/crates/host/build/bpf.rs"]
 mod bpf;
 
 fn main() {

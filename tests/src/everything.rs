@@ -1,7 +1,7 @@
 //! The policy that asks most of a kernel.
 
 use limiter_common::layout::MAX_RULES;
-use limiter_user::compile::Compiled;
+use limiter_engine::compile::Compiled;
 
 use crate::scene::rules::{deny, parse};
 

@@ -1,13 +1,17 @@
 //! What a running limiter takes of the machine's memory, by the kernel's account.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::os::fd::{AsFd, AsRawFd};
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::fd::{AsFd, AsRawFd},
+};
 
 use anyhow::{Context, Result};
-use aya::maps::{ArrayOfMaps, Map, MapData, MapError, MapInfo, MapType};
-use aya::programs::loaded_programs;
-use limiter_user::lab::End;
+use aya::{
+    maps::{ArrayOfMaps, Map, MapData, MapError, MapInfo, MapType},
+    programs::loaded_programs,
+};
+use limiter_lab::End;
 
 use crate::daemon::{Running, program_id};
 

@@ -5,7 +5,7 @@ use std::{
     net::TcpStream,
 };
 
-use limiter_user::lab::Namespace;
+use limiter_lab::Namespace;
 
 use crate::daemon::{Instance, PATIENCE};
 

@@ -12,7 +12,8 @@ const CHECKER_VERSION: &str = "3.17.1";
 
 pub fn lint() -> Result<()> {
     let root = top();
-    let (sources, own) = (root.join("limiter-user/src/endpoint/redis"), root.join("target/lua"));
+    let (sources, own) =
+        (root.join("limiter-user/crates/requests/src/endpoint/redis"), root.join("target/lua"));
     Command::new("luacheck").args(["--quiet", "charge.lua"]).current_dir(&sources).run()?;
 
     let mut checker = own.join("bin").join(CHECKER);

@@ -18,6 +18,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use limiter_engine::{capture::Writer, report::figures::counted};
+use limiter_host::{
+    kernel::require_privilege,
+    live::{POLL, Refusal, Refusals},
+};
+use limiter_policy::{RuleName, parse_duration, printable};
 use serde::Serialize;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
@@ -25,13 +31,6 @@ use signal_hook::{
 };
 
 use super::{Home, Output};
-use crate::{
-    capture::Writer,
-    kernel::require_privilege,
-    live::{POLL, Refusal, Refusals},
-    policy::{RuleName, parse_duration, printable},
-    report::figures::counted,
-};
 
 #[derive(clap::Args)]
 pub struct Capture {

@@ -7,14 +7,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use limiter_engine::compile::Bans;
+use limiter_fleet::Access;
+use limiter_host::api::{self, Change};
+use limiter_policy::{Prefix, RuleName, parse_duration, text};
 
 use super::{Home, Output, output::warn};
-use crate::{
-    api::{self, Change},
-    compile::Bans,
-    fleet::Access,
-    policy::{Prefix, RuleName, parse_duration, text},
-};
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 const MAX_REASON_CHARS: usize = 200;

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use limiter_engine::{compile::Compiled, report};
+use limiter_policy::printable;
 use serde_json::json;
 
 use super::{Output, Sizing, output::warn};
-use crate::{compile::Compiled, policy::printable, report};
 
 #[derive(clap::Args)]
 pub struct Check {

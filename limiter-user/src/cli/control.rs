@@ -3,15 +3,12 @@
 use std::{path::PathBuf, process, time::Duration};
 
 use anyhow::{Result, ensure};
-use tokio::signal::unix::{SignalKind, signal};
-
-use crate::{
-    fleet::{
-        Access, Etcd, Name, block_on,
-        budget::{self, Upstream},
-    },
-    policy::parse_duration,
+use limiter_fleet::{
+    Access, Etcd, Name, block_on,
+    budget::{self, Upstream},
 };
+use limiter_policy::parse_duration;
+use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 pub struct Control {

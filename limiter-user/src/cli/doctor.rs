@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-
-use super::{Home, Output};
-use crate::{
-    compile::Compiled,
+use limiter_engine::{compile::Compiled, report::figures::counted};
+use limiter_host::{
     doctor::{self, Device, Host, Plan},
     kernel::XdpMode,
-    report::{Diagnosis, Health, figures::counted},
+    report::{Diagnosis, Health},
 };
+
+use super::{Home, Output};
 
 #[derive(clap::Args)]
 pub struct Doctor {

@@ -3,13 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use limiter_host::{api::Query, report::Status};
+use limiter_policy::parse_duration;
 
 use super::{Home, Output};
-use crate::{
-    api::Query,
-    policy::parse_duration,
-    report::{self, Status},
-};
+use crate::report;
 
 #[derive(clap::Args)]
 pub struct Drops {

@@ -6,16 +6,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
-use crate::{
+use limiter_engine::report::{Changed, Outcome};
+use limiter_host::{
     api::{Caller, Change, Client, DEFAULT_SOCKET, NO_INTERFACE, Query, Request, Unanswered},
     kernel::{DEFAULT_PIN_DIR, Pins, require_privilege},
     live::{self, Operator},
-    report::{Changed, Outcome, Status},
+    report::Status,
     store::Store,
 };
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 /// A reload with the longest lists takes some seconds.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -4,15 +4,15 @@ use std::{net::IpAddr, path::PathBuf};
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-
-use super::{Home, Output};
-use crate::{
-    api::{Query, Selection},
+use limiter_engine::{
     compile::Compiled,
     explain::{self, Sketch},
-    policy::{IcmpTypes, Only, Prefix, RuleName, TcpFlags},
     report::{BucketList, Explanation},
 };
+use limiter_host::api::{Query, Selection};
+use limiter_policy::{IcmpTypes, Only, Prefix, RuleName, TcpFlags};
+
+use super::{Home, Output};
 
 #[derive(clap::Args)]
 pub struct Buckets {
@@ -70,7 +70,7 @@ pub struct Explain {
     only: Option<Only>,
     /// The UDP payload, or its first 16 bytes, in hex
     #[arg(long, value_name = "HEX")]
-    payload_prefix: Option<crate::policy::Payload>,
+    payload_prefix: Option<limiter_policy::Payload>,
     /// Ask this file, with every bucket full, and not the running limiter; needs no root
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,

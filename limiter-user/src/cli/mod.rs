@@ -23,14 +23,10 @@ use std::process::ExitCode;
 use change::Anywhere;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use home::Home;
+use limiter_engine::compile::TableSize;
+use limiter_host::api::{Change, Query};
 use output::Output;
 use tracing::level_filters::LevelFilter;
-
-use crate::{
-    api::{Change, Query},
-    compile::TableSize,
-    report,
-};
 
 /// Drops excess packets in XDP, before the kernel spends anything on them
 #[derive(Parser)]
@@ -129,17 +125,17 @@ pub fn main() -> ExitCode {
         Command::Check(check) => check.run(output),
         Command::Replay(replay) => replay.run(output),
         Command::Suggest(suggest) => suggest.run(output),
-        Command::Status => {
-            home.query::<report::Status>(Query::Status).and_then(|status| output.print(&status))
-        }
+        Command::Status => home
+            .query::<limiter_host::report::Status>(Query::Status)
+            .and_then(|status| output.print(&status)),
         Command::Top(top) => top.run(home, output),
         Command::Capture(capture) => capture.run(&home, output),
         Command::Drops(drops) => drops.run(&home, output),
         Command::Buckets(buckets) => buckets.run(&home, output),
         Command::Explain(explain) => explain.run(&home, output),
-        Command::Bans => {
-            home.query::<report::BanList>(Query::Bans).and_then(|bans| output.print(&bans))
-        }
+        Command::Bans => home
+            .query::<limiter_engine::report::BanList>(Query::Bans)
+            .and_then(|bans| output.print(&bans)),
         Command::Reload(reload) => reload.change().and_then(make),
         Command::Confirm => make(Change::Confirm),
         Command::Ban(ban) => ban.what.change().and_then(|change| make_on(ban.access, change)),

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{capture::Reader, report::figures::scaled};
+use limiter_engine::{capture::Reader, report::figures::scaled};
 
 const REDRAW: Duration = Duration::from_millis(100);
 const WIDTH: usize = 30;

@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use signal_hook::{consts::SIGINT, flag};
-
-use super::{Output, Sizing, output::warn, progress::Progress};
-use crate::{
+use limiter_engine::{
     capture::{Hosts, Reader},
     compile::Compiled,
     replay::{Options, Saving, replay},
 };
+use signal_hook::{consts::SIGINT, flag};
+
+use super::{Output, Sizing, output::warn, progress::Progress};
 
 #[derive(clap::Args)]
 pub struct Replay {

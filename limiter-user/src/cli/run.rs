@@ -3,14 +3,12 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
+use limiter_fleet::{Access, Name};
+use limiter_host::kernel::XdpMode;
+use limiter_requests::endpoint::{Endpoint, redis::RedisAccess};
 
 use super::{Home, Sizing, change::Safety};
-use crate::{
-    daemon::{self, Membership, Xdp},
-    endpoint::{Endpoint, redis::RedisAccess},
-    fleet::{Access, Name},
-    kernel::XdpMode,
-};
+use crate::daemon::{self, Membership, Xdp};
 
 #[derive(clap::Args)]
 #[command(mut_arg("fleet", |fleet| Access::optional(fleet).requires("name")))]

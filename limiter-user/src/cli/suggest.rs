@@ -6,14 +6,14 @@ use std::{
 };
 
 use anyhow::Result;
+use limiter_engine::{
+    capture::Reader,
+    suggest::{Basis, Headroom, Suggestion, suggest},
+};
+use limiter_policy::Prefix;
 use serde::Serialize;
 
 use super::{Output, output::warn};
-use crate::{
-    capture::Reader,
-    policy::Prefix,
-    suggest::{Basis, Headroom, Suggestion, suggest},
-};
 
 #[derive(clap::Args)]
 pub struct Suggest {

@@ -6,15 +6,15 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::{Home, Output};
-use crate::{
+use limiter_host::{
     api::Query,
     live::LONGEST_WATCH,
-    policy::parse_duration,
     report::{Status, Traffic, View},
-    top,
 };
+use limiter_policy::parse_duration;
+
+use super::{Home, Output};
+use crate::top;
 
 #[derive(clap::Args)]
 pub struct Top {

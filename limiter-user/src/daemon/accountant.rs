@@ -14,15 +14,14 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
-use tracing::warn;
-
-use crate::{
-    compile::Usages,
+use limiter_engine::compile::Usages;
+use limiter_host::{
     kernel::{Generation, State},
     live::{self, Quota},
-    policy::RuleName,
     store::Store,
 };
+use limiter_policy::RuleName;
+use tracing::warn;
 
 /// The most that a power cut forgets.
 const SAVE: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::report::{Tally, figures::counted};
+use limiter_engine::report::{Tally, figures::counted};
 
 /// A rule has stopped once it has dropped nothing for this long, so a pulsing flood is one spell.
 const CALM: Duration = Duration::from_secs(10);

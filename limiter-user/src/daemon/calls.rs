@@ -3,6 +3,10 @@
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, bail};
+use limiter_host::{
+    api::{Answer, NO_INTERFACE, Query, Request},
+    live,
+};
 use serde_json::{Value, to_value};
 use tokio::{
     sync::{Mutex, oneshot},
@@ -12,10 +16,6 @@ use tokio::{
 use super::{
     keeper::{Job, STOPPING},
     overview::Overview,
-};
-use crate::{
-    api::{Answer, NO_INTERFACE, Query, Request},
-    live,
 };
 
 pub async fn answer(request: Request, overview: Overview, jobs: Sender<Job>) -> Answer {

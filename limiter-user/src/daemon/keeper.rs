@@ -10,19 +10,21 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use limiter_engine::{
+    compile::Compiled,
+    report::{Changed, Outcome, figures::counted},
+};
+use limiter_host::{
+    api::{Caller, Change, NO_INTERFACE},
+    store::Store,
+};
+use limiter_policy::{Bundle, Policy, printable};
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
 use super::{
     Options, Xdp, heap, kernel_half::KernelHalf, overview::Overview, policies::Policies,
     source::Source, supervisor::Reloading, tenancy::Tenancy,
-};
-use crate::{
-    api::{Caller, Change, NO_INTERFACE},
-    compile::Compiled,
-    policy::{Bundle, Policy, printable},
-    report::{Changed, Outcome, figures::counted},
-    store::Store,
 };
 
 /// How often the keeper looks around unasked.

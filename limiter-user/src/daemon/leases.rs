@@ -6,6 +6,16 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use limiter_common::layout::Count;
+use limiter_engine::compile::{BudgetId, Share};
+use limiter_fleet::{
+    budget::Uplink,
+    lease::{Demand, Fallbacks, Intake, Tenure},
+};
+use limiter_host::{
+    kernel::{self, Pins, State},
+    live::fleet_limits,
+};
+use limiter_policy::Unit;
 use tokio::{
     task::JoinSet,
     time::{MissedTickBehavior, interval},
@@ -13,14 +23,6 @@ use tokio::{
 use tracing::{debug, error, info, warn};
 
 use super::member::Member;
-use crate::{
-    compile::Share,
-    fleet::budget::Uplink,
-    kernel::{self, Pins, State},
-    lease::{BudgetId, Demand, Fallbacks, Intake, Tenure},
-    live::fleet_limits,
-    policy::Unit,
-};
 
 const SAMPLE: Duration = Duration::from_millis(250);
 /// How long a host may go without a first lease before that is worth a warning.

@@ -5,6 +5,8 @@
 use std::sync::mpsc;
 
 use anyhow::Result;
+use limiter_fleet::{Access, Etcd, Name};
+use limiter_host::kernel::Pins;
 use tokio::sync::watch;
 use tracing::warn;
 
@@ -13,10 +15,6 @@ use super::{
     keeper::{self, Job, Keeper},
     leases, orders,
     source::Source,
-};
-use crate::{
-    fleet::{Access, Etcd, Name},
-    kernel::Pins,
 };
 
 #[derive(Clone)]

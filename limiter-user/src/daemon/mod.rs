@@ -30,6 +30,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use keeper::{Job, Keeper};
+use limiter_engine::compile::TableSize;
+use limiter_host::{
+    api::{Caller, Change, Reload, Server},
+    kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
+    store::Store,
+};
+use limiter_requests::endpoint::Endpoint;
 use member::Member;
 pub use member::Membership;
 use source::Source;
@@ -38,14 +45,7 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use crate::{
-    api::{Caller, Change, Reload, Server},
-    compile::TableSize,
-    endpoint::Endpoint,
-    http::Exporter,
-    kernel::{self, Interface, InterfaceEvents, Pins, XdpMode},
-    store::Store,
-};
+use crate::http::Exporter;
 
 /// A daemon has `xdp`, an `endpoint`, or both.
 pub struct Options {

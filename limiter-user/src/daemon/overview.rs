@@ -6,14 +6,14 @@ use std::sync::{
 };
 
 use anyhow::Result;
-
-use super::Options;
-use crate::{
-    endpoint::Endpoint,
+use limiter_host::{
     kernel::{self, Pins},
     live,
     report::Status,
 };
+use limiter_requests::endpoint::Endpoint;
+
+use super::Options;
 
 /// What the keeper tells the other threads. Where there are pins, they have the last word.
 #[derive(Default)]

@@ -6,6 +6,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use limiter_engine::{
+    compile::{Compiled, advise, digest},
+    report::{Changed, Outcome, Reloaded},
+};
+use limiter_host::{
+    api::{Caller, Reload},
+    kernel,
+    store::{Digests, History, Unconfirmed},
+};
+use limiter_policy::{Bundle, printable};
 use tokio::sync::watch;
 
 use super::{
@@ -16,14 +26,6 @@ use super::{
     source::Source,
     steering::{Steered, steered},
     trial::{self, NEVER_CONFIRMED, REMEDY, Standing, Trial},
-};
-use crate::{
-    api::{Caller, Reload},
-    compile::{Compiled, advise, digest},
-    kernel,
-    policy::{Bundle, printable},
-    report::{Changed, Outcome, Reloaded},
-    store::{Digests, History, Unconfirmed},
 };
 
 pub struct Policies {

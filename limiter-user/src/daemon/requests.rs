@@ -5,17 +5,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail, ensure};
+use limiter_engine::report::{Changed, Outcome, Reloaded, figures::counted};
+use limiter_host::api::{Caller, Change, NO_INTERFACE};
+use limiter_policy::{Effect, Policy, request::RequestRule};
+use limiter_requests::endpoint::Endpoint;
 use tracing::warn;
 
 use super::{
     Options,
     keeper::{Keeper, log},
-};
-use crate::{
-    api::{Caller, Change, NO_INTERFACE},
-    endpoint::Endpoint,
-    policy::{Effect, Policy, request::RequestRule},
-    report::{Changed, Outcome, Reloaded, figures::counted},
 };
 
 /// Completes a load, or a dry run, that has succeeded for packets.

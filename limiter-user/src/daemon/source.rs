@@ -8,20 +8,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use limiter_engine::compile::Compiled;
+use limiter_fleet::{
+    Endpoint, block_on,
+    policy::{StoreAddresses, Version},
+};
+use limiter_host::store::Store;
+use limiter_policy::Bundle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::Options;
-use crate::{
-    compile::Compiled,
-    fleet::{
-        Endpoint, block_on,
-        policy::{StoreAddresses, Version},
-    },
-    policy::Bundle,
-    store::Store,
-};
 
 const ADDRESSES: &str = "store";
 /// The longest that a start waits for the store's names, and only if it has never known them.

@@ -3,16 +3,14 @@
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
+use limiter_engine::compile::{Share, Terms};
+use limiter_host::kernel;
+use limiter_policy::{Adaptive, Limit, Policy, Rate, RuleName};
+use limiter_requests::adaptive::{Controller, signal};
 use tokio::{sync::watch, task::AbortHandle, time::sleep};
 use tracing::{info, warn};
 
 use super::keeper::{self, Job, Keeper};
-use crate::{
-    adaptive::{Controller, signal},
-    compile::{Share, Terms},
-    kernel,
-    policy::{Adaptive, Limit, Policy, Rate, RuleName},
-};
 
 /// A rate that is not renewed for this many intervals gives way to the ceiling, in the kernel.
 const INTERVALS_HELD: u32 = 10;

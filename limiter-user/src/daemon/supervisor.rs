@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use crate::kernel;
+use limiter_host::kernel;
 
 pub fn ready() {
     tell("READY=1");

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tracing::warn;
-
-use crate::{
-    fleet::Name,
-    kernel::{self, Generation},
+use limiter_fleet::{
+    Name, enrolment,
     lease::{Fallbacks, Tenure},
+};
+use limiter_host::{
+    kernel::{self, Generation},
     live::fleet_limits,
     store::Store,
 };
+use tracing::warn;
 
 /// How long a limit stays closed while nothing is known to be set aside for it.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,7 +30,7 @@ pub struct Tenancy {
 
 impl Tenancy {
     pub fn open(store: &Store, host: &Name) -> Self {
-        let stored = store.enrolment(host.as_str()).inspect_err(|error| warn!("{error:#}"));
+        let stored = enrolment::read(&store, host.as_str()).inspect_err(|error| warn!("{error:#}"));
         let stored = stored.unwrap_or_default();
         let tenure = Tenure::remembered(&stored);
         Self { store: store.clone(), host: host.clone(), tenure, stored, storing_failed: false }
@@ -51,7 +52,7 @@ impl Tenancy {
         self.enforce(generation)?;
         let fallbacks = self.tenure.fallbacks();
         if fallbacks != self.stored {
-            let result = self.store.save_enrolment(self.host.as_str(), &fallbacks);
+            let result = enrolment::save(&self.store, self.host.as_str(), &fallbacks);
             match &result {
                 Ok(()) => self.stored = fallbacks,
                 Err(_) if self.storing_failed => {}

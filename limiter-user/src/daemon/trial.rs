@@ -1,6 +1,8 @@
 //! A policy that is in force only until a deadline, unless it is confirmed.
 
-use crate::{api::Reload, compile::Compiled, kernel, policy::Bundle, store::Digests};
+use limiter_engine::compile::Compiled;
+use limiter_host::{api::Reload, kernel, store::Digests};
+use limiter_policy::Bundle;
 
 pub const NEVER_CONFIRMED: &str = "was tried and never confirmed";
 pub const REMEDY: &str = "mend it, try it again with --confirm-within, or use --force";

@@ -1,15 +1,19 @@
 //! The fleet scene: four flooded hosts become twelve, and together they admit what they did before.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
-use std::{env, fmt, thread};
+use std::{
+    env, fmt,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
+use limiter_engine::report::{figures::grouped, table::Table};
+use limiter_lab::{
+    fleet::{Fleet, Traffic},
+    is_installed,
+};
 use serde::Serialize;
-
-use crate::lab::fleet::{Fleet, Traffic};
-use crate::lab::is_installed;
-use crate::report::{figures::grouped, table::Table};
 
 const POLICY: &str = include_str!("fleet.toml");
 // As in the policy.

@@ -1,13 +1,11 @@
 //! The limiter as an operator runs it: this same binary, started with `run` and asked for `status`.
 
-use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, process::Command};
 
 use anyhow::{Context, Result};
+use limiter_lab::{Bpffs, Daemon, End, Namespace, output_of};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
-
-use crate::lab::{Bpffs, Daemon, End, Namespace, output_of};
 
 /// A daemon that shares nothing with any other on the machine, and leaves nothing behind.
 pub struct Limiter {

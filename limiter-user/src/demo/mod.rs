@@ -7,19 +7,23 @@ mod login;
 mod report;
 mod tls;
 
-use std::fmt::Display;
-use std::io::{self, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::ScopedJoinHandle;
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::ScopedJoinHandle,
+};
 
 use anyhow::{Result, ensure};
+use limiter_lab::{is_installed, web};
 use nix::unistd::geteuid;
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::report::Report;
-use crate::lab::{is_installed, web};
 
 /// Plays a scene and prints how its runs compare. Fails unless the limiter did its job.
 pub fn run(fleet: bool, json: bool) -> Result<()> {

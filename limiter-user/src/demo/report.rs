@@ -1,14 +1,16 @@
 //! What the demo saw, as a table or as JSON, and whether that is good enough.
 
-use std::fmt::{self, Display};
-use std::time::Duration;
+use std::{
+    fmt::{self, Display},
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
+use limiter_engine::report::figures::grouped;
+use limiter_lab::Sent;
 use serde::Serialize;
 
 use super::limiter::Stopped;
-use crate::lab::Sent;
-use crate::report::figures::grouped;
 
 pub struct Visit {
     pub requests: u64,

@@ -1,17 +1,23 @@
 //! The TLS scene: strangers fetch a page from nginx while forged addresses flood it with SYNs.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
+use limiter_lab::{
+    Flood, Wire, internet,
+    packet::syn,
+    web::{Nginx, PORT},
+};
 
-use super::joined;
-use super::limiter::Limiter;
-use super::report::{Report, Scene, Visit};
-use crate::lab::packet::syn;
-use crate::lab::web::{Nginx, PORT};
-use crate::lab::{Flood, Wire, internet};
+use super::{
+    joined,
+    limiter::Limiter,
+    report::{Report, Scene, Visit},
+};
 
 const POLICY: &str = include_str!("tls.toml");
 const CLIENTS: u16 = 50;

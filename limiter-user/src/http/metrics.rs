@@ -5,16 +5,13 @@ use std::fmt::{Display, Write};
 use anyhow::Result;
 use bytes::Bytes;
 use limiter_common::layout::{self, Table};
-
-use crate::{
+use limiter_engine::report::{RuleTally, Tally};
+use limiter_host::{
     kernel::Pins,
     live,
-    policy::{Mode, RuleName, Unit},
-    report::{
-        AdaptiveRate, RequestCounts, RequestTally, RuleTally, Status, Tally,
-        budgets::{HostLease, LeaseState},
-    },
+    report::{AdaptiveRate, HostLease, LeaseState, RequestCounts, RequestTally, Status},
 };
+use limiter_policy::{Mode, RuleName, Unit};
 
 /// What only a walk through the maps can tell.
 #[derive(Clone, Default)]

@@ -13,10 +13,9 @@ use hyper::{
     Method, Request, Response, StatusCode,
     header::{ALLOW, CONTENT_TYPE, HeaderValue},
 };
+use limiter_host::{kernel::Pins, report::Status};
 use metrics::{Occupancy, Page};
 use server::Server;
-
-use crate::{kernel::Pins, report::Status};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";

@@ -3,9 +3,9 @@
 use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
+use limiter_engine::report::{Tally, figures::scaled};
+use limiter_host::report::{RequestCounts, RequestTally};
 use serde::Serialize;
-
-use super::{RequestCounts, RequestTally, Tally, figures::scaled};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Drops {

@@ -1,5 +1,7 @@
 //! Lays the screen out, on a terminal of any size.
 
+use limiter_engine::report::figures::scaled;
+use limiter_host::report::{Traffic, View};
 use ratatui::{
     Frame,
     layout::{
@@ -13,7 +15,6 @@ use ratatui::{
 use unicode_width::UnicodeWidthStr;
 
 use super::screen::Screen;
-use crate::report::{Traffic, View, figures::scaled};
 
 /// Narrower than this, three rankings do not fit side by side with all their columns.
 const WIDE: u16 = 100;
@@ -120,16 +121,17 @@ fn table<const N: usize>(frame: &mut Frame, area: Rect, headings: &[&str], rows:
 
 #[cfg(test)]
 mod tests {
+    use limiter_engine::report::Tally;
+    use limiter_host::report::{Heavy, Ranking, Status, Views, Volume};
     use ratatui::{Terminal, backend::TestBackend};
 
     use super::*;
-    use crate::report::{Heavy, Ranking, Status, Tally, Views, Volume};
 
     const LONGEST: &str = "2001:db8:aaaa:bbbb::/64";
 
     fn flood() -> Traffic {
         let volume = |packets| Volume { packets, bytes: 125 * packets };
-        let mut heaviest = Views::<crate::report::Facets<Ranking>>::default();
+        let mut heaviest = Views::<limiter_host::report::Facets<Ranking>>::default();
         let heavy = Heavy { key: LONGEST.into(), volume: volume(100_000) };
         heaviest.all.sources = Ranking::new(vec![heavy], volume(900_000));
         let status = Status {

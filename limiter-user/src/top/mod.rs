@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use limiter_host::report::{Traffic, View};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
@@ -20,8 +21,6 @@ use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM},
     iterator::Signals,
 };
-
-use crate::report::{Traffic, View};
 
 const RETRY: Duration = Duration::from_millis(500);
 

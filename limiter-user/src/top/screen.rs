@@ -3,11 +3,8 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
-
-use crate::{
-    policy::printable,
-    report::{Traffic, View},
-};
+use limiter_host::report::{Traffic, View};
+use limiter_policy::printable;
 
 /// A column each, on the widest of terminals.
 const HISTORY: usize = 512;

@@ -3,7 +3,7 @@
 
 use std::{io::Write, os::fd::AsRawFd, path::Path};
 
-use limiter_user::capture::{Direction, Reader, Writer};
+use limiter_engine::capture::{Direction, Reader, Writer};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 type Saved = (u64, u32, Option<Direction>, Vec<u8>);

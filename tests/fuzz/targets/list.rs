@@ -4,7 +4,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use limiter_user::policy::{Addresses, Error, parse};
+use limiter_policy::{Addresses, Error, parse};
 
 fn read(list: &[u8]) -> Result<Addresses, Error> {
     let text = "[[deny]]\nname = 'listed'\nfrom.file = 'list'";

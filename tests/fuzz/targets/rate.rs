@@ -1,7 +1,7 @@
 //! The rate syntax: a rate that is accepted is in range, and survives being printed.
 #![no_main]
 
-use limiter_user::policy::{Rate, Unit};
+use limiter_policy::{Rate, Unit};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(rate) = text.parse::<Rate>() else { return };

@@ -4,7 +4,8 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Parser;
-use limiter_user::{kernel::require_privilege, policy::parse_duration};
+use limiter_host::kernel::require_privilege;
+use limiter_policy::parse_duration;
 
 /// Floods a private veth pair while it reloads, bans and kills the daemon
 #[derive(Parser)]

@@ -1,6 +1,6 @@
 //! What is on a device's XDP hook, by the kernel's account.
 
-use limiter_user::lab::End;
+use limiter_lab::End;
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,17 +6,19 @@ mod hook;
 mod running;
 mod wait;
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
 
 pub use hook::{Hook, program_id};
-use limiter_user::lab::packet::Packet;
-use limiter_user::lab::{Bpffs, Flood, Wire, WireOptions};
+use limiter_lab::{Bpffs, Flood, Wire, WireOptions, packet::Packet};
 pub use running::{Outcome, Running};
 use serde_json::Value;
 use tempfile::TempDir;

@@ -1,10 +1,12 @@
 //! A command while it runs, and how it ended.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
-use std::process::{Command, ExitStatus};
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::{Command, ExitStatus},
+};
 
-use limiter_user::lab::Process;
+use limiter_lab::Process;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ use std::{
     net::TcpStream,
 };
 
-use limiter_user::lab::Namespace;
+use limiter_lab::Namespace;
 use serde_json::Value;
 
 use crate::daemon::PATIENCE;

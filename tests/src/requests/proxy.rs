@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::Result;
-use limiter_user::lab::{Namespace, Server};
+use limiter_lab::{Namespace, Server};
 use tempfile::TempDir;
 
 /// A site that asks the endpoint. It listens on all of its host's addresses.

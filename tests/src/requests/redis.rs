@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use limiter_user::lab::{Namespace, Server};
+use limiter_lab::{Namespace, Server};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 

@@ -10,12 +10,12 @@ use limiter_common::{
     layout::{Switches, Table},
     word::Word,
 };
-use limiter_user::{
+use limiter_engine::{
     compile::{Bans, Compiled, Moment, TableSize, Terms},
-    kernel::{Installed, Pins, Settings, install},
-    lab::Bpffs,
     report::Tally,
 };
+use limiter_host::kernel::{Installed, Pins, Settings, install};
+use limiter_lab::Bpffs;
 
 use super::{Clock, Engine};
 
@@ -79,7 +79,7 @@ impl Engine for Loaded {
     }
 
     fn lease(&mut self, rule: &str, terms: &Terms, now: u64) {
-        let now = self.settings.scripted_now.map_or_else(limiter_user::kernel::now, |_| now);
+        let now = self.settings.scripted_now.map_or_else(limiter_host::kernel::now, |_| now);
         self.installed.generation.lease(rule, terms, now).unwrap();
     }
 

@@ -17,11 +17,11 @@ use std::{
 };
 
 use limiter_common::layout::Table;
-use limiter_user::{
+use limiter_engine::{
     compile::{Ban, Bans, Compiled, TableSize, Terms},
-    lab::{self, packet::Packet},
     report::Tally,
 };
+use limiter_lab::packet::Packet;
 
 /// Makes each named `fn(Backend)` two tests, `core::name` and `kernel::name`.
 #[macro_export]
@@ -40,7 +40,7 @@ macro_rules! on_both {
 const START: Duration = Duration::from_secs(86_400);
 
 /// Read once, before any thread is pinned.
-static CPUS: LazyLock<Vec<usize>> = LazyLock::new(|| lab::cpus().unwrap());
+static CPUS: LazyLock<Vec<usize>> = LazyLock::new(|| limiter_lab::cpus().unwrap());
 
 thread_local! {
     /// This thread's index in [`CPUS`].
@@ -48,7 +48,7 @@ thread_local! {
 }
 
 fn take_lane(lane: usize) {
-    lab::pin_to_cpu(CPUS[lane]).unwrap();
+    limiter_lab::pin_to_cpu(CPUS[lane]).unwrap();
     LANE.set(lane);
 }
 

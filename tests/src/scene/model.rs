@@ -7,7 +7,7 @@ use limiter_common::{
     layout::{Count, Counters, Cpu, Table},
     word::Word,
 };
-use limiter_user::{
+use limiter_engine::{
     compile::{Bans, Compiled, TableSize, Terms},
     model::Model,
     report::Tally,

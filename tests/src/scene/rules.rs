@@ -2,10 +2,8 @@
 
 use std::io::ErrorKind;
 
-use limiter_user::{
-    compile::Compiled,
-    policy::{self, Policy},
-};
+use limiter_engine::compile::Compiled;
+use limiter_policy::Policy;
 
 pub fn allow(name: &str, keys: &str) -> String {
     rule("allow", name, keys)
@@ -27,8 +25,8 @@ fn rule(table: &str, name: &str, keys: &str) -> String {
     format!("[[{table}]]\nname = '{name}'\n{}\n", keys.replace("; ", "\n"))
 }
 
-pub fn parse(text: &str) -> Result<Policy, policy::Error> {
-    policy::parse("scene.toml", text, &mut |_| Err(ErrorKind::NotFound.into()))
+pub fn parse(text: &str) -> Result<Policy, limiter_policy::Error> {
+    limiter_policy::parse("scene.toml", text, &mut |_| Err(ErrorKind::NotFound.into()))
 }
 
 pub fn compile(text: &str) -> Compiled {

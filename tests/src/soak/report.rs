@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use limiter_user::report::figures::grouped;
+use limiter_engine::report::figures::grouped;
 use serde::Serialize;
 
 use super::stream::Account;

@@ -2,7 +2,7 @@
 
 use std::{fs, net::UdpSocket, time::Instant};
 
-use limiter_user::lab::{Flood, Namespace, packet::udp};
+use limiter_lab::{Flood, Namespace, packet::udp};
 use serde::Serialize;
 
 /// The coarsest clock that a rule may read, in seconds.

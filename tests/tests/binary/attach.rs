@@ -2,9 +2,8 @@
 
 use std::thread;
 
+use limiter_lab::{Flood, WireOptions, cpus, packet::udp};
 use limiter_tests::daemon::{Hook, Instance};
-use limiter_user::lab::packet::udp;
-use limiter_user::lab::{Flood, WireOptions, cpus};
 
 use crate::TEN_PER_SOURCE;
 

@@ -1,7 +1,7 @@
 //! Each mistake gets one clear message, and attaches nothing.
 
+use limiter_lab::packet::udp;
 use limiter_tests::daemon::{Hook, Instance, Outcome, program_id};
-use limiter_user::lab::packet::udp;
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
 

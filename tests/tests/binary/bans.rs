@@ -1,14 +1,16 @@
 //! `ban`, `unban` and `bans`.
 
-use std::fs::{self, File};
-use std::time::Instant;
+use std::{
+    fs::{self, File},
+    time::Instant,
+};
 
+use limiter_lab::packet::udp;
 use limiter_tests::{
     daemon::{Instance, KILL_SWITCH_PATIENCE, Outcome, binary, wait_until},
     memory,
     scene::rules::limit,
 };
-use limiter_user::lab::packet::udp;
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use serde_json::{Value, json};
 

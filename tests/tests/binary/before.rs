@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use limiter_tests::daemon::{Hook, Instance, Outcome, program_id};
-use limiter_tests::scene::rules::limit;
-use limiter_user::lab::packet::udp;
-use limiter_user::lab::{Bpffs, Wire};
+use limiter_lab::{Bpffs, Wire, packet::udp};
+use limiter_tests::{
+    daemon::{Hook, Instance, Outcome, program_id},
+    scene::rules::limit,
+};
 use nix::sys::signal::Signal;
 
 /// `xdp-filter`, with its pins in a file system of its own.

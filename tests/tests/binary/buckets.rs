@@ -1,11 +1,12 @@
 //! `limiter buckets`
 
-use std::sync::atomic::AtomicBool;
-use std::thread;
+use std::{sync::atomic::AtomicBool, thread};
 
+use limiter_lab::{
+    Flood,
+    packet::{syn, udp},
+};
 use limiter_tests::daemon::{Instance, PATIENCE, Stop, wait_until};
-use limiter_user::lab::Flood;
-use limiter_user::lab::packet::{syn, udp};
 use serde_json::json;
 
 use crate::TEN_PER_SOURCE;

@@ -7,8 +7,8 @@ use std::{
     time::SystemTime,
 };
 
+use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Instance, binary, wait_until};
-use limiter_user::lab::{output_of, packet::udp};
 use nix::sys::signal::Signal::SIGINT;
 
 use crate::TEN_PER_SOURCE;

@@ -1,7 +1,7 @@
 //! Policies on trial.
 
+use limiter_lab::packet::udp;
 use limiter_tests::daemon::{Hook, Instance, wait_until};
-use limiter_user::lab::packet::udp;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};

@@ -5,8 +5,8 @@ use std::{
     os::unix::net::UnixStream,
 };
 
+use limiter_lab::packet::udp;
 use limiter_tests::daemon::{Instance, KILL_SWITCH_PATIENCE, within};
-use limiter_user::lab::packet::udp;
 
 use crate::TEN_PER_SOURCE;
 

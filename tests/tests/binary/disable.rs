@@ -2,8 +2,8 @@
 
 use std::os::fd::AsRawFd;
 
+use limiter_lab::packet::udp;
 use limiter_tests::{daemon::Instance, scene::rules::deny};
-use limiter_user::lab::packet::udp;
 use nix::{
     errno::Errno,
     sys::{

@@ -1,11 +1,13 @@
 //! Every policy that the documentation shows is one that `check` accepts.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
+use limiter_lab::output_of;
 use limiter_tests::daemon::binary;
-use limiter_user::lab::output_of;
 use tempfile::TempDir;
 
 #[test]

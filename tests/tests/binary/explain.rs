@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use limiter_lab::packet::{ACK, Packet, SYN, icmp, protocol, syn, tcp, udp};
 use limiter_tests::daemon::{Instance, wait_until};
-use limiter_user::lab::packet::{ACK, Packet, SYN, icmp, protocol, syn, tcp, udp};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

@@ -2,9 +2,8 @@
 
 use std::fs;
 
+use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Instance, binary, wait_until};
-use limiter_user::lab::output_of;
-use limiter_user::lab::packet::udp;
 
 use crate::TEN_PER_SOURCE;
 

@@ -1,11 +1,9 @@
 //! The lock-out guard, on a host whose gateway, resolvers and SSH client are the test's own.
 
-use std::net::UdpSocket;
-use std::process::Command;
+use std::{net::UdpSocket, process::Command};
 
+use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Hook, Instance, Outcome, Running, binary, wait_until};
-use limiter_user::lab::output_of;
-use limiter_user::lab::packet::udp;
 use nix::sys::signal::Signal;
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};

@@ -2,8 +2,8 @@
 
 use std::{fs, path::Path};
 
+use limiter_lab::{Flood, packet::udp};
 use limiter_tests::daemon::{Instance, binary};
-use limiter_user::lab::{Flood, packet::udp};
 
 use crate::docs::blocks;
 

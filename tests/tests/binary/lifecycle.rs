@@ -1,7 +1,7 @@
 //! Stopping, dying, coming back and detaching.
 
+use limiter_lab::packet::udp;
 use limiter_tests::daemon::{Hook, Instance, program_id, wait_until};
-use limiter_user::lab::packet::udp;
 use nix::sys::signal::Signal::{SIGINT, SIGKILL, SIGTERM};
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};

@@ -9,11 +9,11 @@ use std::{
     process::Command,
 };
 
+use limiter_lab::{Flood, output_of, packet::udp};
 use limiter_tests::{
     daemon::{Hook, Instance, wait_until},
     scraper::{ADDRESS, METRICS, Scraper},
 };
-use limiter_user::lab::{Flood, output_of, packet::udp};
 
 use crate::TEN_PER_SOURCE;
 

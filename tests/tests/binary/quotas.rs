@@ -2,11 +2,11 @@
 
 use std::fs;
 
+use limiter_lab::packet::udp;
 use limiter_tests::{
     daemon::{Instance, wait_until},
     scene::rules::limit,
 };
-use limiter_user::lab::packet::udp;
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
 fn plan(amount: u32) -> String {

@@ -1,10 +1,10 @@
 //! Changing the policy under a running daemon.
 
+use limiter_lab::{Flood, packet::udp};
 use limiter_tests::{
     daemon::{Instance, program_id, wait_until},
     scene::rules::{allow, deny, limit},
 };
-use limiter_user::lab::{Flood, packet::udp};
 use nix::sys::signal::Signal::{SIGHUP, SIGINT};
 
 use crate::TEN_PER_SOURCE;

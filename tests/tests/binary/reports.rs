@@ -1,7 +1,7 @@
 //! What `status` and `drops` say, beside what really happened.
 
+use limiter_lab::packet::{syn, udp};
 use limiter_tests::daemon::{Instance, wait_until};
-use limiter_user::lab::packet::{syn, udp};
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use serde_json::Value;
 

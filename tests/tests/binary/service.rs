@@ -2,8 +2,8 @@
 
 use std::{fs, os::unix::net::UnixDatagram, path::Path, process::Command};
 
+use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Hook, Instance, PATIENCE, Running, binary};
-use limiter_user::lab::{output_of, packet::udp};
 use nix::sys::signal::Signal;
 
 use crate::TEN_PER_SOURCE;

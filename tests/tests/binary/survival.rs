@@ -2,12 +2,12 @@
 
 use std::{fs, path::PathBuf};
 
+use limiter_lab::{Flood, packet::udp};
 use limiter_tests::{
     daemon::{Hook, Instance, Running, binary, wait_until},
     killer::kill_at_step,
     scene::rules::{deny, limit},
 };
-use limiter_user::lab::{Flood, packet::udp};
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sys::signal::Signal::{SIGHUP, SIGINT, SIGKILL, SIGTERM},

@@ -7,11 +7,9 @@ use std::{
 };
 
 use limiter_common::{decide::Action, sample::Sample};
+use limiter_host::kernel::Pins;
+use limiter_lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu};
 use limiter_tests::daemon::{Instance, PATIENCE, Running, Stop, binary, wait_until};
-use limiter_user::{
-    kernel::Pins,
-    lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu},
-};
 use nix::{
     sys::signal::{
         Signal::{SIGCONT, SIGHUP, SIGKILL, SIGSTOP, SIGTERM},

@@ -1,12 +1,14 @@
 //! Real sockets on both ends of the wire, so the kernel writes the packets and not the test.
 
-use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::thread;
-use std::time::Duration;
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    thread,
+    time::Duration,
+};
 
+use limiter_lab::End;
 use limiter_tests::daemon::{Instance, PATIENCE, wait_until};
-use limiter_user::lab::End;
 
 use crate::DENY_ALL;
 

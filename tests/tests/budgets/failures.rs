@@ -1,7 +1,8 @@
 //! The fleet bound while the fleet grows and its parts fail.
 
+use limiter_fleet::Etcd;
+use limiter_host::report::LeaseState;
 use limiter_tests::daemon::{wait_for, wait_until};
-use limiter_user::{fleet::Etcd, report::budgets::LeaseState};
 use nix::sys::signal::Signal;
 
 use crate::scene::{

@@ -2,9 +2,9 @@
 
 use std::{thread, time::Duration};
 
+use limiter_host::report::LeaseState;
+use limiter_lab::{Flood, packet::udp};
 use limiter_tests::daemon::wait_until;
-use limiter_user::lab::{Flood, packet::udp};
-use limiter_user::report::budgets::LeaseState;
 use serde_json::Value;
 
 use crate::scene::{
@@ -104,7 +104,7 @@ fn a_lease_outlasts_a_restart_and_a_push_and_shows_in_status_and_metrics() {
 
     let mut curl = host.wire.host.namespace.command("curl");
     curl.args(["--silent", "--noproxy", "*", "http://127.0.0.1:9469/metrics"]);
-    let page = limiter_user::lab::output_of(&mut curl).unwrap();
+    let page = limiter_lab::output_of(&mut curl).unwrap();
     for line in ["share{rule=\"dns\",unit=\"packets\"} 1200\n", "on_fallback{rule=\"dns\"} 0\n"] {
         assert!(page.contains(&format!("limiter_lease_{line}")), "{page}");
     }

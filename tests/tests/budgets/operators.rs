@@ -1,7 +1,7 @@
 //! Weights, minimums, reserves and new budgets, and members that misbehave.
 
+use limiter_fleet::{Etcd, keys};
 use limiter_tests::daemon::wait_until;
-use limiter_user::fleet::{Etcd, keys};
 use serde_json::{Value, json};
 
 use crate::scene::{FALLBACK, RATE, Scene, policy};

@@ -1,11 +1,13 @@
 //! A flooded fleet that checks promise 9, for every span of its life, when it is dropped.
 
-use std::time::{Duration, Instant};
-use std::{slice, thread};
+use std::{
+    slice, thread,
+    time::{Duration, Instant},
+};
 
+use limiter_host::report::LeaseState;
+use limiter_lab::fleet::{Fleet, Host, Traffic};
 use limiter_tests::daemon::{PATIENCE, binary, wait_for, wait_until};
-use limiter_user::lab::fleet::{Fleet, Host, Traffic};
-use limiter_user::report::budgets::LeaseState;
 
 pub const RATE: u32 = 1200;
 pub const BURST: u32 = 360;

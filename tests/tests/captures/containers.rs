@@ -1,9 +1,7 @@
 //! The same packets read alike, whatever they are saved in.
 
-use limiter_user::{
-    capture::Direction,
-    lab::packet::{syn, udp},
-};
+use limiter_engine::capture::Direction;
+use limiter_lab::packet::{syn, udp};
 
 use crate::{
     EPOCH, SECOND, TEN_PER_SOURCE,

@@ -7,11 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
+use limiter_engine::capture::{Reader, Record};
+use limiter_lab::packet::Packet;
 use limiter_tests::daemon::{Outcome, binary};
-use limiter_user::{
-    capture::{Reader, Record},
-    lab::packet::Packet,
-};
 use serde_json::Value;
 use tempfile::TempDir;
 

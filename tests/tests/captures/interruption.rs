@@ -6,8 +6,8 @@ use std::{
     process::{Command, Stdio},
 };
 
+use limiter_lab::{Process, packet::udp};
 use limiter_tests::daemon::{binary, wait_for};
-use limiter_user::lab::{Process, packet::udp};
 use nix::sys::signal::Signal::SIGINT;
 use serde_json::Value;
 

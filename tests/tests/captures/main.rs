@@ -10,7 +10,7 @@ mod quirks;
 mod reports;
 mod windows;
 
-use limiter_user::policy::SECOND;
+use limiter_policy::SECOND;
 
 /// No token comes back within a capture, so every count is exact.
 const TEN_PER_SOURCE: &str = "[[limit]]\nname = 'ten'\nper = 'source'\nrate = '1/h'\nburst = 10\n";

@@ -3,7 +3,7 @@
 use std::fs;
 
 use limiter_common::packet::{Packet, parse};
-use limiter_user::lab::packet::{syn, udp};
+use limiter_lab::packet::{syn, udp};
 
 use crate::desk::{Desk, Order, each, pcap, train};
 

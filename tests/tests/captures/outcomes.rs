@@ -1,7 +1,7 @@
 //! What `replay` counts under `reject`, `redirect` and `mark`.
 
+use limiter_lab::packet::{RST, syn, tcp, udp};
 use limiter_tests::scene::rules::{deny, limit};
-use limiter_user::lab::packet::{RST, syn, tcp, udp};
 use serde_json::Value;
 
 use crate::desk::{Desk, pcap, stamped, train};

@@ -7,17 +7,17 @@ use std::{
 };
 
 use limiter_common::packet::{Packet, Unjudged, parse};
+use limiter_engine::{
+    capture::{Direction, Reader},
+    report::Tally,
+};
+use limiter_lab::output_of;
 use limiter_tests::{
     public,
     scene::{
         Backend,
         rules::{allow, deny, limit},
     },
-};
-use limiter_user::{
-    capture::{Direction, Reader},
-    lab::output_of,
-    report::Tally,
 };
 
 use crate::desk::{Desk, each};

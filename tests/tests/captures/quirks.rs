@@ -1,7 +1,7 @@
 //! Captures as they really come: cut, offloaded, two-way, and on clocks that jump.
 
+use limiter_lab::packet::{tcp, udp};
 use limiter_tests::scene::rules::limit;
-use limiter_user::lab::packet::{tcp, udp};
 
 use crate::{
     EPOCH, SECOND, TEN_PER_SOURCE,

@@ -2,8 +2,8 @@
 
 use std::{fs, net::Ipv4Addr};
 
+use limiter_lab::packet::udp;
 use limiter_tests::scene::rules::limit;
-use limiter_user::lab::packet::udp;
 use serde_json::json;
 
 use crate::{

@@ -1,7 +1,7 @@
 //! Windows and quotas in `replay`, which keep to the capture's own dates.
 
+use limiter_lab::packet::udp;
 use limiter_tests::scene::rules::limit;
-use limiter_user::lab::packet::udp;
 
 use crate::{
     SECOND,

@@ -1,7 +1,7 @@
 //! Each warning fires where it should, and only there.
 
+use limiter_engine::compile::advise;
 use limiter_tests::scene::rules::{allow, compile, deny, limit};
-use limiter_user::compile::advise;
 
 /// Checks which policies draw `code`. The warning must be about the rule named "it".
 #[track_caller]

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
+use limiter_engine::compile::TableSize;
+use limiter_lab::packet::{Packet, udp};
 use limiter_tests::{
     on_both,
     scene::{Backend, Clock, Scene},
-};
-use limiter_user::{
-    compile::TableSize,
-    lab::packet::{Packet, udp},
 };
 
 use crate::traffic::SECOND;

@@ -9,7 +9,7 @@ use limiter_common::{
     kind::{ICMPV6, TCP},
     packet::{Packet, parse},
 };
-use limiter_user::lab::packet::{self, ACK, DESTINATION_OPTIONS, FIN, RST, SYN, syn, tcp, udp};
+use limiter_lab::packet::{self, ACK, DESTINATION_OPTIONS, FIN, RST, SYN, syn, tcp, udp};
 
 struct Bytes(Vec<u8>);
 

@@ -3,13 +3,11 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use limiter_common::layout::Table;
+use limiter_engine::compile::TableSize;
+use limiter_lab::packet::{arp, syn, udp};
 use limiter_tests::{
     on_both,
     scene::{Backend, Clock, rules::*},
-};
-use limiter_user::{
-    compile::TableSize,
-    lab::packet::{arp, syn, udp},
 };
 
 use crate::traffic::SECOND;

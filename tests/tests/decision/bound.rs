@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use limiter_engine::compile::TableSize;
 use limiter_tests::{
     on_both,
     scene::{Backend, Clock, Scene, cpus, rules::limit},
 };
-use limiter_user::compile::TableSize;
 
 use crate::traffic::{SECOND, v4};
 

@@ -1,5 +1,6 @@
 //! The largest policy loads and works, and one past it is refused.
 
+use limiter_engine::compile::Compiled;
 use limiter_tests::{
     on_both,
     scene::{
@@ -7,7 +8,6 @@ use limiter_tests::{
         rules::{allow, deny, limit, parse},
     },
 };
-use limiter_user::compile::Compiled;
 
 use crate::traffic::{SMALL_TABLE, v4, with_table};
 
@@ -75,7 +75,7 @@ fn a_policy_that_uses_every_feature_passes_the_verifier() {
         ),
     ];
     let scene = with_table(Backend::Kernel, &policy.concat(), SMALL_TABLE);
-    let syn = limiter_user::lab::packet::syn().port(2);
+    let syn = limiter_lab::packet::syn().port(2);
     assert_eq!([scene.drain(&syn), scene.drain(&syn.from("192.0.2.1"))], [7, 3]);
 }
 

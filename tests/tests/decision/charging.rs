@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use limiter_lab::packet::{AUTHENTICATION, HOP_BY_HOP, ROUTING, udp};
 use limiter_tests::{
     on_both,
     scene::{
@@ -9,7 +10,6 @@ use limiter_tests::{
         rules::{allow, deny, limit},
     },
 };
-use limiter_user::lab::packet::{AUTHENTICATION, HOP_BY_HOP, ROUTING, udp};
 
 use crate::traffic::{v4, v6};
 

@@ -1,12 +1,12 @@
 //! Random policies and packets get the same verdicts from the kernel, the core and a naive reading.
 
 use fastrand::Rng;
+use limiter_lab::packet::{
+    ACK, AUTHENTICATION, DESTINATION_OPTIONS, FIN, RST, SYN, arp, icmp, protocol, tcp, udp,
+};
 use limiter_tests::scene::{
     Backend,
     rules::{allow, deny, limit, parse},
-};
-use limiter_user::lab::packet::{
-    ACK, AUTHENTICATION, DESTINATION_OPTIONS, FIN, RST, SYN, arp, icmp, protocol, tcp, udp,
 };
 
 use crate::{

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use limiter_engine::compile::Compiled;
+use limiter_lab::packet::udp;
 use limiter_tests::{
     on_both,
     scene::{Backend, Scene},
 };
-use limiter_user::{compile::Compiled, lab::packet::udp};
 
 on_both!(
     a_child_borrows_what_the_others_leave_idle,

@@ -2,11 +2,12 @@
 
 use std::{net::Ipv4Addr, ops::Range};
 
+use limiter_engine::compile::TableSize;
+use limiter_lab::packet::udp;
 use limiter_tests::{
     on_both,
     scene::{Backend, Clock, Scene, rules::*},
 };
-use limiter_user::{compile::TableSize, lab::packet::udp};
 
 use crate::traffic::SECOND;
 

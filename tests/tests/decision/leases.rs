@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
+use limiter_engine::compile::{Share, Terms};
+use limiter_lab::packet::udp;
 use limiter_tests::{
     on_both,
     scene::{Backend, Scene},
-};
-use limiter_user::{
-    compile::{Share, Terms},
-    lab::packet::udp,
 };
 
 use crate::traffic::SECOND;

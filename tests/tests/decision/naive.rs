@@ -10,11 +10,9 @@ use limiter_common::{
     kind::{AH, Kind, Transport},
     packet::{Packet, Unjudged, parse},
 };
-use limiter_user::{
-    lab::packet::{ACK, SYN},
-    policy::{Effect, Limit, Mode, Only, Policy, Prefix, Rule, Unit},
-    report::Tally,
-};
+use limiter_engine::report::Tally;
+use limiter_lab::packet::{ACK, SYN};
+use limiter_policy::{Effect, Limit, Mode, Only, Policy, Prefix, Rule, Unit};
 
 /// A rule's index, then the source, destination, port and source port that pick its bucket.
 type Key = (usize, Option<Prefix>, Option<IpAddr>, Option<u16>, Option<u16>);

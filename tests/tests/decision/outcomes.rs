@@ -1,14 +1,14 @@
 //! What becomes of the excess under `reject`, `mark` and `redirect`, by the counters.
 
+use limiter_lab::packet::{
+    ACK, AUTHENTICATION, DESTINATION_OPTIONS, Packet, RST, icmp, protocol, syn, tcp, udp,
+};
 use limiter_tests::{
     on_both,
     scene::{
         Backend,
         rules::{allow, deny, limit},
     },
-};
-use limiter_user::lab::packet::{
-    ACK, AUTHENTICATION, DESTINATION_OPTIONS, Packet, RST, icmp, protocol, syn, tcp, udp,
 };
 
 on_both!(
@@ -141,7 +141,7 @@ fn a_mark_is_not_left_over_for_the_next_packet(backend: Backend) {
     let policy =
         allow("office", "from = '192.0.2.1'") + &total("soft", 1, "port = 1; action = 'mark'");
     let scene = backend.scene(&policy);
-    let arp = limiter_user::lab::packet::arp();
+    let arp = limiter_lab::packet::arp();
     for other in [udp().port(2), udp().port(1).from("192.0.2.1"), arp] {
         assert_eq!(scene.send_each([udp().port(1), other]), 2);
     }

@@ -3,16 +3,16 @@
 use std::io::{Write, stderr};
 
 use aya::util::KernelVersion;
+use limiter_lab::packet::{
+    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, arp, icmp, protocol, syn,
+    tcp, udp,
+};
 use limiter_tests::{
     on_both,
     scene::{
         Backend, Scene,
         rules::{deny, limit},
     },
-};
-use limiter_user::lab::packet::{
-    AUTHENTICATION, DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, arp, icmp, protocol, syn,
-    tcp, udp,
 };
 
 use crate::traffic::{v4, v6};

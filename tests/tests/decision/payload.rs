@@ -1,10 +1,10 @@
 //! `payload-prefix`
 
+use limiter_lab::packet::{tcp, udp};
 use limiter_tests::{
     on_both,
     scene::{Backend, rules::*},
 };
-use limiter_user::lab::packet::{tcp, udp};
 
 on_both!(status_queries_are_limited_and_play_is_not, a_prefix_matches_as_starts_with_does);
 

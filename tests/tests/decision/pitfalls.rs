@@ -1,15 +1,15 @@
 //! Cases that limiters commonly get wrong.
 
 use limiter_common::layout::Table;
+use limiter_lab::packet::{
+    ACK, DESTINATION_OPTIONS, FIN, HOP_BY_HOP, PSH, ROUTING, RST, SYN, arp, icmp, syn, tcp, udp,
+};
 use limiter_tests::{
     on_both,
     scene::{
         Backend, cpus,
         rules::{deny, limit},
     },
-};
-use limiter_user::lab::packet::{
-    ACK, DESTINATION_OPTIONS, FIN, HOP_BY_HOP, PSH, ROUTING, RST, SYN, arp, icmp, syn, tcp, udp,
 };
 
 use crate::traffic::{SECOND, SMALL_TABLE, spoof, stranger, v4, v6, with_table};

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use limiter_lab::packet::udp;
 use limiter_tests::{
     on_both,
     scene::{Backend, Scene},
 };
-use limiter_user::lab::packet::udp;
 
 on_both!(
     a_day_is_as_long_as_daylight_saving_makes_it,

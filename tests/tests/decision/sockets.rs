@@ -5,14 +5,14 @@ use std::{
     time::Duration,
 };
 
+use limiter_lab::{
+    Wire,
+    packet::{ACK, RST, SYN, syn, tcp, udp},
+};
 use limiter_tests::{
     daemon::wait_until,
     on_both,
     scene::{Backend, rules::*},
-};
-use limiter_user::lab::{
-    Wire,
-    packet::{ACK, RST, SYN, syn, tcp, udp},
 };
 
 on_both!(
@@ -166,7 +166,7 @@ fn the_segments_right_behind_a_valid_cookie_are_not_unsolicited() {
             .arg(&capture)
             .arg(filter);
         let mut tcpdump =
-            limiter_user::lab::Process::spawn(tcpdump.stderr(std::fs::File::create(&log).unwrap()))
+            limiter_lab::Process::spawn(tcpdump.stderr(std::fs::File::create(&log).unwrap()))
                 .unwrap();
         wait_until("tcpdump listens", || {
             std::fs::read_to_string(&log).unwrap().contains("listening")

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use limiter_common::layout::Table;
+use limiter_engine::compile::{Gauge, TableSize, newcomer_capacity};
+use limiter_policy::Limit;
 use limiter_tests::{
     on_both,
     scene::{
@@ -10,8 +12,6 @@ use limiter_tests::{
         rules::{deny, limit},
     },
 };
-use limiter_user::compile::{Gauge, TableSize, newcomer_capacity};
-use limiter_user::policy::Limit;
 
 use crate::traffic::{SECOND, SMALL_TABLE, spoof, v4, v6, with_table};
 

@@ -2,11 +2,9 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
+use limiter_engine::compile::TableSize;
+use limiter_lab::packet::{Packet, udp};
 use limiter_tests::scene::{Backend, Clock, Scene};
-use limiter_user::{
-    compile::TableSize,
-    lab::packet::{Packet, udp},
-};
 
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const SMALL_TABLE: u32 = 1024;

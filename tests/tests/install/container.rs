@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
+use limiter_lab::packet::udp;
 use limiter_tests::{
     daemon::{Hook, Instance, Outcome, Running},
     scene::rules::limit,
 };
-use limiter_user::lab::packet::udp;
 
 use crate::unpack_tarball;
 

@@ -11,8 +11,8 @@ use std::{
     process::Command,
 };
 
+use limiter_lab::{output_of, packet::syn};
 use limiter_tests::daemon::{Hook, Instance, binary};
-use limiter_user::lab::{output_of, packet::syn};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 

@@ -2,11 +2,11 @@
 
 use std::{fs, process::Command};
 
+use limiter_lab::{Flood, Process, etcd::Cluster, packet::udp};
 use limiter_tests::{
     daemon::{Hook, Instance, in_guest, program_id, wait_until},
     scene::rules::deny,
 };
-use limiter_user::lab::{Flood, Process, etcd::Cluster, packet::udp};
 
 use crate::{deb, run};
 

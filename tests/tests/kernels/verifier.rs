@@ -3,12 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use aya::{programs::ProgramInfo, util::KernelVersion};
+use limiter_engine::compile::TableSize;
+use limiter_host::kernel::{Generation, Pins, Settings, install};
+use limiter_lab::Bpffs;
 use limiter_tests::{everything, scene::rules::compile};
-use limiter_user::{
-    compile::TableSize,
-    kernel::{Generation, Pins, Settings, install},
-    lab::Bpffs,
-};
 
 use crate::stack;
 

@@ -2,14 +2,14 @@
 
 use std::net::{TcpListener, TcpStream};
 
+use limiter_host::kernel::Version;
+use limiter_lab::{
+    Flood, Wire,
+    packet::{Packet, syn, udp},
+};
 use limiter_tests::{
     daemon::{Hook, Instance, PATIENCE, in_guest, program_id, wait_until},
     everything,
-};
-use limiter_user::kernel::Version;
-use limiter_user::lab::{
-    Flood, Wire,
-    packet::{Packet, syn, udp},
 };
 use nix::sys::signal::Signal;
 

@@ -2,11 +2,11 @@
 
 use std::net::Ipv4Addr;
 
+use limiter_lab::etcd::Cluster;
 use limiter_tests::{
     daemon::{Instance, wait_until},
     requests::ENDPOINT,
 };
-use limiter_user::lab::etcd::Cluster;
 
 use crate::{CLIENT, rule};
 

@@ -1,14 +1,11 @@
 //! The Redis script beside the core that the kernel runs, both on a clock that the tests set.
 
 use hyper::HeaderMap;
+use limiter_engine::compile::{Moment, TableSize};
+use limiter_lab::Namespace;
+use limiter_policy::{Policy, SECOND};
+use limiter_requests::{Decision, Judge, Question, Room, Saved, Step, endpoint::redis::script};
 use limiter_tests::requests::Redis;
-use limiter_user::{
-    compile::{Moment, TableSize},
-    endpoint::redis::script,
-    lab::Namespace,
-    policy::{Policy, SECOND},
-    request::{Decision, Judge, Question, Room, Saved, Step},
-};
 
 use crate::rule;
 

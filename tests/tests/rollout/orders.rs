@@ -1,12 +1,9 @@
 //! `ban`, `unban`, `disable` and `enable` with `--fleet`.
 
 use etcd_client::{Txn, TxnOp};
+use limiter_fleet::{Etcd, encode, history, keys, report::fleet::Event};
+use limiter_lab::{Flood, packet::tcp};
 use limiter_tests::daemon::{binary, wait_until};
-use limiter_user::{
-    fleet::{Etcd, encode, history, keys},
-    lab::{Flood, packet::tcp},
-    report::fleet::Event,
-};
 use nix::sys::signal::Signal;
 
 use crate::{

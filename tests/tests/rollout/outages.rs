@@ -2,11 +2,9 @@
 
 use std::fs;
 
+use limiter_fleet::{Etcd, keys};
+use limiter_lab::etcd::Cluster;
 use limiter_tests::daemon::{Instance, binary, wait_for, wait_until};
-use limiter_user::{
-    fleet::{Etcd, keys},
-    lab::etcd::Cluster,
-};
 use nix::sys::signal::Signal;
 
 use crate::{

@@ -2,14 +2,12 @@
 
 use std::{collections::BTreeSet, fmt::Write, net::Ipv4Addr};
 
-use limiter_tests::daemon::wait_until;
-use limiter_user::{
-    fleet::{
-        Published, keys,
-        policy::{Audience, Head, Push},
-    },
-    policy::Bundle,
+use limiter_fleet::{
+    Published, keys,
+    policy::{Audience, Head, Push},
 };
+use limiter_policy::Bundle;
+use limiter_tests::daemon::wait_until;
 use nix::sys::signal::Signal;
 
 use crate::{deny, site::Site};

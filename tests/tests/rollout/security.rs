@@ -6,11 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use limiter_fleet::{Etcd, keys::*, trust::INSTALLED};
+use limiter_lab::etcd::{Cluster, Settings};
 use limiter_tests::daemon::{Instance, Outcome, wait_until};
-use limiter_user::{
-    fleet::{Etcd, keys::*, trust::INSTALLED},
-    lab::etcd::{Cluster, Settings},
-};
 
 use crate::{
     deny,

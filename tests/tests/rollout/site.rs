@@ -2,9 +2,9 @@
 
 use std::{net::IpAddr, ops::Deref};
 
+use limiter_fleet::Etcd;
+use limiter_lab::{Flood, Namespace, Wire, WireOptions, etcd::Cluster, packet::udp};
 use limiter_tests::daemon::{Instance, Outcome, Running, wait_for, wait_until};
-use limiter_user::fleet::Etcd;
-use limiter_user::lab::{Flood, Namespace, Wire, WireOptions, etcd::Cluster, packet::udp};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

@@ -1,15 +1,22 @@
 //! Rates that follow a probe, or the CPU's pressure.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::{
+    hint,
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
 
-use limiter_tests::daemon::{Instance, Stop, wait_until};
-use limiter_tests::scene::{cpus, rules::limit};
-use limiter_user::lab::{Flood, packet::udp};
+use limiter_lab::{Flood, packet::udp};
+use limiter_tests::{
+    daemon::{Instance, Stop, wait_until},
+    scene::{cpus, rules::limit},
+};
 use nix::sys::signal::Signal;
 
 #[derive(Clone, Copy)]

@@ -1,10 +1,12 @@
 //! SYN cookies from XDP.
 
+use limiter_lab::{
+    Flood,
+    internet::{ipv4_client, ipv6_client},
+    packet::{DESTINATION_OPTIONS, syn},
+    web::Nginx,
+};
 use limiter_tests::daemon::{PATIENCE, wait_until};
-use limiter_user::lab::Flood;
-use limiter_user::lab::internet::{ipv4_client, ipv6_client};
-use limiter_user::lab::packet::{DESTINATION_OPTIONS, syn};
-use limiter_user::lab::web::Nginx;
 
 use crate::host::{BRIEFLY, Host, bare, clients};
 

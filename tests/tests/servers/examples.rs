@@ -1,14 +1,18 @@
 //! Each policy in `examples/` does what its comments say.
 
-use std::fs;
-use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    io::{Read, Write},
+    path::{Path, PathBuf},
+};
 
+use limiter_lab::{
+    Flood,
+    dns::{self, Nsd},
+    internet::ipv4_client,
+    packet::{Packet, syn, tcp, udp},
+};
 use limiter_tests::daemon::PATIENCE;
-use limiter_user::lab::Flood;
-use limiter_user::lab::dns::{self, Nsd};
-use limiter_user::lab::internet::ipv4_client;
-use limiter_user::lab::packet::{Packet, syn, tcp, udp};
 use serde_json::json;
 
 use crate::host::{Host, bare, clients, for_three_seconds};

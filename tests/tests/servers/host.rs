@@ -1,17 +1,21 @@
 //! A host that faces a make-believe internet, with a policy in force.
 
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::ops::Deref;
-use std::os::fd::AsRawFd;
-use std::thread;
-use std::time::Duration;
+use std::{
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    ops::Deref,
+    os::fd::AsRawFd,
+    thread,
+    time::Duration,
+};
 
+use limiter_lab::{
+    End, Flood,
+    dns::{Dig, Nsd},
+    internet::{self, ipv4_client, ipv6_client},
+    packet::Packet,
+    web::{Curl, Nginx},
+};
 use limiter_tests::daemon::{Instance, PATIENCE, Running, wait_until};
-use limiter_user::lab::dns::{Dig, Nsd};
-use limiter_user::lab::internet::{self, ipv4_client, ipv6_client};
-use limiter_user::lab::packet::Packet;
-use limiter_user::lab::web::{Curl, Nginx};
-use limiter_user::lab::{End, Flood};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
 
 /// How long to wait for an answer that must not come.

@@ -1,14 +1,18 @@
 //! `reject`, `mark` and `redirect`, as tshark and real clients see them on a wire.
 
-use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream, UdpSocket};
-
-use limiter_tests::daemon::{Instance, PATIENCE, Running, wait_until};
-use limiter_tests::scene::rules::{deny, limit};
-use limiter_user::lab::packet::{
-    DESTINATION_OPTIONS, FIN, Packet, RST, SYN, icmp, protocol, syn, tcp, udp,
+use std::{
+    io::ErrorKind,
+    net::{SocketAddr, TcpStream, UdpSocket},
 };
-use limiter_user::lab::{End, Flood, internet};
+
+use limiter_lab::{
+    End, Flood, internet,
+    packet::{DESTINATION_OPTIONS, FIN, Packet, RST, SYN, icmp, protocol, syn, tcp, udp},
+};
+use limiter_tests::{
+    daemon::{Instance, PATIENCE, Running, wait_until},
+    scene::rules::{deny, limit},
+};
 
 use crate::host::{Host, bare};
 

@@ -1,9 +1,11 @@
 //! The part of a shared limit that is kept for known clients.
 
+use limiter_lab::{
+    Flood, dns,
+    internet::ipv4_client,
+    packet::{syn, tcp},
+};
 use limiter_tests::daemon::{PATIENCE, wait_until};
-use limiter_user::lab::internet::ipv4_client;
-use limiter_user::lab::packet::{syn, tcp};
-use limiter_user::lab::{Flood, dns};
 
 use crate::host::{BRIEFLY, Host, clients, for_three_seconds};
 

@@ -1,14 +1,18 @@
 //! Rules that ask the host's sockets: `unsolicited` and `replies`.
 
+use limiter_lab::{
+    Flood,
+    dns::Nsd,
+    internet::ipv4_client,
+    packet::{ACK, FIN, RST, SYN, syn, tcp, udp},
+    web::{Download, Nginx},
+};
 use limiter_tests::daemon::PATIENCE;
-use limiter_user::lab::Flood;
-use limiter_user::lab::dns::Nsd;
-use limiter_user::lab::internet::ipv4_client;
-use limiter_user::lab::packet::{ACK, FIN, RST, SYN, syn, tcp, udp};
-use limiter_user::lab::web::{Download, Nginx};
 
-use crate::challenge::{CHALLENGE, challenging};
-use crate::host::{BRIEFLY, Host, bare, clients};
+use crate::{
+    challenge::{CHALLENGE, challenging},
+    host::{BRIEFLY, Host, bare, clients},
+};
 
 const STRAY: &str = "[[deny]]\nname = 'stray'\nonly = 'unsolicited'\n";
 

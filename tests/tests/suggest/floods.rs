@@ -1,9 +1,7 @@
 //! What a suggested policy drops, and what it lets through.
 
-use limiter_user::{
-    capture::Record,
-    lab::packet::{icmp, syn, tcp, udp},
-};
+use limiter_engine::capture::Record;
+use limiter_lab::packet::{icmp, syn, tcp, udp};
 
 use crate::tape::{CONNECTIONS, Flow, QUERIES, SEGMENTS, Tape, peer};
 

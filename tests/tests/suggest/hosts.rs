@@ -1,9 +1,7 @@
 //! Finding the host, and its services.
 
-use limiter_user::{
-    capture::Direction,
-    lab::packet::{ACK, RST, SYN, icmp, syn, tcp, udp},
-};
+use limiter_engine::capture::Direction;
+use limiter_lab::packet::{ACK, RST, SYN, icmp, syn, tcp, udp};
 use serde_json::json;
 
 use crate::tape::{Flow, HOST, Tape, peer};

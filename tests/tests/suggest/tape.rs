@@ -9,14 +9,13 @@ use std::{
 
 use fastrand::Rng;
 use limiter_common::decide::{Action, Reason};
-use limiter_tests::daemon::binary;
-use limiter_user::{
+use limiter_engine::{
     capture::{Direction, Hosts, Reader, Record, Writer},
     compile::{Compiled, TableSize, advise},
-    lab::packet::{ACK, Packet, SYN, syn, tcp, udp},
     model::Model,
-    policy,
 };
+use limiter_lab::packet::{ACK, Packet, SYN, syn, tcp, udp};
+use limiter_tests::daemon::binary;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -138,7 +137,7 @@ impl Suggested {
         let mode = "mode = \"shadow\"\n";
         assert_eq!(shadow.matches(mode).count(), shadow.matches("[[limit]]").count());
         let [_, enforced] = [shadow, &shadow.replace(mode, "")].map(|text| {
-            let policy = policy::parse("suggested", text, &mut |_| unreachable!()).unwrap();
+            let policy = limiter_policy::parse("suggested", text, &mut |_| unreachable!()).unwrap();
             let compiled = Compiled::new(policy).unwrap();
             assert_eq!(advise(&compiled), [], "{text}");
             compiled

@@ -4,17 +4,15 @@ use std::num::NonZeroU16;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use limiter_fleet::{
+    Access, Etcd, Name, block_on,
+    budget::{Order, survey},
+    lease::Portion,
+};
+use limiter_policy::RuleName;
 
 use super::Output;
-use crate::{
-    cli::change::reason,
-    fleet::{
-        Access, Etcd, Name, block_on,
-        budget::{Order, survey},
-    },
-    lease::Portion,
-    policy::RuleName,
-};
+use crate::cli::change::reason;
 
 #[derive(Subcommand)]
 pub enum Budget {

@@ -6,13 +6,13 @@ mod trust;
 
 use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
+use limiter_engine::report::Outcome;
+use limiter_fleet::{
+    Access, Etcd, bans, block_on, history, policy::Head, report::fleet::History, switches,
+};
+use limiter_host::api::{Caller, Change};
 
 use super::Output;
-use crate::{
-    api::{Caller, Change},
-    fleet::{self, Access, Etcd, bans, block_on, history, policy::Head, switches},
-    report::{Outcome, fleet::History},
-};
 
 #[derive(Subcommand)]
 pub enum Fleet {
@@ -45,9 +45,9 @@ impl Fleet {
     pub fn run(self, output: Output) -> Result<()> {
         match self {
             Self::Push(push) => push.run(output),
-            Self::Status(access) => {
-                block_on(async { output.print(&fleet::status(&Etcd::open(&access).await?).await?) })
-            }
+            Self::Status(access) => block_on(async {
+                output.print(&limiter_fleet::status(&Etcd::open(&access).await?).await?)
+            }),
             Self::History { limit, access } => block_on(async {
                 let events = history::read(&Etcd::open(&access).await?, limit).await?;
                 output.print(&History { events })

@@ -7,16 +7,14 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-
-use crate::{
-    cli::{Output, change::reason, output::warn},
-    fleet::{
-        self, Access, Etcd, Name, block_on, hosts,
-        policy::{self, Audience, Head, Pushed},
-    },
-    policy::{Bundle, format_duration, parse_duration, printable, text::series},
+use limiter_fleet::{
+    Access, Etcd, Name, block_on, hosts,
+    policy::{self, Audience, Head, Pushed},
     report::fleet::{Host, State},
 };
+use limiter_policy::{Bundle, format_duration, parse_duration, printable, text::series};
+
+use crate::cli::{Output, change::reason, output::warn};
 
 #[derive(clap::Args)]
 pub struct Push {
@@ -140,7 +138,7 @@ impl Common {
         let Some(patience) = self.wait else { return Ok(()) };
         let start = Instant::now();
         let hosts = loop {
-            let hosts = fleet::progress(etcd, &pushed.rollout).await?;
+            let hosts = limiter_fleet::progress(etcd, &pushed.rollout).await?;
             if hosts.iter().all(|host| host.state != State::Behind) || start.elapsed() >= patience {
                 break hosts;
             }

@@ -8,16 +8,14 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-
-use crate::{
-    cli::{Output, output::warn},
-    fleet::{
-        Access, Endpoint, Etcd, Name, block_on,
-        trust::{self, Authority, Holder, Role},
-    },
-    policy::parse_duration,
+use limiter_fleet::{
+    Access, Endpoint, Etcd, Name, block_on,
     report::fleet::Issued,
+    trust::{self, Authority, Holder, Role},
 };
+use limiter_policy::parse_duration;
+
+use crate::cli::{Output, output::warn};
 
 #[derive(clap::Args)]
 pub struct Setup {

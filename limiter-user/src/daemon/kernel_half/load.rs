@@ -4,17 +4,20 @@ use std::mem;
 
 use anyhow::{Context, Result, bail};
 use limiter_common::layout::Switches;
-
-use super::KernelHalf;
-use crate::{
-    api::{Caller, Reload},
+use limiter_engine::{
     compile::{Compiled, Manifest, Usages},
-    daemon::{tenancy::Tenancy, trial::Standing},
+    report::Reloaded,
+};
+use limiter_host::{
+    api::{Caller, Reload},
     doctor, guard,
     kernel::{self, Interface, Settings},
-    policy::printable,
-    report::{Health, Reloaded},
+    report::Health,
 };
+use limiter_policy::printable;
+
+use super::KernelHalf;
+use crate::daemon::{tenancy::Tenancy, trial::Standing};
 
 pub struct Candidate<'a> {
     pub compiled: &'a Compiled,

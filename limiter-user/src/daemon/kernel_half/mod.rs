@@ -7,18 +7,20 @@ use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::Result;
 use limiter_common::layout::Switches;
+use limiter_engine::{
+    compile::{Bans, TableSize},
+    report::{Outcome, Tally},
+};
+use limiter_host::{
+    api::{Caller, Change},
+    kernel::{self, Generation, Interface, KernelLog, State},
+    live::Operator,
+};
+use limiter_policy::printable;
 pub use load::{Candidate, Loaded};
 use tracing::{info, warn};
 
 use super::{Options, Xdp, accountant::Accountant, activity::Activity, tenancy::Tenancy};
-use crate::{
-    api::{Caller, Change},
-    compile::{Bans, TableSize},
-    kernel::{self, Generation, Interface, KernelLog, State},
-    live::Operator,
-    policy::printable,
-    report::{Outcome, Tally},
-};
 
 pub struct KernelHalf {
     xdp: Xdp,

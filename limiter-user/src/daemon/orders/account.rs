@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
+use limiter_fleet::{Etcd, encode, hosts::Account, keys};
 use tokio::{sync::watch, time::sleep};
 use tracing::{error, info, warn};
 
 use super::{Member, PAUSE};
-use crate::fleet::{Etcd, encode, hosts::Account, keys};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
 /// How long after its last heartbeat a host is taken to be absent.

@@ -3,21 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow};
+use limiter_engine::{compile::Ban, report::figures::counted};
+use limiter_fleet::{Entries, Etcd, bans::Order, decode, keys};
+use limiter_host::{kernel, live::Ordered};
+use limiter_policy::Prefix;
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
     Member, PAUSE,
     account::{Subject, Troubles},
 };
-use crate::{
-    compile::Ban,
-    daemon::keeper::{Keeper, log},
-    fleet::{Entries, Etcd, bans::Order, decode, keys},
-    kernel,
-    live::Ordered,
-    policy::Prefix,
-    report::figures::counted,
-};
+use crate::daemon::keeper::{Keeper, log};
 
 /// How many timers are asked after at once.
 const AT_ONCE: usize = 64;

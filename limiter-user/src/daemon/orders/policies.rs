@@ -8,6 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use limiter_engine::compile::Compiled;
+use limiter_fleet::{
+    Etcd,
+    policy::{Following, Packed, Rollout, StoreAddresses, Version, fetch},
+};
+use limiter_host::api::{Caller, Reload};
+use limiter_policy::Bundle;
 use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
@@ -15,16 +22,7 @@ use super::{
     Member, PAUSE,
     account::{Subject, Troubles},
 };
-use crate::{
-    api::{Caller, Reload},
-    compile::Compiled,
-    daemon::{keeper::Keeper, source::Pushed},
-    fleet::{
-        Etcd,
-        policy::{Following, Packed, Rollout, StoreAddresses, Version, fetch},
-    },
-    policy::Bundle,
-};
+use crate::daemon::{keeper::Keeper, source::Pushed};
 
 /// What kept a version from loading, such as a lack of memory, may pass.
 const ANOTHER_TRY: Duration = Duration::from_secs(60);

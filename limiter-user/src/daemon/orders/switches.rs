@@ -1,23 +1,23 @@
 //! Throws the switches that the fleet has thrown.
 
 use anyhow::{Context, Result};
+use limiter_engine::compile::Role;
+use limiter_fleet::{
+    keys,
+    switches::{Switch, read},
+};
+use limiter_host::{
+    api::{Caller, Change},
+    report::Status,
+};
+use limiter_policy::RuleName;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Member,
     account::{Subject, Troubles},
 };
-use crate::{
-    api::{Caller, Change},
-    compile::Role,
-    daemon::keeper::Keeper,
-    fleet::{
-        keys,
-        switches::{Switch, read},
-    },
-    policy::RuleName,
-    report::Status,
-};
+use crate::daemon::keeper::Keeper;
 
 const NOTE: &str = "switches";
 

@@ -3,18 +3,21 @@
 mod client;
 mod service;
 
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
-use std::time::Duration;
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
+use limiter_lab::{End, Flood, Wire, WireOptions, packet::udp};
 
-use super::joined;
-use super::limiter::Limiter;
-use super::report::{Report, Scene};
-use crate::lab::packet::udp;
-use crate::lab::{End, Flood, Wire, WireOptions};
+use super::{
+    joined,
+    limiter::Limiter,
+    report::{Report, Scene},
+};
 
 const POLICY: &str = include_str!("policy.toml");
 const PORT: u16 = 7000;

@@ -8,15 +8,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use limiter_engine::compile::{Share, Terms};
+use limiter_fleet::{Endpoint, policy::StoreAddresses};
+use limiter_host::{kernel, live};
+use limiter_lab::fleet::{Fleet, Host, Traffic};
+use limiter_policy::Bundle;
 use limiter_tests::daemon::{PATIENCE, binary};
-use limiter_user::{
-    compile::{Share, Terms},
-    fleet::{Endpoint, policy::StoreAddresses},
-    kernel,
-    lab::fleet::{Fleet, Host, Traffic},
-    live,
-    policy::Bundle,
-};
 
 use crate::{
     packets::{dropped_by, query},

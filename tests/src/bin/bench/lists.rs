@@ -4,7 +4,7 @@ use std::{fmt::Write, fs, net::IpAddr, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::lpm_trie::{Key, LpmTrie};
-use limiter_user::policy::{Bundle, Prefix};
+use limiter_policy::{Bundle, Prefix};
 
 use crate::{
     packets::{TIGHT, dropped_by, query, three_limits},

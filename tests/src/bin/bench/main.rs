@@ -72,7 +72,7 @@ impl Part {
 
 fn main() -> Result<ExitCode> {
     let Arguments { parts, json } = Arguments::parse();
-    limiter_user::kernel::require_privilege()?;
+    limiter_host::kernel::require_privilege()?;
     let mut all = Vec::new();
     for part in if parts.is_empty() { Part::value_variants() } else { &parts } {
         let scores = part.measure()?;

@@ -5,12 +5,12 @@ use std::{fmt::Write, thread};
 use anyhow::{Result, bail, ensure};
 use aya::programs::Xdp;
 use limiter_common::layout::Table;
-use limiter_user::lab::{
+use limiter_engine::report::Tally;
+use limiter_lab::{
     cpus,
     packet::{Packet, syn, udp},
     pin_to_cpu,
 };
-use limiter_user::report::Tally;
 
 use crate::{
     rig::{DROP, Floors, Limiter, Trial, Yardstick, interleave},

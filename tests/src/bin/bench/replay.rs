@@ -11,15 +11,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use limiter_tests::{daemon::binary, scene::rules::limit};
-use limiter_user::{
+use limiter_engine::{
     capture::{Record, Writer},
-    lab::{
-        cpus, output_of,
-        packet::{syn, tcp, udp},
-    },
     report::Tally,
 };
+use limiter_lab::{
+    cpus, output_of,
+    packet::{syn, tcp, udp},
+};
+use limiter_tests::{daemon::binary, scene::rules::limit};
 use tempfile::TempDir;
 
 use crate::score::{Score, Target};

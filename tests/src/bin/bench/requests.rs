@@ -1,11 +1,11 @@
 //! What a check adds to a request through nginx, and how many the endpoint serves by itself.
 
 use anyhow::{Context, Result, ensure};
+use limiter_lab::output_of;
 use limiter_tests::{
     daemon::Instance,
     requests::{BACKEND, ENDPOINT, GUARDED, Proxy, Redis, UNGUARDED},
 };
-use limiter_user::lab::output_of;
 
 use crate::score::{
     Score,

@@ -8,13 +8,10 @@ use aya::{
     maps::ProgramArray,
     programs::{TestRun, TestRunOptions, Xdp},
 };
-use limiter_user::{
-    compile::Compiled,
-    kernel::{Installed, Pins, Settings, install},
-    lab::{Bpffs, packet::Packet},
-    policy::Policy,
-    report::Tally,
-};
+use limiter_engine::{compile::Compiled, report::Tally};
+use limiter_host::kernel::{Installed, Pins, Settings, install};
+use limiter_lab::{Bpffs, packet::Packet};
+use limiter_policy::Policy;
 use nix::time::ClockId;
 
 static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/yardsticks"));

@@ -2,15 +2,19 @@
 
 mod stage;
 
-use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{
+    fmt, thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use limiter_user::lab::dns::{self, Nsd};
-use limiter_user::lab::internet::{crowd, ipv4_client};
-use limiter_user::lab::packet::{syn, tcp};
-use limiter_user::lab::web::{self, Download, Nginx};
-use limiter_user::report::figures::{grouped, scaled};
+use limiter_engine::report::figures::{grouped, scaled};
+use limiter_lab::{
+    dns::{self, Nsd},
+    internet::{crowd, ipv4_client},
+    packet::{syn, tcp},
+    web::{self, Download, Nginx},
+};
 
 use self::stage::{Defence, SHARED_RATE, SOURCE_RATE, Stage};
 use crate::score::{Score, Target};

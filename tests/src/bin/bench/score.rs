@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use limiter_user::report::table::Table;
+use limiter_engine::report::table::Table;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Serialize)]

@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use aya::programs::Xdp;
+use limiter_host::{kernel::Pins, live};
 use limiter_tests::{
     daemon::{Instance, Running, wait_until},
     scraper::{METRICS, Scraper},
 };
-use limiter_user::{kernel::Pins, live};
 use nix::{
     sys::signal::{
         Signal::{SIGCONT, SIGSTOP},

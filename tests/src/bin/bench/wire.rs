@@ -7,14 +7,15 @@
 
 mod filter;
 
-use std::fmt::{self, Display};
-use std::thread;
-use std::time::Instant;
+use std::{
+    fmt::{self, Display},
+    thread,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, ensure};
+use limiter_lab::{Flood, Sender, cpus, packet::udp, pin_to_cpu};
 use limiter_tests::memory::Memory;
-use limiter_user::lab::packet::udp;
-use limiter_user::lab::{Flood, Sender, cpus, pin_to_cpu};
 
 pub use self::filter::Tool;
 use self::filter::{Filter, Limit, PORT, Rules};

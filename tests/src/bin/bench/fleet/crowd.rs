@@ -8,15 +8,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use limiter_tests::daemon::{PATIENCE, binary};
-use limiter_user::{
-    compile::Share,
-    fleet::{Etcd, budget::Uplink},
-    kernel,
-    lab::fleet::Fleet,
-    lease::{BudgetId, Demand, Tenure},
-    policy::Unit,
+use limiter_engine::compile::{BudgetId, Share};
+use limiter_fleet::{
+    Etcd,
+    budget::Uplink,
+    lease::{Demand, Tenure},
 };
+use limiter_host::kernel;
+use limiter_lab::fleet::Fleet;
+use limiter_policy::Unit;
+use limiter_tests::daemon::{PATIENCE, binary};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},

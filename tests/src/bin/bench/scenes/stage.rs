@@ -1,13 +1,14 @@
 //! A host with one defence in force, and the flood against it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, ScopedJoinHandle};
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread::{self, ScopedJoinHandle},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
+use limiter_lab::{End, Flood, Wire, cpus, internet, output_of, packet::Packet, pin_to_cpu};
 use limiter_tests::daemon::{Instance, Running};
-use limiter_user::lab::packet::Packet;
-use limiter_user::lab::{End, Flood, Wire, cpus, internet, output_of, pin_to_cpu};
 
 /// Packets a second, and the burst, for all sources together and for each.
 pub const SHARED_RATE: u64 = 200;

@@ -3,14 +3,16 @@
 //! nftables and iptables get the earliest hook they have. Their limits go narrowest first, the only
 //! order in which one source cannot use up its prefix's and its port's allowance.
 
-use std::fmt::{self, Display};
-use std::net::UdpSocket;
-use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::{
+    fmt::{self, Display},
+    net::UdpSocket,
+    ops::RangeInclusive,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+use limiter_lab::{Wire, output_of};
 use limiter_tests::daemon::{Instance, Running};
-use limiter_user::lab::{Wire, output_of};
 
 use super::Memory;
 

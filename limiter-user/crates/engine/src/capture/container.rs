@@ -1,0 +1,383 @@
+//! pcap and pcapng: from blocks of bytes to packets with their times and lengths.
+
+use std::ops::Range;
+
+use anyhow::{Error, Result, anyhow, bail, ensure};
+use limiter_policy::SECOND;
+use pcap_parser::{
+    Block, EPB_MAGIC, EnhancedPacketBlock, IDB_MAGIC, InterfaceDescriptionBlock, PcapNGOption,
+    SHB_MAGIC, SPB_MAGIC, parse_block_be, parse_block_le, parse_enhancedpacketblock_be,
+    parse_enhancedpacketblock_le, parse_pcap_frame, parse_pcap_frame_be, parse_pcap_frame_modified,
+    parse_pcap_header,
+};
+
+use super::{
+    Direction,
+    link::{ETHERNET_HEADER, Link},
+    source::Source,
+};
+
+/// The largest block or packet, as in libpcap. A length past it is damage.
+const MAX_BLOCK: usize = 16 << 20;
+const MAX_INTERFACES: usize = 1 << 16;
+
+const OBSOLETE_PACKET_BLOCK: u32 = 2;
+const FCS_LENGTH_OPTION: u16 = 13;
+pub const FLAGS_OPTION: u16 = 2;
+
+/// A packet that lies in the source's buffer.
+pub struct Entry {
+    /// `None` once it has been moved out of there.
+    pub frame: Option<Range<usize>>,
+    pub stamp: u64,
+    pub length: u32,
+    pub direction: Option<Direction>,
+}
+
+/// A packet as its file describes it.
+struct Stored {
+    data: Range<usize>,
+    stamp: u64,
+    length: u32,
+    direction: Option<Direction>,
+    link: Link,
+    fcs: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    Pcap(Pcap),
+    Pcapng,
+}
+
+#[derive(Clone, Copy)]
+struct Pcap {
+    link: Link,
+    fcs: u32,
+    /// Nanoseconds in a unit of a timestamp's fraction.
+    unit: u64,
+    /// The bytes before each packet.
+    header: usize,
+}
+
+struct Interface {
+    /// Its type is refused only once it has a packet: dumpcap describes idle interfaces too.
+    link: Result<Link, u16>,
+    fcs: u32,
+    snap_length: u32,
+    resolution: Resolution,
+    offset_seconds: i64,
+}
+
+enum Resolution {
+    Nanoseconds(u64),
+    PerSecond(u128),
+}
+
+pub struct Container {
+    pub source: Source,
+    format: Format,
+    big_endian: bool,
+    interfaces: Vec<Interface>,
+    packets: u64,
+    /// The latest in a pcapng file, for packets that have none.
+    stamp: u64,
+    blank: u64,
+    unstamped: u64,
+    cut_short: bool,
+}
+
+impl Container {
+    pub fn open(mut source: Source) -> Result<Self> {
+        source.fill(24)?;
+        let start = source.rest();
+        let (format, big_endian) = if let Ok((_, header)) = parse_pcap_header(start) {
+            // The link type's top bits may give the length of the FCS, in 16-bit words.
+            let network = header.network.0 as u32;
+            let pcap = Pcap {
+                link: Link::new(network as u16)?,
+                fcs: if network & 1 << 26 != 0 { (network >> 28) * 2 } else { 0 },
+                unit: if header.is_nanosecond_precision() { 1 } else { 1000 },
+                header: if header.is_modified_format() { 24 } else { 16 },
+            };
+            source.take(header.size());
+            (Format::Pcap(pcap), header.is_bigendian())
+        } else if start.len() >= 24 && start.starts_with(&SHB_MAGIC.to_le_bytes()) {
+            (Format::Pcapng, false)
+        } else {
+            bail!(stranger(start))
+        };
+        Ok(Self {
+            source,
+            format,
+            big_endian,
+            interfaces: Vec::new(),
+            packets: 0,
+            stamp: 0,
+            blank: 0,
+            unstamped: 0,
+            cut_short: false,
+        })
+    }
+
+    #[inline(always)]
+    pub fn entry(&mut self) -> Result<Option<Entry>> {
+        loop {
+            let stored = match self.format {
+                Format::Pcap(pcap) => self.pcap(pcap)?,
+                Format::Pcapng => self.pcapng()?,
+            };
+            let Some(Stored { mut data, stamp, length, direction, link, fcs }) = stored else {
+                self.cut_short = self.source.is_cut_short();
+                return Ok(None);
+            };
+            // A crash can leave a file's end filled with zeros, which read as empty records.
+            let length = length.max(data.len() as u32).saturating_sub(fcs);
+            if length == 0 {
+                self.blank += 1;
+                continue;
+            }
+            self.packets += 1;
+            data.end = data.start + data.len().min(length as usize);
+            if link == Link::Ethernet {
+                return Ok(Some(Entry { frame: Some(data), stamp, length, direction }));
+            }
+            let (frame, cooked) = link.reframe(&mut self.source.buffer, data);
+            let payload = length.saturating_sub(link.header() as u32);
+            let length = payload.saturating_add(ETHERNET_HEADER as u32);
+            let direction = direction.or(cooked);
+            return Ok(Some(Entry { frame: Some(frame), stamp, length, direction }));
+        }
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> u32 {
+        let bytes = self.source.rest()[offset..offset + 4].try_into().expect("four bytes");
+        if self.big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
+    }
+
+    #[inline(always)]
+    fn pcap(&mut self, Pcap { link, fcs, unit, header }: Pcap) -> Result<Option<Stored>> {
+        if !self.source.fill(header)? {
+            return Ok(None);
+        }
+        let size = header + self.word(8) as usize;
+        ensure!(size <= MAX_BLOCK, self.damage("a packet claims more than 16 MiB"));
+        if !self.source.fill(size)? {
+            return Ok(None);
+        }
+        let block = self.source.take(size);
+        let bytes = self.source.bytes(block.clone());
+        let parsed = match (header, self.big_endian) {
+            (16, false) => parse_pcap_frame(bytes),
+            (16, true) => parse_pcap_frame_be(bytes),
+            _ => parse_pcap_frame_modified(bytes),
+        };
+        let (_, packet) = parsed.map_err(|_| self.damage("a packet is unreadable"))?;
+        Ok(Some(Stored {
+            data: block.start + header..block.end,
+            stamp: u64::from(packet.ts_sec) * SECOND + u64::from(packet.ts_usec) * unit,
+            length: packet.origlen,
+            direction: None,
+            link,
+            fcs,
+        }))
+    }
+
+    #[inline(always)]
+    fn pcapng(&mut self) -> Result<Option<Stored>> {
+        while self.source.fill(12)? {
+            let kind = self.word(0);
+            if kind == SHB_MAGIC {
+                self.big_endian = self.source.rest()[8] == 0x1a;
+            }
+            let size = self.word(4) as usize;
+            let possible = (12..=MAX_BLOCK).contains(&size) && size.is_multiple_of(4);
+            ensure!(possible, self.damage("a block has an impossible length"));
+            if !self.source.fill(size)? {
+                break;
+            }
+            ensure!(self.word(size - 4) as usize == size, self.damage("a block has two lengths"));
+            let block = self.source.take(size);
+            match kind {
+                EPB_MAGIC => return self.enhanced(block).map(Some),
+                OBSOLETE_PACKET_BLOCK if size >= 32 => return self.obsolete(block).map(Some),
+                SHB_MAGIC | IDB_MAGIC | SPB_MAGIC => {
+                    if let Some(stored) = self.other(block)? {
+                        return Ok(Some(stored));
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn enhanced(&mut self, block: Range<usize>) -> Result<Stored> {
+        let bytes = self.source.bytes(block.clone());
+        let parsed = match self.big_endian {
+            true => parse_enhancedpacketblock_be(bytes),
+            false => parse_enhancedpacketblock_le(bytes),
+        };
+        let Ok((_, packet)) = &parsed else { bail!(self.damage("a packet is unreadable")) };
+        let &EnhancedPacketBlock { if_id, ts_high, ts_low, caplen, origlen, .. } = packet;
+        let (interface, link) = self.interface(if_id)?;
+        let flags = match option(&packet.options, FLAGS_OPTION).and_then(<[u8]>::first_chunk) {
+            Some(&flags) if self.big_endian => u32::from_be_bytes(flags),
+            Some(&flags) => u32::from_le_bytes(flags),
+            None => 0,
+        };
+        let stored = Stored {
+            data: block.start + 28..block.start + 28 + caplen as usize,
+            stamp: interface.stamp(u64::from(ts_high) << 32 | u64::from(ts_low)),
+            length: origlen,
+            direction: match flags & 3 {
+                1 => Some(Direction::Received),
+                2 => Some(Direction::Sent),
+                _ => None,
+            },
+            link,
+            fcs: Some(flags >> 5 & 0xf).filter(|&fcs| fcs != 0).unwrap_or(interface.fcs),
+        };
+        self.stamp = stored.stamp;
+        Ok(stored)
+    }
+
+    /// The forerunner of the enhanced block differs in its type, and in a 16-bit interface number.
+    #[cold]
+    fn obsolete(&mut self, block: Range<usize>) -> Result<Stored> {
+        let bytes = &mut self.source.buffer[block.clone()];
+        let (kind, interface) = match self.big_endian {
+            true => (EPB_MAGIC.to_be_bytes(), [0, 0, bytes[8], bytes[9]]),
+            false => (EPB_MAGIC.to_le_bytes(), [bytes[8], bytes[9], 0, 0]),
+        };
+        bytes[..4].copy_from_slice(&kind);
+        bytes[8..12].copy_from_slice(&interface);
+        self.enhanced(block)
+    }
+
+    fn other(&mut self, block: Range<usize>) -> Result<Option<Stored>> {
+        let parse = if self.big_endian { parse_block_be } else { parse_block_le };
+        match parse(self.source.bytes(block.clone())).map(|(_, block)| block) {
+            Ok(Block::SectionHeader(section)) => {
+                let version = section.major_version;
+                ensure!(version == 1, "it is pcapng version {version}; save it as version 1");
+                self.interfaces.clear();
+            }
+            Ok(Block::InterfaceDescription(description)) => {
+                let room = self.interfaces.len() < MAX_INTERFACES;
+                ensure!(room, self.damage("it has more than 65,536 interfaces"));
+                self.interfaces.push(Interface::new(&description, self.big_endian));
+            }
+            Ok(Block::SimplePacket(packet)) => {
+                let (&Interface { fcs, snap_length, .. }, link) = self.interface(0)?;
+                let (start, length) = (block.start + 12, packet.origlen);
+                let data = start..start + packet.data.len().min(length.min(snap_length) as usize);
+                self.unstamped += 1;
+                return Ok(Some(Stored {
+                    data,
+                    stamp: self.stamp,
+                    length,
+                    direction: None,
+                    link,
+                    fcs,
+                }));
+            }
+            _ => bail!(self.damage("a block is unreadable")),
+        }
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn interface(&self, number: u32) -> Result<(&Interface, Link)> {
+        let Some(interface) = self.interfaces.get(number as usize) else {
+            bail!(self.damage("a packet names an interface that is not described"))
+        };
+        Ok((interface, interface.link.or_else(Link::new)?))
+    }
+
+    #[cold]
+    fn damage(&self, what: &str) -> Error {
+        match self.packets {
+            0 => anyhow!("it is damaged before its first packet: {what}; copy or capture it again"),
+            sound => anyhow!(
+                "it is damaged after packet {sound}: {what}; \
+                 `editcap -r FILE SOUND.pcapng 1-{sound}` saves what comes before"
+            ),
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let Self { packets, blank, unstamped, .. } = *self;
+        let warnings = [
+            self.cut_short.then(|| {
+                format!("the file is cut short; whole packets read before the cut: {packets}")
+            }),
+            (blank > 0).then(|| format!("records of no length were skipped: {blank}")),
+            (unstamped > 0).then(|| {
+                format!("packets without a timestamp took that of the one before: {unstamped}")
+            }),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+}
+
+impl Interface {
+    fn new(description: &InterfaceDescriptionBlock, big_endian: bool) -> Self {
+        let number = description.linktype.0 as u16;
+        let base: u128 = if description.if_tsresol & 0x80 == 0 { 10 } else { 2 };
+        let per_second = base.saturating_pow((description.if_tsresol & 0x7f).into());
+        // The parser reads this option as little-endian in any file.
+        let offset = description.if_tsoffset;
+        Self {
+            link: Link::new(number).map_err(|_| number),
+            // Some writers count it in bits, and some in bytes.
+            fcs: match option(&description.options, FCS_LENGTH_OPTION) {
+                Some(&[bits @ 8..=u8::MAX, ..]) => u32::from(bits / 8),
+                Some(&[bytes, ..]) => bytes.into(),
+                _ => 0,
+            },
+            snap_length: if description.snaplen == 0 { u32::MAX } else { description.snaplen },
+            resolution: match u128::from(SECOND).is_multiple_of(per_second) {
+                true => Resolution::Nanoseconds(SECOND / per_second as u64),
+                false => Resolution::PerSecond(per_second),
+            },
+            offset_seconds: if big_endian { offset.swap_bytes() } else { offset },
+        }
+    }
+
+    #[inline(always)]
+    fn stamp(&self, ticks: u64) -> u64 {
+        let nanoseconds = match self.resolution {
+            Resolution::Nanoseconds(each) => ticks.saturating_mul(each),
+            Resolution::PerSecond(many) => {
+                (u128::from(ticks) * u128::from(SECOND) / many).try_into().unwrap_or(u64::MAX)
+            }
+        };
+        nanoseconds.saturating_add_signed(self.offset_seconds.saturating_mul(SECOND as i64))
+    }
+}
+
+#[inline(always)]
+fn option<'a>(options: &'a [PcapNGOption], code: u16) -> Option<&'a [u8]> {
+    options.iter().find(|option| option.code.0 == code).map(PcapNGOption::value)
+}
+
+/// What to say of a file that starts like this.
+fn stranger(start: &[u8]) -> String {
+    let packer = match start {
+        [] => return "it is empty; even a capture of no packets has a header".into(),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
+        [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
+        [b'B', b'Z', b'h', ..] => "bzip2",
+        _ if start.len() < 24 => return "it is too short to be a pcap or pcapng file".into(),
+        _ => {
+            return "it is not a pcap or pcapng file; save one with `tcpdump -w FILE`, \
+                    or convert it with `editcap`"
+                .into();
+        }
+    };
+    format!("it is compressed with {packer}; pipe `{packer} -dc FILE` in, and name the capture `-`")
+}

@@ -1,0 +1,153 @@
+//! Packet captures: reading what tcpdump, dumpcap and Wireshark save, and writing pcapng.
+
+mod clock;
+mod container;
+mod hosts;
+mod input;
+mod link;
+mod record;
+mod source;
+mod writer;
+
+use std::{
+    fs::Metadata,
+    path::Path,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use anyhow::{Context, Result};
+use clock::Clock;
+use container::{Container, Entry};
+pub use hosts::Hosts;
+use limiter_policy::printable;
+pub use record::{Direction, Record};
+use serde::Serialize;
+use source::Source;
+pub use writer::Writer;
+
+/// Streams a capture in fixed memory, lending one record at a time.
+pub struct Reader {
+    name: String,
+    container: Container,
+    clock: Clock,
+    /// The entry that was read early to vouch for a timestamp, and a copy of the frame before it.
+    ahead: Option<Entry>,
+    held: Vec<u8>,
+    left_out: LeftOut,
+}
+
+/// The records that [`Reader::received`] has passed over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct LeftOut {
+    /// The capture marks them as sent by the host.
+    pub sent: u64,
+    /// They were addressed to none of the [`Hosts`].
+    pub elsewhere: u64,
+}
+
+impl Reader {
+    /// `-` is standard input.
+    pub fn open(path: &Path) -> Result<Self> {
+        let stdin = path == Path::new("-");
+        let name = if stdin { "standard input".into() } else { printable(&path.to_string_lossy()) };
+        let source = if stdin { Source::stdin() } else { Source::open(path) };
+        let container =
+            source.and_then(Container::open).with_context(|| format!("cannot read {name}"))?;
+        Ok(Self {
+            name,
+            container,
+            clock: Clock::default(),
+            ahead: None,
+            held: Vec::new(),
+            left_out: LeftOut::default(),
+        })
+    }
+
+    /// The next record, whichever way it went.
+    #[inline]
+    pub fn read(&mut self) -> Result<Option<Record<'_>>> {
+        let Some((entry, time)) = self.step()? else { return Ok(None) };
+        Ok(Some(self.record(&entry, time)))
+    }
+
+    /// The next record that one of `hosts` received.
+    #[inline]
+    pub fn received(&mut self, hosts: &Hosts) -> Result<Option<Record<'_>>> {
+        while let Some((entry, time)) = self.step()? {
+            if entry.direction == Some(Direction::Sent) {
+                self.left_out.sent += 1;
+            } else if hosts.is_empty() || hosts.received(&self.record(&entry, time)) {
+                return Ok(Some(self.record(&entry, time)));
+            } else {
+                self.left_out.elsewhere += 1;
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn step(&mut self) -> Result<Option<(Entry, u64)>> {
+        let entry = if self.ahead.is_some() { self.ahead.take() } else { self.entry()? };
+        let Some(mut entry) = entry else { return Ok(None) };
+        let time = match self.clock.follow(entry.stamp) {
+            Some(time) => time,
+            None => {
+                self.hold(entry.frame.take())?;
+                self.clock.jump(entry.stamp, self.ahead.as_ref().map(|next| next.stamp))
+            }
+        };
+        Ok(Some((entry, time)))
+    }
+
+    #[cold]
+    fn hold(&mut self, frame: Option<std::ops::Range<usize>>) -> Result<()> {
+        self.held.clear();
+        self.held.extend(self.container.source.bytes(frame.unwrap_or_default()));
+        self.ahead = self.entry()?;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn entry(&mut self) -> Result<Option<Entry>> {
+        self.container.entry().with_context(|| format!("cannot read {}", self.name))
+    }
+
+    #[inline(always)]
+    fn record(&self, entry: &Entry, time: u64) -> Record<'_> {
+        let bytes = match entry.frame.clone() {
+            Some(frame) => self.container.source.bytes(frame),
+            None => &self.held,
+        };
+        Record { time, stamp: entry.stamp, length: entry.length, direction: entry.direction, bytes }
+    }
+
+    /// What to call the capture in a message.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Of the file, or of whatever standard input is.
+    pub fn metadata(&self) -> &Metadata {
+        &self.container.source.metadata
+    }
+
+    /// The part of the file that has been read, from zero to one. A pipe has no known size.
+    pub fn progress(&self) -> Option<f64> {
+        self.container.source.progress()
+    }
+
+    /// A flag that ends the capture within a moment of being set.
+    pub fn interruption(&self) -> Arc<AtomicBool> {
+        self.container.source.interrupted.clone()
+    }
+
+    pub fn left_out(&self) -> LeftOut {
+        self.left_out
+    }
+
+    /// What was odd about the records so far.
+    pub fn warnings(&self) -> Vec<String> {
+        let warnings = self.container.warnings().into_iter().chain(self.clock.warnings());
+        warnings.map(|warning| format!("{}: {warning}", self.name)).collect()
+    }
+}

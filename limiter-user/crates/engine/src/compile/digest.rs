@@ -1,0 +1,32 @@
+//! Checksums that tell whether a policy has changed. They are the same in every version.
+
+use limiter_policy::{Bundle, Rule};
+
+use super::trie::Family;
+
+/// FNV-1a, a word at a time.
+fn fold(words: impl Iterator<Item = u64>) -> u64 {
+    words.fold(0xcbf2_9ce4_8422_2325, |hash, word| {
+        (hash.rotate_left(29) ^ word).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+pub fn of_text(text: &str) -> u64 {
+    fold(text.bytes().map(u64::from))
+}
+
+pub fn of_bundle(bundle: &Bundle) -> u64 {
+    let files =
+        [bundle.text.as_bytes()].into_iter().chain(bundle.lists.values().map(Vec::as_slice));
+    fold(files.flat_map(|bytes| bytes.iter().map(|&byte| byte.into()).chain([u64::MAX])))
+}
+
+pub fn of_addresses(rule: &Rule) -> u64 {
+    let asks = &rule.matches;
+    let known = rule.limit().and_then(|limit| limit.known.as_ref());
+    let lists = [&asks.from, &asks.except_from, &asks.to].into_iter().flatten().chain(known);
+    let ends = lists
+        .flat_map(|list| Family::BOTH.into_iter().flat_map(|family| family.spans(list)))
+        .flat_map(|(low, high)| [low, high]);
+    fold(ends.flat_map(super::trie::halves))
+}

@@ -1,0 +1,56 @@
+//! Turns a rate and a burst into the fixed-point numbers that a bucket counts in.
+
+use limiter_common::bucket::{Meter, PACE_BITS};
+use limiter_policy::{DAY, FRAME, Rate, Unit};
+
+/// A new limit earns a quantum at least this often, which is how finely it tells time.
+const QUANTUM_NS: u128 = 1 << 14;
+/// The fastest line. At this speed a word lasts nine years.
+const MAX_QUANTA_PER_NS: u128 = 64;
+/// The coarse clock lags by up to 10 ms. A burst must cover several such ticks to use it.
+const COARSE_TICKS_NS: u128 = 40_000_000;
+
+/// The quanta in a token for a new limit: coarse enough that a reload can raise the rate a
+/// millionfold and still keep the buckets.
+pub fn token(rate: Rate) -> u64 {
+    let least = if rate.unit == Unit::Packets { 64 } else { 1 };
+    let needed = u128::from(rate.period_ns).div_ceil(u128::from(rate.amount) * QUANTUM_NS);
+    (needed as u64).next_power_of_two().max(least)
+}
+
+/// How far a window's line leaps: enough for a far larger amount, and slow enough to last.
+pub fn leap(rate: Rate) -> u64 {
+    // Slow enough to leap daily too, so that a monthly quota keeps its count if it becomes a day's.
+    const MOST: u64 = MAX_QUANTA_PER_NS as u64 * DAY;
+    rate.amount.saturating_mul(1 << 20).min(4 * rate.period_ns).min(MOST).max(rate.amount)
+}
+
+/// Whether buckets that count in `token` can go on at this rate.
+pub fn fits(rate: Rate, token: u64) -> bool {
+    u128::from(rate.amount) * u128::from(token) <= MAX_QUANTA_PER_NS * u128::from(rate.period_ns)
+}
+
+/// An even line, from zero.
+pub fn line(rate: Rate, burst: u64, token: u64) -> Meter {
+    let (quanta, period) =
+        (u128::from(rate.amount) * u128::from(token), u128::from(rate.period_ns));
+    Meter {
+        whole: (quanta / period) as u64,
+        // Rounded up, so that a token due at some nanosecond is there at that nanosecond. The
+        // excess comes to a sixty-fourth of a quantum in nine years.
+        fraction: ((quanta % period) << 64).div_ceil(period) as u64,
+        token,
+        burst: burst * token,
+        pace: ((period << PACE_BITS) / quanta.max(1)).saturating_sub(1).min((1 << 40) - 1) as u64,
+        ..Meter::default()
+    }
+}
+
+pub fn tokens_per_packet(rate: Rate) -> u64 {
+    if rate.unit == Unit::Bytes { FRAME } else { 1 }
+}
+
+pub fn needs_fine_clock(rate: Rate, burst: u64, cost: u32) -> bool {
+    let spare = burst.saturating_sub(tokens_per_packet(rate) * u64::from(cost));
+    u128::from(spare) * u128::from(rate.period_ns) < u128::from(rate.amount) * COARSE_TICKS_NS
+}

@@ -1,0 +1,184 @@
+//! One rule of a manifest: where its counters and buckets are, and how the decision reads it.
+
+use std::time::Duration;
+
+use limiter_common::{
+    layout::{self, Switches, Who},
+    packet::Packet,
+};
+use limiter_policy::{Action, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Gauge, Share,
+    rows::Set,
+    seat_of,
+    trie::{Family, halves},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Allow,
+    Deny,
+    Limit,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placed {
+    pub name: RuleName,
+    pub role: Role,
+    pub mode: Mode,
+    pub description: String,
+    /// Of the addresses that it names, which the description may give only as files.
+    pub digest: u64,
+    /// For a limit that another rule brings with it: that rule's place. It has the same slot.
+    pub parent: Option<usize>,
+    /// Those of its flags that say what it is for.
+    pub purpose: u32,
+    pub action: Action,
+    pub asks_socket: bool,
+    pub bit: usize,
+    pub slot: u32,
+    pub buckets: Option<Buckets>,
+    pub varies: Option<Varies>,
+    /// How much of its rule's lease a part gets.
+    pub percent: u8,
+    /// The limit that the policy names as this one's parent.
+    pub borrows_from: Option<RuleName>,
+    /// For a limit that others borrow from: the tokens that borrowers must leave.
+    pub headroom: Option<u64>,
+}
+
+/// Why a limit's meter changes while its program runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Varies {
+    /// With the policy's fallback, as [`Terms`](super::Terms) has it.
+    Leased(Option<Share>),
+    Calendar(Calendar),
+    /// Its terms give way to the limit's own rate.
+    Adaptive {
+        floor: Rate,
+    },
+}
+
+impl Varies {
+    pub fn takes_terms(&self) -> bool {
+        !matches!(self, Self::Calendar(_))
+    }
+}
+
+/// A limit's buckets. They last as long as the rule keeps its name, key, unit and algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Buckets {
+    pub id: u32,
+    pub salt: u64,
+    pub shelf: u32,
+    pub cells: u32,
+    pub per: Per,
+    pub gauge: Gauge,
+    pub ban: Option<Duration>,
+}
+
+/// The number of keys, where they are few enough for each to have a cell to itself.
+pub fn own_cells(per: Per) -> Option<u32> {
+    match per {
+        Per { source: Some(_), .. }
+        | Per { destination: true, .. }
+        | Per { port: true, source_port: true, .. } => None,
+        Per { port: false, source_port: false, .. } => Some(1),
+        _ => Some(1 << 16),
+    }
+}
+
+impl Buckets {
+    /// From one lane's cell to the next's.
+    pub(super) fn stride(&self) -> u32 {
+        own_cells(self.per).unwrap_or(1)
+    }
+
+    /// The sources that a key stands for, if it has any.
+    pub fn source_of(&self, who: &Who) -> Option<Prefix> {
+        let lengths = self.per.source?;
+        Some(match who.ends & Packet::IPV6 {
+            0 => Prefix::new(Family::V4.address(who.source), lengths.v4),
+            _ => Prefix::new(Family::V6.address(who.source), lengths.v6),
+        })
+    }
+
+    pub fn shares_cells(&self) -> bool {
+        own_cells(self.per).is_none()
+    }
+
+    pub fn uses_fine_clock(&self) -> bool {
+        self.gauge.needs_fine_clock()
+    }
+
+    fn mask(&self, source_length: Option<u8>) -> Who {
+        let Per { source, destination, port, source_port } = self.per;
+        let when = |wanted: bool, bits: u64| if wanted { bits } else { 0 };
+        Who {
+            source: halves(!u128::MAX.unbounded_shr(source_length.unwrap_or(0).into())),
+            destination: [when(destination, u64::MAX); 2],
+            ends: when(port, Packet::PORT)
+                | when(source_port, Packet::SOURCE_PORT)
+                | when(source.is_some() || destination, Packet::IPV6),
+        }
+    }
+}
+
+impl Placed {
+    pub fn seat(&self) -> usize {
+        seat_of(self.bit)
+    }
+
+    pub fn is_disabled(&self, switches: &Switches) -> bool {
+        Set(switches.disabled).has(self.bit)
+    }
+
+    /// The rule as the decision reads it.
+    pub fn entry(&self) -> layout::Rule {
+        let Some(buckets) = &self.buckets else {
+            return layout::Rule { slot: self.slot, ..Default::default() };
+        };
+        let source = buckets.per.source;
+        let flags = [
+            (layout::Rule::SCHEDULED, self.varies.is_some()),
+            (layout::Rule::CHILD, self.borrows_from.is_some()),
+            (layout::Rule::BYTES, buckets.gauge.rate.unit == Unit::Bytes),
+            (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
+            (layout::Rule::BY_SOURCE, source.is_some()),
+            (
+                layout::Rule::WIDE,
+                buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64),
+            ),
+            (layout::Rule::OWN_CELLS, !buckets.shares_cells()),
+        ];
+        layout::Rule {
+            masks: [
+                buckets.mask(source.map(|lengths| lengths.v4)),
+                buckets.mask(source.map(|lengths| lengths.v6)),
+            ],
+            salt: buckets.salt,
+            id: buckets.id,
+            slot: self.slot,
+            shelf: buckets.shelf,
+            ban: buckets.ban.map_or(0, |time| time.as_nanos() as u64),
+            cell_mask: buckets.cells - 1,
+            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum::<u32>()
+                | self.purpose,
+            ..Default::default()
+        }
+    }
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Limit => "limit",
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Sets of rules, and the pool that stores each distinct one once.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    ops::{BitAnd, BitOr, Not},
+};
+
+use limiter_common::layout::{MAX_RULES, ROW_WORDS, RuleSet};
+use limiter_policy::Rule;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Set(pub RuleSet);
+
+impl Set {
+    pub fn of(rules: &[&Rule], wanted: impl Fn(&Rule) -> bool) -> Self {
+        (0..rules.len()).filter(|&bit| wanted(rules[bit])).collect()
+    }
+
+    pub fn flip(&mut self, bit: usize) {
+        self.0[bit / 64] ^= 1 << (bit % 64);
+    }
+
+    pub fn has(&self, bit: usize) -> bool {
+        self.0[bit / 64] >> (bit % 64) & 1 == 1
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..MAX_RULES).filter(move |&bit| self.has(bit))
+    }
+}
+
+impl FromIterator<usize> for Set {
+    fn from_iter<I: IntoIterator<Item = usize>>(bits: I) -> Self {
+        let mut set = Self::default();
+        bits.into_iter().for_each(|bit| set.0[bit / 64] |= 1 << (bit % 64));
+        set
+    }
+}
+
+impl BitAnd for Set {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(std::array::from_fn(|word| self.0[word] & other.0[word]))
+    }
+}
+
+impl BitOr for Set {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(std::array::from_fn(|word| self.0[word] | other.0[word]))
+    }
+}
+
+impl Not for Set {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self(self.0.map(|word| !word))
+    }
+}
+
+/// A table that a policy has outgrown.
+#[derive(Debug)]
+pub enum Full {
+    Rows(usize),
+    Nodes,
+}
+
+impl fmt::Display for Full {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rows(most) => write!(
+                f,
+                "the rules' ports and addresses overlap in more than {most} different ways"
+            ),
+            Self::Nodes => write!(
+                f,
+                "the addresses need more than {} MiB of lookup table",
+                super::trie::MAX_BYTES >> 20
+            ),
+        }
+    }
+}
+
+pub struct Rows {
+    width: usize,
+    /// The rules that depend on a lookup, each with the flag that marks a row holding any.
+    asking: [(Set, u32); 3],
+    sets: Vec<Set>,
+    offsets: HashMap<Set, u32>,
+    /// A long list alternates between two sets, which this finds without hashing.
+    recent: [u32; 2],
+}
+
+impl Rows {
+    pub fn new(words: usize, asking: [(Set, u32); 3]) -> Self {
+        let empty = Set::default();
+        Self {
+            width: words.max(1),
+            asking,
+            sets: vec![empty],
+            offsets: HashMap::from([(empty, 0)]),
+            recent: [0; 2],
+        }
+    }
+
+    pub fn offset(&mut self, set: Set) -> Result<u32, Full> {
+        let recent = self.recent.into_iter().find(|&offset| *self.at(offset) == set);
+        let offset = match recent.or_else(|| self.offsets.get(&set).copied()) {
+            Some(offset) => offset,
+            None if self.sets.len() == ROW_WORDS / self.width => {
+                return Err(Full::Rows(self.sets.len()));
+            }
+            None => {
+                let offset = (self.sets.len() * self.width) as u32
+                    | self
+                        .asking
+                        .iter()
+                        .filter(|(rules, _)| *rules & set != Set::default())
+                        .map(|(_, flag)| flag)
+                        .sum::<u32>();
+                self.sets.push(set);
+                self.offsets.insert(set, offset);
+                offset
+            }
+        };
+        self.recent = [offset, self.recent[0]];
+        Ok(offset)
+    }
+
+    pub fn at(&self, offset: u32) -> &Set {
+        &self.sets[offset as usize % ROW_WORDS / self.width]
+    }
+
+    pub fn write(&self, pool: &mut [u64]) {
+        for (row, set) in pool.chunks_exact_mut(self.width).zip(&self.sets) {
+            row.copy_from_slice(&set.0[..self.width]);
+        }
+    }
+}

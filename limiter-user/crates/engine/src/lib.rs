@@ -1,0 +1,10 @@
+//! Compiles a policy into tables, and runs the decision on them with no kernel: in the model, on
+//! captures, and for one packet that an operator asks about.
+
+pub mod capture;
+pub mod compile;
+pub mod explain;
+pub mod model;
+pub mod replay;
+pub mod report;
+pub mod suggest;

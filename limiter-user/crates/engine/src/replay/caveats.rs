@@ -1,0 +1,97 @@
+//! Where a capture shows something other than what XDP would have seen.
+
+use limiter_common::{
+    kind::{self, Kind, Transport},
+    layout::Rule,
+    packet::Unjudged,
+};
+use limiter_policy::{Algorithm, TAGGED_FRAME, Unit};
+
+use super::batch::Arrival;
+use crate::{
+    capture::Record,
+    compile::{Manifest, Varies},
+    report::figures::{counted, grouped},
+};
+
+#[derive(Default)]
+pub struct Caveats {
+    oversized: u64,
+    longest: u32,
+    /// The snap length cut off their addresses or ports.
+    unreadable: u64,
+}
+
+impl Caveats {
+    #[inline]
+    pub fn note(&mut self, record: &Record, arrival: &Arrival) {
+        if u64::from(record.length) > TAGGED_FRAME {
+            self.oversized += 1;
+            self.longest = self.longest.max(record.length);
+        }
+        if record.bytes.len() < record.length as usize {
+            self.unreadable += u64::from(match arrival.parsed {
+                Err(Unjudged::Malformed) => false,
+                Err(Unjudged::Exempt) => record.lacks_addresses(),
+                Ok(()) => lacks_ports(arrival.packet.kind),
+            });
+        }
+    }
+
+    pub fn warnings(&self, manifest: &Manifest) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.unreadable > 0 {
+            warnings.push(format!(
+                "the snap length cut the addresses or ports off {}, which rules may then miss; \
+                 capture with `-s 128` or more",
+                counted(self.unreadable, "packet")
+            ));
+        }
+        if self.oversized > 0 && manifest.limits().next().is_some() {
+            warnings.push(format!(
+                "{} of up to {} bytes counted as one packet each; unless the link has jumbo \
+                 frames, offload joined them from several: capture after \
+                 `ethtool -K IF gro off lro off`",
+                counted(self.oversized, "frame"),
+                grouped(self.longest.into()),
+            ));
+        }
+        for rule in manifest.written() {
+            if let Some(Varies::Leased(_)) = rule.varies {
+                warnings
+                    .push(format!("\"{}\" is a fleet's budget, and has all of it here", rule.name));
+            }
+            let lack = match rule.purpose {
+                _ if rule.asks_socket => "so it matches nothing here",
+                purpose if purpose & Rule::RESERVES != 0 => {
+                    "so no client becomes known by its handshake here"
+                }
+                purpose if purpose & Rule::CHALLENGES != 0 => {
+                    "so every port counts as listening here"
+                }
+                _ => continue,
+            };
+            warnings.push(format!(
+                "\"{}\" needs the host's sockets, which a capture does not have, {lack}",
+                rule.name
+            ));
+        }
+        for (rule, buckets) in manifest.limits() {
+            if buckets.gauge.rate.unit == Unit::Bytes
+                && buckets.gauge.algorithm != Algorithm::LeakyBucket
+                && buckets.gauge.burst < self.longest.into()
+            {
+                warnings.push(format!(
+                    "the longest frames exceed the burst of \"{}\", so it drops any that it matches",
+                    rule.name
+                ));
+            }
+        }
+        warnings
+    }
+}
+
+fn lacks_ports(kind: Kind) -> bool {
+    !kind.has(Kind::FRAGMENT)
+        && matches!(kind.transport(), Some(Transport::Opaque(number)) if kind::has_ports(number))
+}

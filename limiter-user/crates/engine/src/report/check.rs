@@ -1,0 +1,79 @@
+//! The report of `check`: a policy in plain words.
+
+use std::fmt;
+
+use limiter_policy::{RuleName, printable};
+use serde::Serialize;
+
+use super::figures::{counted, scaled};
+use crate::compile::{Compiled, Manifest, TableSize, Warning, advise, newcomer_capacity};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    pub valid: bool,
+    pub file: String,
+    pub rules: Vec<CheckedRule>,
+    /// The memory of the limits' cells, which comes on top of the tables'.
+    pub cell_bytes: u64,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CheckedRule {
+    pub name: RuleName,
+    /// `allow`, `deny`, `limit` or `request`.
+    pub kind: &'static str,
+    pub line: usize,
+    pub description: String,
+    /// Packets a second from ever new keys, past which the rule turns 1% of newcomers away.
+    pub newcomers_per_second: Option<u64>,
+}
+
+impl Check {
+    pub fn new(file: &str, compiled: &Compiled, table_size: TableSize) -> Self {
+        let manifest = Manifest::seeded(compiled, table_size);
+        let mut rules: Vec<_> = (compiled.policy.rules.iter().zip(&manifest.rules))
+            .map(|(rule, placed)| CheckedRule {
+                name: rule.name.clone(),
+                kind: placed.role.name(),
+                line: rule.line,
+                description: rule.describe(),
+                newcomers_per_second: (placed.buckets.filter(|buckets| buckets.shares_cells()))
+                    .map(|buckets| newcomer_capacity(&buckets.gauge, buckets.cells)),
+            })
+            .collect();
+        // The order in which they decide, which is that of the alphabet.
+        rules.sort_by_key(|rule| rule.kind);
+        rules.extend(compiled.policy.requests.rules.iter().map(|rule| CheckedRule {
+            name: rule.name.clone(),
+            kind: "request",
+            line: rule.line,
+            description: rule.describe(),
+            newcomers_per_second: None,
+        }));
+        let cell_bytes = manifest.limits().map(|(_, buckets)| u64::from(buckets.cells) * 8).sum();
+        Self { valid: true, file: file.into(), rules, cell_bytes, warnings: advise(compiled) }
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{} is valid: {}",
+            printable(&self.file),
+            counted(self.rules.len() as u64, "rule")
+        )?;
+        for rule in &self.rules {
+            writeln!(f, "\n{} {}\n    {}", rule.kind, rule.name, rule.description)?;
+            if let Some(rate) = rule.newcomers_per_second {
+                writeln!(
+                    f,
+                    "    turns newcomers away once a flood from new addresses passes {} packets/s",
+                    scaled(rate as f64)
+                )?;
+            }
+        }
+        writeln!(f, "\nEverything else passes.")
+    }
+}

@@ -1,0 +1,22 @@
+//! What commands report. Each is one value: its JSON through serde, its table through `Display`.
+
+mod bans;
+mod buckets;
+mod changes;
+mod check;
+mod explanation;
+pub mod figures;
+mod outcomes;
+mod probe;
+pub mod replay;
+pub mod table;
+mod tally;
+
+pub use bans::{BanList, ListedBan};
+pub use buckets::{Balance, BucketList, Key, ListedBucket};
+pub use changes::{Changed, Outcome, Reloaded, RuleChange};
+pub use check::Check;
+pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
+pub use outcomes::OutcomeTally;
+pub use probe::Probe;
+pub use tally::{RuleTally, Tally, growth, standing};

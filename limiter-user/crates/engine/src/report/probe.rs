@@ -1,0 +1,106 @@
+//! A packet that is described and never sent.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use limiter_common::{
+    kind::{Kind, Transport},
+    layout::{Socket, Standing},
+    packet::{Inner, Packet},
+};
+use limiter_policy::{Payload, TcpFlags, describe_protocol};
+use serde::{Deserialize, Serialize};
+
+use crate::compile::trie::{halves, key};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Probe {
+    pub from: IpAddr,
+    /// `None` until one of the host's own is picked.
+    pub to: Option<IpAddr>,
+    pub protocol: u8,
+    pub port: Option<u16>,
+    pub source_port: Option<u16>,
+    pub tcp_flags: Option<u8>,
+    pub icmp_type: Option<u8>,
+    pub quic_initial: bool,
+    pub fragment: bool,
+    pub length: u16,
+    pub payload: Option<Payload>,
+    /// Whether it is for a connected socket, or for none. `None` for a socket open to anybody.
+    pub connected: Option<bool>,
+}
+
+impl Probe {
+    /// What the parser would make of it.
+    pub fn packet(&self) -> Packet {
+        let transport = match *self {
+            Self { tcp_flags: Some(flags), .. } => Transport::Tcp { flags },
+            Self { icmp_type: Some(message), from: IpAddr::V4(_), .. } => {
+                Transport::Icmp { message }
+            }
+            Self { icmp_type: Some(message), .. } => Transport::Icmpv6 { message },
+            Self { quic_initial: true, .. } => Transport::QuicInitial,
+            Self { port: Some(_), protocol, .. } => Transport::Ports(protocol),
+            Self { protocol, .. } => Transport::Opaque(protocol),
+        };
+        Packet {
+            source: halves(key(self.from)),
+            destination: halves(key(self.destination())),
+            ends: u64::from(self.port.unwrap_or(0))
+                | u64::from(self.source_port.unwrap_or(0)) << 16
+                | if self.from.is_ipv6() { Packet::IPV6 } else { 0 },
+            kind: Kind::new(transport, if self.fragment { Kind::FRAGMENT } else { 0 }),
+            length: self.length.into(),
+            inner: self.payload.map_or(Inner::default(), |payload| Inner {
+                payload: payload.bytes,
+                payload_length: payload.length.into(),
+                ..Inner::default()
+            }),
+        }
+    }
+
+    pub fn standing(&self, known: bool) -> Standing {
+        let socket = self.connected.map_or(Socket::Open, |connected| {
+            if connected { Socket::Connected } else { Socket::None }
+        });
+        Standing { socket, known }
+    }
+
+    fn destination(&self) -> IpAddr {
+        self.to.unwrap_or(match self.from {
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        })
+    }
+
+    /// Whether it would pass unjudged if it came from the link itself.
+    pub fn is_neighbour_discovery(&self) -> bool {
+        self.from.is_ipv6() && matches!(self.icmp_type, Some(133..=137))
+    }
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&describe_protocol(self.protocol))?;
+        match self.tcp_flags {
+            Some(0) => f.write_str(" with no flags")?,
+            Some(set) => write!(f, " {}", TcpFlags { set, clear: 0 })?,
+            None => {}
+        }
+        if let Some(message) = self.icmp_type {
+            write!(f, " type {message}")?;
+        }
+        f.write_str(match (self.fragment, self.port.is_some() || self.icmp_type.is_some()) {
+            (true, true) => " (a first fragment)",
+            (true, false) => " (a later fragment)",
+            _ if self.quic_initial => " (a QUIC Initial)",
+            _ => "",
+        })?;
+        let port = |port: Option<u16>| port.map(|port| format!(" port {port}")).unwrap_or_default();
+        let (from, to) = (port(self.source_port), port(self.port));
+        write!(f, " from {}{from} to {}{to}, {} bytes", self.from, self.destination(), self.length)
+    }
+}

@@ -1,0 +1,217 @@
+//! Derives a policy from a capture: finds the host and its services, measures their traffic,
+//! sizes a limit for each kind, and proves on the same capture that none drops a packet.
+
+mod class;
+mod host;
+mod measure;
+mod prove;
+mod services;
+mod size;
+mod spool;
+mod write;
+
+use anyhow::{Context, Result, bail, ensure};
+use class::Class;
+pub use class::{Scope, Service};
+pub use host::{Basis, Host};
+use limiter_common::packet::{Packet, Unjudged, parse};
+use limiter_policy::{Prefix, SECOND};
+use measure::{Traffic, on_the_wire};
+use serde::Serialize;
+use size::FLOOD_SECONDS;
+pub use size::{Headroom, Limit};
+use spool::{Sighting, Spool};
+use write::list;
+
+use crate::capture::{Direction, Reader};
+
+/// A capture with less than either is too short to judge from.
+const ENOUGH_SECONDS: f64 = 60.0;
+const ENOUGH_PACKETS: u64 = 200;
+/// Quieter services share the limits on other ports.
+const MAX_SERVICES: usize = 32;
+
+/// Prints as the policy.
+#[derive(Debug, Serialize)]
+pub struct Suggestion {
+    pub host: Host,
+    /// The IP packets that the host received, and the time from the first to the last.
+    pub packets: u64,
+    pub seconds: f64,
+    pub headroom: Headroom,
+    pub too_short: bool,
+    pub services: Vec<Service>,
+    pub limits: Vec<Limit>,
+    pub warnings: Vec<Warning>,
+    /// Whether limits need `to`, since a replay would show them packets for others too.
+    #[serde(skip)]
+    names_host: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Warning {
+    /// Stable, for scripts.
+    pub code: &'static str,
+    pub message: String,
+}
+
+/// With no `hosts`, the host is inferred.
+pub fn suggest(mut capture: Reader, hosts: Vec<Prefix>, headroom: Headroom) -> Result<Suggestion> {
+    let mut suggestion = (Study::of(&mut capture)?.suggest(hosts, headroom))
+        .with_context(|| format!("cannot suggest a policy from {}", capture.name()))?;
+    let oddities = capture.warnings().into_iter();
+    suggestion.warnings.extend(oddities.map(|message| Warning { code: "capture", message }));
+    Ok(suggestion)
+}
+
+/// What is kept of a capture.
+struct Study {
+    spool: Spool,
+    marks_sent: bool,
+    malformed: u64,
+}
+
+/// What the host received, in sum.
+#[derive(Default)]
+struct Intake {
+    packets: u64,
+    first: Option<u64>,
+    last: u64,
+    joined: u64,
+    unclassed: u64,
+    for_others: u64,
+}
+
+impl Study {
+    fn of(capture: &mut Reader) -> Result<Self> {
+        let mut study = Self { spool: Spool::new(), marks_sent: false, malformed: 0 };
+        let mut packet = Packet::default();
+        while let Some(record) = capture.read()? {
+            let sent = record.direction == Some(Direction::Sent);
+            match parse(&record, &mut packet) {
+                Ok(()) => study.spool.push(&Sighting::new(packet, record.time, sent))?,
+                Err(Unjudged::Malformed) => study.malformed += u64::from(!sent),
+                Err(Unjudged::Exempt) => {}
+            }
+            study.marks_sent |= sent;
+        }
+        Ok(study)
+    }
+
+    fn suggest(mut self, addresses: Vec<Prefix>, headroom: Headroom) -> Result<Suggestion> {
+        let spool = &mut self.spool;
+        ensure!(!spool.is_empty(), "it holds no IP packets to judge from; capture for longer");
+        let host = match addresses[..] {
+            [] if self.marks_sent => Host { addresses, basis: Basis::Direction },
+            [] => Host::infer(spool)?,
+            _ => Host { addresses, basis: Basis::Given },
+        };
+        let intake = Intake::of(spool, &host)?;
+        let Some(first) = intake.first else {
+            let who =
+                if host.addresses.is_empty() { "the host".into() } else { list(&host.addresses) };
+            bail!("{who} received no IP packet; check --host, or capture for longer");
+        };
+        let seconds = intake.last.saturating_sub(first) as f64 / SECOND as f64;
+
+        let mut services = services::find(spool, &host)?;
+        let quieter = services.split_off(services.len().min(MAX_SERVICES)).len();
+        services.sort();
+        let mut traffic =
+            Traffic { spool, host: &host, services: &services, seconds: seconds.max(1.0) };
+        let mut suggestion = Suggestion {
+            limits: size::limits(&traffic.measure()?, traffic.seconds, headroom),
+            host,
+            packets: intake.packets,
+            seconds,
+            headroom,
+            // A capture of one minute has its first and last packets a little closer than that.
+            too_short: seconds < ENOUGH_SECONDS - 2.0 || intake.packets < ENOUGH_PACKETS,
+            services,
+            warnings: Vec::new(),
+            names_host: intake.for_others > 0,
+        };
+        prove::prove(&mut suggestion, spool)?;
+        suggestion.warnings = suggestion.caveats(&intake, self.malformed, quieter);
+        Ok(suggestion)
+    }
+}
+
+impl Intake {
+    fn of(spool: &mut Spool, host: &Host) -> Result<Self> {
+        let mut intake = Self::default();
+        spool.walk(|sighting| {
+            if !host.received(sighting) {
+                return intake.for_others += u64::from(!sighting.marked_sent());
+            }
+            intake.packets += 1;
+            intake.first.get_or_insert(sighting.time());
+            intake.last = sighting.time();
+            intake.joined += u64::from(on_the_wire(sighting) > 1);
+            intake.unclassed += u64::from(Class::of(&sighting.packet, &[]) == [None; 3]);
+        })?;
+        Ok(intake)
+    }
+}
+
+impl Suggestion {
+    fn caveats(&self, intake: &Intake, malformed: u64, quieter: usize) -> Vec<Warning> {
+        let Self { packets, seconds, .. } = self;
+        let Intake { joined, unclassed, .. } = intake;
+        let loose = self.limits.iter().filter(|limit| {
+            let hundredfold = 100.0 * limit.packets as f64 / seconds.max(1.0);
+            limit.class.is_service()
+                && limit.per == Scope::Total
+                && limit.stops() as f64 > hundredfold
+        });
+        let loose = list(loose.map(|limit| &limit.name));
+        let caveats = [
+            (
+                "too-short",
+                self.too_short,
+                format!(
+                    "the capture is too short to judge from: {packets} packets in {seconds:.1} s. \
+                 Take at least {ENOUGH_SECONDS} s and {ENOUGH_PACKETS} packets, at the busiest hour"
+                ),
+            ),
+            (
+                "loose",
+                !loose.is_empty() && !self.too_short,
+                format!(
+                    "{loose} would pass over 5% of a {FLOOD_SECONDS} s flood of 100 times the mean \
+                 rate: the traffic is sparse or bursty, or the headroom is large"
+                ),
+            ),
+            (
+                "malformed",
+                malformed > 0,
+                format!("{malformed} packets are malformed, and any policy drops those"),
+            ),
+            (
+                "offload",
+                *joined > 0,
+                format!(
+                    "{joined} TCP segments are larger than a 1500-byte MTU allows, and each was \
+                 counted as the packets that offload would have joined to make it"
+                ),
+            ),
+            (
+                "unlimited",
+                *unclassed > 0,
+                format!(
+                    "{unclassed} packets match no limit, since only TCP, UDP, pings, ICMP errors and \
+                 fragments get one"
+                ),
+            ),
+            (
+                "many-services",
+                quieter > 0,
+                format!(
+                    "{quieter} services beyond the busiest {MAX_SERVICES} share the limits on other ports"
+                ),
+            ),
+        ];
+        let found = caveats.into_iter().filter(|&(_, applies, _)| applies);
+        found.map(|(code, _, message)| Warning { code, message }).collect()
+    }
+}

@@ -1,0 +1,186 @@
+//! An operator's changes to the rollout.
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use etcd_client::{Compare, CompareOp, PutOptions, TxnOp};
+use jiff::Timestamp;
+use limiter_engine::compile::advise;
+use limiter_policy::{Bundle, Policy, RuleName, printable, text::series};
+
+use super::{
+    Audience, Packed, ROLLOUT, Rollout, StoreAddresses, TIMER, Version, data, live, read_rollout,
+    rewrite,
+};
+use crate::{Etcd, encode, history, report::fleet::Event};
+
+const OVERTAKEN: &str = "the fleet's policy changed while this command ran, so it changed nothing; \
+                         look at `limiter fleet history`, then try again";
+
+/// The rollout as it was read, and the revisions that a change to it depends on.
+pub struct Head {
+    pub rollout: Rollout,
+    revisions: [i64; 2],
+}
+
+pub struct Push {
+    pub audience: Audience,
+    pub shadow: bool,
+    pub due: Option<Timestamp>,
+    pub force: bool,
+    pub reason: Option<String>,
+}
+
+pub struct Pushed {
+    pub event: Event,
+    pub rollout: Rollout,
+    pub warnings: Vec<String>,
+}
+
+impl Head {
+    pub async fn read(etcd: &Etcd) -> Result<Self> {
+        let (entries, _) = etcd.list(&live("")).await?;
+        let mut rollout = read_rollout(entries.get(ROLLOUT))?;
+        if !entries.contains_key(TIMER) {
+            rollout.come_due();
+        }
+        let revisions = [ROLLOUT, TIMER].map(|name| entries.get(name).map_or(0, |it| it.revision));
+        Ok(Self { rollout, revisions })
+    }
+
+    /// Publishes `policy`, which was read from `bundle`, unless the rollout has changed meanwhile.
+    pub async fn push(
+        self,
+        etcd: &Etcd,
+        policy: Policy,
+        mut bundle: Bundle,
+        Push { audience, shadow, due, force, reason }: Push,
+    ) -> Result<Pushed> {
+        // As a host will compile it.
+        let addresses = StoreAddresses::look_up(etcd.endpoints()).await;
+        let advice = advise(&addresses.compile(policy, &bundle)?).into_iter().map(|warning| {
+            let file = printable(&bundle.file_name);
+            format!("{file}:{}: {}\n    {}", warning.line, warning.message, warning.remedy)
+        });
+        let mut warnings = Vec::from_iter(advice);
+        // The operator's directories mean nothing on a host.
+        let file = Path::new(&bundle.file_name).file_name().unwrap_or_default().display();
+        let file = file.to_string();
+        bundle.file_name = file.clone();
+        if shadow {
+            bundle = self.in_shadow(etcd, &bundle, &mut warnings).await?;
+            let joined = || addresses.compile(bundle.parse()?, &bundle);
+            joined().context("in shadow its changes go beside the enforced rules, and cannot")?;
+        }
+        if let Some(scheduled) = &self.rollout.scheduled {
+            warnings.push(format!("version {} is no longer scheduled", scheduled.number));
+        }
+
+        let (packed, number) = (Packed::of(&bundle)?, self.rollout.latest + 1);
+        let what = format!(
+            "Pushed {file} as version {number}{} to {audience}{}{}",
+            if shadow { " in shadow" } else { "" },
+            due.map(|due| format!(", due at {due:.0}")).unwrap_or_default(),
+            if force { ", by force" } else { "" },
+        );
+        let (id, chunks) = (fastrand::u32(..), packed.chunks().len());
+        let origin = self.rollout.origin().unwrap_or(id);
+        let version = Version { number, id, origin, chunks, file, shadow, force };
+        data::upload(etcd, &version, &bundle, &packed).await?;
+
+        let mut rollout = self.rollout.clone();
+        rollout.push(version.clone(), audience, due);
+        let event = Event { policy_version: Some(number), ..history::event("push", what, reason) };
+        if !self.replace(etcd, &rollout, &event).await? {
+            let _ = data::discard(etcd, &version).await;
+            bail!(OVERTAKEN);
+        }
+        let swept = data::sweep(etcd, &rollout).await;
+        warnings.extend(swept.err().map(|error| format!("old versions remain: {error:#}")));
+        Ok(Pushed { event, rollout, warnings })
+    }
+
+    async fn in_shadow(
+        &self,
+        etcd: &Etcd,
+        bundle: &Bundle,
+        warnings: &mut Vec<String>,
+    ) -> Result<Bundle> {
+        let enforced = match self.rollout.stable.and_then(|number| self.rollout.version(number)) {
+            Some(stable) => Some(data::fetch(etcd, stable).await?.unpack()?),
+            None => {
+                warnings
+                    .push("no version is enforced yet, so these hosts will drop nothing".into());
+                None
+            }
+        };
+        let shadowed = rewrite::shadow(enforced.as_ref(), bundle)?;
+        ensure!(
+            !shadowed.tried.is_empty(),
+            "it adds or changes no rule that drops, so a shadow would show nothing; \
+             try it with --cohort or --percent"
+        );
+        if !shadowed.left_out.is_empty() {
+            let allows = series(shadowed.left_out.iter().map(|name| format!("\"{name}\"")), "and");
+            warnings.push(format!("an allow has no shadow, so this leaves out {allows}"));
+        }
+        Ok(shadowed.bundle)
+    }
+
+    pub async fn roll_back(
+        self,
+        etcd: &Etcd,
+        to: Option<u64>,
+        reason: Option<String>,
+    ) -> Result<Pushed> {
+        let mut rollout = self.rollout.clone();
+        match to {
+            Some(number) => rollout.return_to(number)?,
+            None => rollout.roll_back()?,
+        }
+        let mut what = match rollout.stable {
+            Some(number) => format!("Rolled back to version {number}"),
+            None => "Rolled back to each host's own policy".into(),
+        };
+        if let Some(scheduled) = &self.rollout.scheduled {
+            what += &format!(", and cancelled version {}", scheduled.number);
+        }
+        let event =
+            Event { policy_version: rollout.stable, ..history::event("rollback", what, reason) };
+        ensure!(self.replace(etcd, &rollout, &event).await?, OVERTAKEN);
+        Ok(Pushed { event, rollout, warnings: Vec::new() })
+    }
+
+    /// A slip of the finger must not pass for a rule that has been turned off. With no version out,
+    /// hosts have policies of their own, and any name may be right.
+    pub async fn require_rule(&self, etcd: &Etcd, rule: &RuleName) -> Result<()> {
+        let mut names = BTreeSet::new();
+        for version in self.rollout.in_use() {
+            names.extend(data::outline(etcd, version).await?.rules);
+        }
+        ensure!(
+            names.contains(rule.as_str()) || self.rollout.stable.is_none(),
+            "no version that is out has a rule named \"{rule}\" that drops; \
+             `limiter status` on a host lists the rules"
+        );
+        Ok(())
+    }
+
+    /// False if somebody else came first.
+    async fn replace(&self, etcd: &Etcd, rollout: &Rollout, event: &Event) -> Result<bool> {
+        let timer = match rollout.scheduled.as_ref().and_then(|stage| stage.due) {
+            Some(due) => {
+                let wait = Timestamp::now().duration_until(due).try_into().unwrap_or_default();
+                let lease = PutOptions::new().with_lease(etcd.start_timer(wait).await?);
+                TxnOp::put(live(TIMER), "", Some(lease))
+            }
+            None => TxnOp::delete(live(TIMER), None),
+        };
+        let unchanged = [ROLLOUT, TIMER]
+            .into_iter()
+            .zip(self.revisions)
+            .map(|(name, revision)| Compare::mod_revision(live(name), CompareOp::Equal, revision));
+        let change = [TxnOp::put(live(ROLLOUT), encode(rollout), None), timer];
+        history::commit(etcd, unchanged.collect(), change.into(), event).await
+    }
+}

@@ -1,0 +1,204 @@
+//! Policies made from others. They are made as text, so that hosts load them like any other.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use limiter_policy::{Bundle, text::BOM};
+use toml::{Table, Value};
+
+const ADDRESS_KEYS: [&str; 4] = ["from", "except-from", "to", "known"];
+const PROXIES: &str = "proxies";
+const SUFFIX: &str = " (shadow)";
+/// What leaves room for the suffix in a rule's name.
+const LONGEST_STEM: usize = 64 - SUFFIX.len();
+
+fn document(bundle: &Bundle) -> Result<Table> {
+    Ok(bundle.text.trim_start_matches(BOM).parse()?)
+}
+
+/// Every rule, after its kind.
+fn rules(document: &Table) -> impl Iterator<Item = (&str, &Table)> {
+    // A list of proxies may hold tables too.
+    document.iter().filter(|(key, _)| *key != PROXIES).flat_map(|(kind, rules)| {
+        let rules = rules.as_array().into_iter().flatten().filter_map(Value::as_table);
+        rules.map(move |rule| (kind.as_str(), rule))
+    })
+}
+
+fn text_of<'a>(rule: &'a Table, key: &str) -> &'a str {
+    rule.get(key).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// The name of a rule's parent, or else its own.
+fn family(rule: &Table) -> &str {
+    text_of(rule, if rule.contains_key("parent") { "parent" } else { "name" })
+}
+
+fn assemble<'a>(rules: impl Iterator<Item = (&'a str, Table)>) -> String {
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    rules.for_each(|(kind, rule)| kinds.entry(kind).or_default().push(Value::Table(rule)));
+    let kinds = kinds.into_iter().map(|(kind, rules)| (kind.to_owned(), Value::Array(rules)));
+    Table::from_iter(kinds.chain([("version".into(), 1.into())])).to_string()
+}
+
+/// Shows `visit` the name of each list that `value` draws on.
+fn each_list(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| each_list(item, visit)),
+        Value::Table(table) => {
+            for (key, value) in table {
+                match value {
+                    Value::String(name) if key == "file" => visit(name),
+                    inner => each_list(inner, visit),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// The limits alone, without their addresses.
+pub fn outline(bundle: &Bundle) -> Result<String> {
+    let document = document(bundle)?;
+    Ok(assemble(rules(&document).filter(|(kind, _)| *kind == "limit").map(|(kind, rule)| {
+        let mut rule = rule.clone();
+        rule.retain(|key, _| !ADDRESS_KEYS.contains(&key));
+        (kind, rule)
+    })))
+}
+
+/// Of the rules that can drop.
+pub fn names(bundle: &Bundle) -> Result<Vec<String>> {
+    let document = document(bundle)?;
+    let rules = rules(&document).filter(|(kind, _)| *kind != "allow");
+    Ok(rules.map(|(_, rule)| text_of(rule, "name").into()).collect())
+}
+
+pub struct Shadowed {
+    pub bundle: Bundle,
+    /// The rules that count what they would drop, by the names that they have there.
+    pub tried: Vec<String>,
+    /// New and changed allows, which cannot be tried without letting packets through.
+    pub left_out: Vec<String>,
+}
+
+/// All of `enforced` as it is, and in shadow each rule that `new` adds or changes. A fleet must not
+/// lose its protection to try a policy.
+pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
+    let old = enforced.map(document).transpose()?.unwrap_or_default();
+    let mut lists = enforced.map(|bundle| bundle.lists.clone()).unwrap_or_default();
+    let document = document(new)?;
+    let mut added = Vec::from_iter(rules(&document).map(|(kind, rule)| (kind, rule.clone())));
+    let mut new_lists = BTreeMap::new();
+    for (_, value) in added.iter_mut().flat_map(|(_, rule)| rule.iter_mut()) {
+        each_list(value, &mut |name| {
+            let Some(bytes) = new.lists.get(name) else { return };
+            while lists.get(name).is_some_and(|other| other != bytes) {
+                *name += SUFFIX;
+            }
+            new_lists.insert(name.clone(), bytes.clone());
+        });
+    }
+    lists.extend(new_lists);
+
+    // A parent and its children share their mode, so they are tried together.
+    let changed = added.iter().filter(|(kind, rule)| !rules(&old).any(|it| it == (*kind, rule)));
+    let changed = Vec::from_iter(changed.map(|(_, rule)| family(rule).to_owned()));
+    added.retain(|(_, rule)| changed.iter().any(|name| name == family(rule)));
+    let allows = added.extract_if(.., |(kind, _)| *kind == "allow" && enforced.is_some());
+    let left_out = allows.map(|(_, rule)| text_of(&rule, "name").to_owned()).collect();
+
+    let mut names = BTreeMap::<String, String>::new();
+    for (_, rule) in added.iter().filter(|(kind, _)| *kind != "allow") {
+        let name = text_of(rule, "name");
+        let taken = rules(&old).any(|(_, rule)| text_of(rule, "name") == name);
+        let stem = || String::from_iter(name.chars().take(LONGEST_STEM));
+        names.insert(name.into(), if taken { stem() + SUFFIX } else { name.into() });
+    }
+    for (_, rule) in added.iter_mut().filter(|(kind, _)| *kind != "allow") {
+        rule.insert("mode".into(), "shadow".into());
+        for key in ["name", "parent"] {
+            if let Some(name) = names.get(text_of(rule, key)) {
+                rule.insert(key.into(), name.as_str().into());
+            }
+        }
+    }
+    let mut text = assemble(rules(&old).map(|(kind, rule)| (kind, rule.clone())).chain(added));
+    // Whose word is believed cannot be tried in shadow.
+    if let Some(proxies) = if enforced.is_some() { &old } else { &document }.get(PROXIES) {
+        each_list(&mut proxies.clone(), &mut |name| {
+            lists.entry(name.clone()).or_insert_with(|| new.lists[name].clone());
+        });
+        text.insert_str(0, &format!("{PROXIES} = {proxies}\n"));
+    }
+    let bundle = Bundle { file_name: format!("{}{SUFFIX}", new.file_name), text, lists };
+    Ok(Shadowed { bundle, tried: names.into_values().collect(), left_out })
+}
+
+#[cfg(test)]
+mod tests {
+    use limiter_engine::compile::Compiled;
+    use limiter_policy::{Effect, Mode, Policy};
+
+    use super::*;
+
+    fn bundle(text: &str, list: &str) -> Bundle {
+        let lists = [("list".into(), list.into())].into();
+        Bundle { file_name: "p.toml".into(), text: text.into(), lists }
+    }
+
+    const OLD: &str = "
+        deny = [{ name = 'listed', from = ['10.0.0.1', { file = 'list' }] }, { name = 'gone', port = 1 }]
+        limit = [{ name = 'same', per = 'total', rate = '5/s', to = '192.0.2.1' }]";
+
+    #[test]
+    fn in_shadow_all_that_was_enforced_still_is_and_only_changes_are_added() {
+        let new = OLD.replace("gone", "new") + "\n[[allow]]\nname = 'office'\nport = 22";
+        let Shadowed { bundle, tried, left_out } =
+            shadow(Some(&bundle(OLD, "192.0.2.7")), &bundle(&new, "192.0.2.8")).unwrap();
+        assert_eq!(tried, ["listed (shadow)", "new"]);
+        assert_eq!(left_out, ["office"]);
+
+        let policy = bundle.parse().unwrap();
+        let rule = |name| policy.rules.iter().find(|rule| rule.name.as_str() == name).unwrap();
+        assert_eq!(policy.rules.len(), 5);
+        assert_eq!(rule("gone").effect, Effect::Deny(Mode::Enforce));
+        for (name, mode, listed) in
+            [("listed", Mode::Enforce, "192.0.2.7"), ("listed (shadow)", Mode::Shadow, "192.0.2.8")]
+        {
+            assert_eq!(rule(name).effect, Effect::Deny(mode));
+            assert!(rule(name).matches.from.as_ref().unwrap().contains(listed.parse().unwrap()));
+        }
+    }
+
+    #[test]
+    fn a_change_to_one_child_is_tried_with_its_whole_family() {
+        let old = "limit = [
+            { name = 'all', per = 'total', rate = '90/s' },
+            { name = 'a', per = 'total', rate = '10/s', protocol = 'udp', parent = 'all' },
+            { name = 'b', per = 'total', rate = '20/s', protocol = 'tcp', parent = 'all' },
+            { name = 'other', per = 'source', rate = '5/s' }]";
+        let new = bundle(&old.replace("20/s", "30/s"), "");
+        let shadowed = shadow(Some(&bundle(old, "")), &new).unwrap();
+        assert_eq!(shadowed.tried, ["a (shadow)", "all (shadow)", "b (shadow)"]);
+        Compiled::from_bundle(&shadowed.bundle).unwrap();
+    }
+
+    #[test]
+    fn a_file_among_the_proxies_is_not_taken_for_a_rule() {
+        let old = format!("proxies = ['10.0.0.0/24', {{ file = 'list' }}]\n{OLD}");
+        let [old, new] = [&old, &old.replace("gone", "new")].map(|text| bundle(text, "192.0.2.7"));
+        assert_eq!(names(&old).unwrap(), ["listed", "gone", "same"]);
+        for enforced in [Some(&old), None] {
+            shadow(enforced, &new).unwrap().bundle.parse().unwrap();
+        }
+    }
+
+    #[test]
+    fn an_outline_has_the_limits_and_needs_no_lists() {
+        let policy: Policy = outline(&bundle(OLD, "")).unwrap().parse().unwrap();
+        assert_eq!(Vec::from_iter(policy.rules.iter().map(|rule| rule.name.as_str())), ["same"]);
+        let none: Policy = outline(&bundle("version = 1", "")).unwrap().parse().unwrap();
+        assert!(none.rules.is_empty());
+    }
+}

@@ -1,0 +1,138 @@
+//! Tries the lifelines on a policy or a ban.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use limiter_common::layout::{Plan, RuleSet, Switches};
+use limiter_engine::compile::{Classifier, Compiled, Manifest, TableSize};
+use limiter_policy::{Prefix, printable};
+
+use super::Lifeline;
+
+/// What a policy would cut off, and the rules that would prevent it.
+#[derive(Debug, Default)]
+pub struct LockOut {
+    /// A sentence each.
+    pub cuts: Vec<String>,
+    allows: Vec<String>,
+}
+
+pub fn check_policy(
+    compiled: &Compiled,
+    file: &str,
+    lifelines: &[Lifeline],
+) -> Result<(), LockOut> {
+    if lifelines.is_empty() {
+        return Ok(());
+    }
+    let manifest = Manifest::seeded(compiled, TableSize::default());
+    let classifier = compiled.classifier(&manifest);
+    // A disabled rule counts, since `enable` asks no questions.
+    let muted = manifest.mute(Switches::default(), |_| false).muted;
+    let mut lock_out = LockOut::default();
+    for lifeline in lifelines {
+        let plans: Vec<_> = plans(lifeline, &classifier, &muted).collect();
+        if plans.iter().any(|plan| plan.filter != Plan::DENIED) {
+            continue;
+        }
+        for (placed, rule) in manifest.rules.iter().zip(&compiled.policy.rules) {
+            if plans.iter().any(|plan| plan.filter_slot == placed.slot) {
+                let (file, line, name, what) =
+                    (printable(file), rule.line, &rule.name, &lifeline.what);
+                lock_out.cuts.push(format!("{file}:{line}: the deny \"{name}\" cuts off {what}"));
+            }
+        }
+        if !lock_out.allows.contains(&lifeline.allow) {
+            lock_out.allows.push(lifeline.allow.clone());
+        }
+    }
+    if lock_out.cuts.is_empty() { Ok(()) } else { Err(lock_out) }
+}
+
+/// `classifier` is asked for only if a ban reaches a lifeline, since its tables may be large.
+pub fn check_ban(
+    prefixes: &[Prefix],
+    lifelines: &[Lifeline],
+    classifier: impl Fn() -> Result<Classifier>,
+) -> Result<()> {
+    for lifeline in lifelines {
+        let reaches = |prefix: &&Prefix| lifeline.peer.is_some_and(|peer| prefix.contains(peer));
+        let Some(prefix) = prefixes.iter().find(reaches) else { continue };
+        ensure!(
+            plans(lifeline, &classifier()?, &RuleSet::default())
+                .any(|plan| plan.filter == Plan::ALLOWED),
+            "a ban on {prefix} would cut off {}, so nothing was banned. Use --force, or first add this to the policy:\n\n{}",
+            lifeline.what,
+            lifeline.allow
+        );
+    }
+    Ok(())
+}
+
+fn plans(
+    lifeline: &Lifeline,
+    classifier: &Classifier,
+    muted: &RuleSet,
+) -> impl Iterator<Item = Plan> {
+    lifeline
+        .probes
+        .iter()
+        .map(|probe| classifier.plan(&probe.packet(), probe.standing(false), muted))
+}
+
+impl fmt::Display for LockOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "this policy would lock the host out, so nothing was changed")?;
+        self.cuts.iter().try_for_each(|cut| writeln!(f, "  {cut}"))?;
+        write!(f, "Use --force, or add this to the policy:\n\n{}", self.allows.join("\n"))
+    }
+}
+
+impl std::error::Error for LockOut {}
+
+#[cfg(test)]
+mod tests {
+    use limiter_policy::Bundle;
+
+    use super::*;
+
+    fn judge(text: &str) -> Result<(), LockOut> {
+        let ip = |text: &str| text.parse().unwrap();
+        let own = Some(ip("192.0.2.10"));
+        let mut lifelines = vec![
+            Lifeline::gateway(ip("192.0.2.1"), own),
+            Lifeline::gateway(ip("fe80::1"), None),
+            Lifeline::resolver(ip("198.51.100.53"), own),
+            Lifeline::dhcp(&[ip("192.0.2.1")], own),
+            Lifeline::dhcp(&[ip("fe80::1")], None),
+        ];
+        lifelines.extend(Lifeline::ssh("203.0.113.9 50000 192.0.2.10 22".parse().unwrap()));
+        let bundle = Bundle { text: text.into(), ..Bundle::default() };
+        check_policy(&Compiled::from_bundle(&bundle).unwrap(), "p.toml", &lifelines)
+    }
+
+    #[test]
+    fn each_deny_cuts_off_what_it_should_and_its_remedy_works() {
+        let (resolver, login) =
+            ("the resolver 198.51.100.53", "the next SSH login from 203.0.113.9");
+        let cases: [(&str, &[&str]); 10] = [
+            ("from = '192.0.2.0/24'", &["the gateway 192.0.2.1", "DHCP"]),
+            ("from = 'fe80::/10'", &["the gateway fe80::1", "DHCPv6"]),
+            ("protocol = 'udp'", &[resolver, "DHCP", "DHCPv6"]),
+            ("source-port = 53", &[resolver]),
+            ("port = 22", &["this SSH connection from 203.0.113.9", login]),
+            ("only = 'new-connections'", &[login]),
+            ("protocol = 'icmp'", &[]),
+            ("port = [53, 40009]", &[]),
+            ("to = '192.0.2.11'", &[]),
+            ("port = 22\nmode = 'shadow'", &[]),
+        ];
+        for (keys, expected) in cases {
+            let policy = format!("\n[[deny]]\nname = 'd'\n{keys}\n");
+            let LockOut { cuts, allows } = judge(&policy).err().unwrap_or_default();
+            let cut = |what| format!("p.toml:2: the deny \"d\" cuts off {what}");
+            assert_eq!(cuts, Vec::from_iter(expected.iter().map(cut)), "{keys}");
+            judge(&(policy + &allows.concat())).unwrap();
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The traffic that a host cannot do without, as packets to try on a policy.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
+
+use limiter_common::kind::ACK;
+use limiter_engine::{explain::Sketch, report::Probe};
+use limiter_policy::{Only, TcpFlags};
+use serde::{Deserialize, Serialize};
+
+/// Two ports that a client may have drawn, so that a rule about either one alone is no alarm.
+const EPHEMERAL: [u16; 2] = [40_009, 50_021];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ssh {
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
+/// Reads the value of `SSH_CONNECTION`.
+impl FromStr for Ssh {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let mut words = text.split_whitespace();
+        let mut end = || {
+            let address: IpAddr = words.next()?.split('%').next()?.parse().ok()?;
+            Some(SocketAddr::new(address.to_canonical(), words.next()?.parse().ok()?))
+        };
+        let ends = end().zip(end()).filter(|(client, server)| client.is_ipv4() == server.is_ipv4());
+        ends.map(|(client, server)| Self { client, server }).ok_or(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lifeline {
+    /// `the gateway 192.0.2.1`
+    pub what: String,
+    /// The other end, where that is known.
+    pub peer: Option<IpAddr>,
+    /// It is cut off if none of these gets in.
+    pub(super) probes: Vec<Probe>,
+    /// A rule that keeps it open.
+    pub(super) allow: String,
+}
+
+impl Lifeline {
+    pub fn gateway(gateway: IpAddr, own: Option<IpAddr>) -> Self {
+        let icmp =
+            probe(gateway, Sketch { to: own, protocol: Some("icmp".into()), ..Sketch::default() });
+        let answer = if gateway.is_ipv4() { 0 } else { 129 };
+        let [port, source_port] = EPHEMERAL;
+        Self {
+            what: format!("the gateway {gateway}"),
+            peer: Some(gateway),
+            probes: vec![
+                Probe { icmp_type: Some(answer), ..icmp },
+                established(gateway, source_port, own, port),
+                udp(gateway, source_port, own, port),
+            ],
+            allow: allow(&format!("gateway {gateway}"), &format!("from = \"{gateway}\"")),
+        }
+    }
+
+    pub fn resolver(resolver: IpAddr, own: Option<IpAddr>) -> Self {
+        let keys = format!("from = \"{resolver}\"\nsource-port = 53");
+        Self {
+            what: format!("the resolver {resolver}"),
+            peer: Some(resolver),
+            probes: EPHEMERAL.map(|port| udp(resolver, 53, own, port)).into(),
+            allow: allow(&format!("resolver {resolver}"), &keys),
+        }
+    }
+
+    /// `servers` are guesses, all of one family: only the DHCP client knows its server.
+    pub fn dhcp(servers: &[IpAddr], own: Option<IpAddr>) -> Self {
+        let (name, source_port, port) = if servers.iter().all(IpAddr::is_ipv4) {
+            ("DHCP", 67, 68)
+        } else {
+            ("DHCPv6", 547, 546)
+        };
+        let answer =
+            |&server| Probe { length: 342, connected: None, ..udp(server, source_port, own, port) };
+        let keys = format!("protocol = \"udp\"\nsource-port = {source_port}\nport = {port}");
+        Self {
+            what: name.into(),
+            peer: None,
+            probes: servers.iter().map(answer).collect(),
+            allow: allow(&name.to_lowercase(), &keys),
+        }
+    }
+
+    /// The connection itself, and the next one like it.
+    pub fn ssh(Ssh { client, server }: Ssh) -> [Self; 2] {
+        let (from, port) = (client.ip(), server.port());
+        let open = established(from, client.port(), Some(server.ip()), port);
+        let next = probe(from, Sketch { to: open.to, port: open.port, ..Sketch::default() });
+        let keys = format!("from = \"{from}\"\nprotocol = \"tcp\"\nport = {port}");
+        [("this SSH connection", open), ("the next SSH login", next)].map(|(what, probe)| Self {
+            what: format!("{what} from {from}"),
+            peer: Some(from),
+            probes: vec![probe],
+            allow: allow(&format!("ssh {from}"), &keys),
+        })
+    }
+}
+
+fn allow(name: &str, keys: &str) -> String {
+    format!("[[allow]]\nname = \"{name}\"\n{keys}\n")
+}
+
+fn probe(from: IpAddr, sketch: Sketch) -> Probe {
+    let to = sketch.to.filter(|to| to.to_canonical().is_ipv4() == from.to_canonical().is_ipv4());
+    Sketch { to, ..sketch }.complete(from).expect("these sketches do not contradict themselves")
+}
+
+fn between(source_port: u16, to: Option<IpAddr>, port: u16) -> Sketch {
+    Sketch { to, port: Some(port), source_port: Some(source_port), ..Sketch::default() }
+}
+
+fn udp(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
+    probe(
+        from,
+        Sketch {
+            protocol: Some("udp".into()),
+            only: Some(Only::Replies),
+            ..between(source_port, to, port)
+        },
+    )
+}
+
+fn established(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
+    let tcp_flags = Some(TcpFlags { set: ACK, clear: 0 });
+    probe(from, Sketch { tcp_flags, only: Some(Only::Replies), ..between(source_port, to, port) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ssh_connection_is_read_as_sshd_writes_it() {
+        let client = |text: &str| text.parse::<Ssh>().map(|ssh| ssh.client.to_string());
+        assert_eq!(client("::ffff:192.0.2.9 5000 192.0.2.1 22").unwrap(), "192.0.2.9:5000");
+        assert_eq!(client("fe80::9%eth0 5000 fe80::1%eth0 22").unwrap(), "[fe80::9]:5000");
+        for text in ["", "192.0.2.9 5000", "UNKNOWN 65535 UNKNOWN 65535", "::1 1 192.0.2.1 22"] {
+            assert_eq!(client(text), Err(()), "{text}");
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Finds the lifelines that come in through the guarded interfaces.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use anyhow::{Context, Result};
+use limiter_policy::text;
+
+use super::{Lifeline, Network, Ssh, network::is_link_local};
+
+/// Under systemd-resolved the first names only a stub on loopback, and the second what that asks.
+const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
+
+pub fn survey(guarded: impl IntoIterator<Item = u32>, ssh: Option<Ssh>) -> Result<Vec<Lifeline>> {
+    const FAILURE: &str = "cannot tell what this host depends on";
+    let network = Network::behind(guarded).context(FAILURE)?;
+    let gateways = network.gateways().context(FAILURE)?;
+    let resolvers = RESOLVER_FILES.map(read).join("\n");
+
+    let mut lifelines = Vec::new();
+    lifelines.extend(gateways.iter().map(|&ip| Lifeline::gateway(ip, network.address_for(ip))));
+    let resolvers = nameservers(&resolvers).into_iter().filter(|&ip| network.carries(ip, None));
+    lifelines.extend(resolvers.map(|ip| Lifeline::resolver(ip, network.address_for(ip))));
+    lifelines.extend(dhcp(&network, &gateways));
+    lifelines.extend(dhcpv6(&network, &gateways));
+    let ssh = ssh.filter(|ssh| network.carries(ssh.client.ip(), Some(ssh.server.ip())));
+    lifelines.extend(ssh.into_iter().flat_map(Lifeline::ssh));
+    Ok(lifelines)
+}
+
+/// The server is taken to be the gateway or a neighbour, or anybody while there is no address.
+fn dhcp(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<Lifeline> {
+    let own = network.addresses.iter().filter(|own| own.ip.is_ipv4()).min_by_key(|own| !own.leased);
+    if !own.is_some_and(|own| own.leased) && !is_bound(&read("/proc/thread-self/net/udp"), 68) {
+        return None;
+    }
+    let own = own.map(|own| own.ip);
+    let mut servers: Vec<_> = gateways.iter().copied().filter(IpAddr::is_ipv4).collect();
+    match own {
+        Some(IpAddr::V4(own)) => servers.push(Ipv4Addr::from(own.to_bits() ^ 1).into()),
+        _ => servers.extend([[10, 0, 0, 1], [11, 0, 0, 1]].map(IpAddr::from)),
+    }
+    Some(Lifeline::dhcp(&servers, own.or(Some(Ipv4Addr::BROADCAST.into()))))
+}
+
+/// The server, or its relay, answers from a link-local address.
+fn dhcpv6(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<Lifeline> {
+    let leased = network.addresses.iter().any(|own| own.leased && own.ip.is_ipv6());
+    if !leased && !is_bound(&read("/proc/thread-self/net/udp6"), 546) {
+        return None;
+    }
+    let neighbour = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into();
+    let routers = gateways.iter().copied().filter(|&gateway| is_link_local(gateway));
+    Some(Lifeline::dhcp(
+        &Vec::from_iter(routers.chain([neighbour])),
+        network.address_for(neighbour),
+    ))
+}
+
+/// A file that is not there names nothing.
+fn read(path: &str) -> String {
+    text::decode(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn nameservers(text: &str) -> BTreeSet<IpAddr> {
+    let server = |line: &str| {
+        let value = line.trim_start().strip_prefix("nameserver")?.trim_start();
+        let ip: IpAddr = value.split([' ', '\t', '%', '#', ';']).next()?.parse().ok()?;
+        Some(ip.to_canonical())
+    };
+    text.lines().filter_map(server).collect()
+}
+
+fn is_bound(sockets: &str, port: u16) -> bool {
+    let ending = format!(":{port:04X}");
+    sockets
+        .lines()
+        .filter_map(|line| line.split_whitespace().nth(1))
+        .any(|own| own.ends_with(&ending))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nameservers_are_found_among_comments_and_zones() {
+        let text = "# nameserver 192.0.2.1\nnameserver\t192.0.2.2 # ours\r\nsearch example\n\
+                    nameserver fe80::1%eth0\nnameserver 192.0.2.2\nnameserver\n";
+        let found: Vec<_> = nameservers(text).iter().map(IpAddr::to_string).collect();
+        assert_eq!(found, ["192.0.2.2", "fe80::1"]);
+    }
+}

@@ -1,0 +1,174 @@
+//! One pinned version of the policy: its program, its own maps and its manifest.
+
+use std::{
+    fs,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+use anyhow::{Result, ensure};
+use aya::programs::ProgramInfo;
+use limiter_common::{
+    layout::{Meters, Switches},
+    term::Schedule,
+    trie::Node,
+};
+use limiter_engine::compile::{Classifier, Manifest, Metering, Moment, Terms, Varies};
+
+use super::{Words, document, map::Map, pins::make_dir, program::Program, schedules, sys};
+
+pub struct Generation {
+    pub manifest: Manifest,
+    pub program_id: u32,
+    directory: PathBuf,
+    program: OwnedFd,
+    meters: Map<u32, Meters>,
+    schedules: Map<u32, Schedule>,
+    /// Mapped on first use, since most policies have no limit that varies.
+    mapped_schedules: OnceLock<Words>,
+    switches: Map<u32, Switches>,
+}
+
+impl Generation {
+    /// Pins everything aside and renames it into place, so that a policy is there whole or not at all.
+    pub(super) fn pin(layout: &Path, program: &Program, manifest: &Manifest) -> Result<Self> {
+        let staging = layout.join("staging");
+        if staging.exists() {
+            fs::remove_dir_all(&staging)?;
+        }
+        make_dir(&staging)?;
+        document::write(&staging.join("manifest"), manifest)?;
+        program.tables.pin(&staging.join("tables"))?;
+        program.nodes.pin(&staging.join("nodes"))?;
+        program.meters.pin(&staging.join("meters"))?;
+        program.schedules.pin(&staging.join("schedules"))?;
+        program.switches.pin(&staging.join("switches"))?;
+        if let Some((array, successor)) = &program.successor {
+            // The kernel empties a program array that nobody holds, even while a program uses it.
+            array.pin(&staging.join("hand-over"))?;
+            sys::pin(successor.fd.as_fd(), &staging.join("successor"))?;
+        }
+        sys::pin(program.fd.as_fd(), &staging.join("program"))?;
+
+        let directory = layout.join(format!("policy-{}", manifest.generation));
+        fs::rename(&staging, &directory)?;
+        Self::open(&directory)
+    }
+
+    pub(super) fn open(directory: &Path) -> Result<Self> {
+        let program = directory.join("program");
+        Ok(Self {
+            manifest: document::read(&directory.join("manifest"))?,
+            program_id: ProgramInfo::from_pin(&program)?.id(),
+            directory: directory.into(),
+            program: sys::open(&program)?,
+            meters: Map::open(&directory.join("meters"))?,
+            schedules: Map::open(&directory.join("schedules"))?,
+            mapped_schedules: OnceLock::new(),
+            switches: Map::open(&directory.join("switches"))?,
+        })
+    }
+
+    /// Renames first, so that nobody finds half a policy.
+    pub(super) fn unpin(directory: &Path) -> Result<()> {
+        let retired = directory.with_file_name("retired");
+        if retired.exists() {
+            fs::remove_dir_all(&retired)?;
+        }
+        fs::rename(directory, &retired)?;
+        Ok(fs::remove_dir_all(retired)?)
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn program(&self) -> BorrowedFd<'_> {
+        self.program.as_fd()
+    }
+
+    /// A copy of the tables that the program reads.
+    pub fn classifier(&self) -> Result<Classifier> {
+        let map = Map::<u32, Node>::open(&self.directory.join("nodes"))?;
+        let words = map.words()?;
+        Ok(Classifier {
+            fields: self.manifest.fields,
+            tables: Map::open(&self.directory.join("tables"))?.only()?,
+            nodes: (0..map.capacity() as usize)
+                .map(|index| words.read(index * size_of::<Node>()))
+                .collect(),
+        })
+    }
+
+    fn schedules(&self) -> Result<&Words> {
+        if let Some(words) = self.mapped_schedules.get() {
+            return Ok(words);
+        }
+        let words = self.schedules.words()?;
+        Ok(self.mapped_schedules.get_or_init(|| words))
+    }
+
+    /// A copy of every meter that a policy has room for: the kernel gives them only all at once.
+    pub fn metering(&self) -> Result<Metering> {
+        let terms = schedules::read(self.schedules()?, &self.manifest);
+        Ok(Metering { meters: self.meters.only()?, terms })
+    }
+
+    /// Puts a lease in force, whole, from one packet to the next. Only one thread may do this.
+    pub fn lease(&self, rule: &str, terms: &Terms, now: u64) -> Result<()> {
+        self.lease_each(&[(rule, *terms)], now)
+    }
+
+    /// [`lease`](Self::lease) for several rules, each named once, on one copy of the meters.
+    pub fn lease_each(&self, leases: &[(&str, Terms)], now: u64) -> Result<()> {
+        if leases.is_empty() {
+            return Ok(());
+        }
+        let metering = self.metering()?;
+        for (rule, terms) in leases {
+            let leased = metering.lease(&self.manifest, rule, terms, now);
+            ensure!(!leased.is_empty(), "no limit named \"{rule}\" takes a lease");
+            schedules::write(self.schedules()?, &leased);
+        }
+        Ok(())
+    }
+
+    /// The terms that a rule is under, if it takes a lease. A share is cut to the rule's own rate.
+    pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
+        match self.manifest.rule(rule) {
+            Some(rule) if rule.varies.as_ref().is_some_and(Varies::takes_terms) => {
+                Ok(Some(Terms::of(&schedules::current(self.schedules()?, rule.seat()))))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Renews the quotas whose periods have turned. The meters are copied only if one has.
+    pub fn turn_calendars(&self, at: Moment) -> Result<()> {
+        let rules = self.manifest.rules.iter();
+        for quota in rules.filter(|rule| matches!(rule.varies, Some(Varies::Calendar(_)))) {
+            if schedules::current(self.schedules()?, quota.seat()).ends <= at.now {
+                schedules::write(self.schedules()?, &self.metering()?.turn(&self.manifest, at));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_meters(&self, meters: &Meters) -> Result<()> {
+        Ok(self.meters.set(0, meters)?)
+    }
+
+    pub fn switches(&self) -> Result<Switches> {
+        Ok(*self.switches.only()?)
+    }
+
+    pub fn set_switches(&self, switches: &Switches) -> Result<()> {
+        // The epoch goes last, or a CPU could keep a plan drawn from half-written switches.
+        let epoch = self.switches()?.epoch;
+        if epoch != switches.epoch {
+            self.switches.set(0, &Switches { epoch, ..*switches })?;
+        }
+        Ok(self.switches.set(0, switches)?)
+    }
+}

@@ -1,0 +1,55 @@
+//! Every call into the kernel: programs, maps, links and their pins.
+//!
+//! All state is pinned, so it can be read, and goes on limiting, with no daemon:
+//!
+//! ```text
+//! PIN_DIR/links/native-eth0        one per interface
+//! PIN_DIR/layout-1/state/…         buckets, cells and counters, which every policy shares
+//! PIN_DIR/layout-1/policy-7/…      a program, its tables and its manifest
+//! ```
+
+mod document;
+mod exits;
+mod generation;
+mod install;
+mod interface;
+mod link;
+mod map;
+pub mod netlink;
+mod pins;
+mod privilege;
+mod program;
+mod schedules;
+mod state;
+mod successor;
+mod sys;
+mod version;
+
+pub use generation::Generation;
+pub use install::{Installed, Settings, install};
+pub use interface::{Interface, InterfaceEvents};
+pub use link::{Link, XdpMode};
+pub use map::Words;
+pub use pins::{DEFAULT_PIN_DIR, Footing, Pins};
+pub use privilege::{missing_capabilities, require_privilege};
+pub use program::KernelLog;
+pub use state::State;
+pub use version::Version;
+
+/// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.
+pub fn now() -> u64 {
+    let time = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
+    std::time::Duration::from(time).as_nanos() as u64
+}
+
+/// That clock and the wall clock, together.
+pub fn moment() -> limiter_engine::compile::Moment {
+    let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    limiter_engine::compile::Moment { now: now(), unix: unix.as_nanos() as u64 }
+}
+
+/// The CPUs that this machine can ever have, online or not.
+pub fn possible_cpus() -> anyhow::Result<u32> {
+    let cpus = aya::util::nr_cpus();
+    Ok(cpus.map_err(|(path, error)| anyhow::anyhow!("cannot read {path}: {error}"))? as u32)
+}

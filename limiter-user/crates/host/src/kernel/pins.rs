@@ -1,0 +1,238 @@
+//! The pin directory: what lies where in it, who may change it, and which policy is live.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use limiter_common::layout::{self, Switches};
+use limiter_engine::compile::Manifest;
+use nix::{
+    mount::{MsFlags, mount},
+    sys::statfs::{BPF_FS_MAGIC, statfs},
+};
+
+use super::{Generation, Interface, Link, State, XdpMode};
+
+pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
+const BPFFS: &str = "/sys/fs/bpf";
+
+/// Whether a pin directory lies in a BPF file system.
+#[derive(Clone, Copy, Debug)]
+pub enum Footing {
+    Mounted,
+    /// It lies at the usual place for one, where none is mounted yet.
+    Mountable,
+    Elsewhere,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+impl Pins {
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Whether `path` leads to this directory, by whatever links or mounts.
+    pub fn are_at(&self, path: &Path) -> bool {
+        let identity = |path| fs::metadata(path).map(|found| (found.dev(), found.ino())).ok();
+        path == self.root || identity(path).is_some_and(|it| Some(it) == identity(&self.root))
+    }
+
+    pub(super) fn links_dir(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
+    pub(super) fn layout_dir(&self) -> PathBuf {
+        self.root.join(format!("layout-{}", layout::VERSION))
+    }
+
+    pub(super) fn state_dir(&self) -> PathBuf {
+        self.layout_dir().join("state")
+    }
+
+    pub fn footing(&self) -> Footing {
+        let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        match statfs(existing) {
+            Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => Footing::Mounted,
+            _ if existing == Path::new(BPFFS) => Footing::Mountable,
+            _ => Footing::Elsewhere,
+        }
+    }
+
+    /// Makes the directory, and becomes its only writer until the file is dropped. `None` if
+    /// another process is.
+    pub fn claim(&self) -> Result<Option<File>> {
+        match self.footing() {
+            Footing::Mounted => {}
+            Footing::Mountable => {
+                mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+                    .with_context(|| {
+                        format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`")
+                    })?
+            }
+            Footing::Elsewhere => bail!(
+                "{} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`",
+                self.root.display()
+            ),
+        }
+        make_dir(&self.root)?;
+        let lock = File::open(&self.root)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    }
+
+    /// [`claim`](Self::claim), giving another command a few seconds to finish.
+    pub fn claim_soon(&self) -> Result<Option<File>> {
+        for _ in 0..250 {
+            if let Some(claim) = self.claim()? {
+                return Ok(Some(claim));
+            }
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        Ok(None)
+    }
+
+    fn layouts(&self) -> Result<Vec<PathBuf>> {
+        children(&self.root, "layout-")
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.layouts()?.is_empty() && self.links()?.is_empty())
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        children(&self.links_dir(), "")?
+            .iter()
+            .filter_map(|path| Link::open(path).transpose())
+            .collect()
+    }
+
+    /// The indexes of the interfaces that are there, and guarded.
+    pub fn guarded(&self) -> Result<Vec<u32>> {
+        Ok(self.links()?.iter().filter_map(|link| link.index).collect())
+    }
+
+    /// Every pinned policy, oldest first. There are several only during a reload, or after one
+    /// was cut short.
+    pub fn generations(&self) -> Result<Vec<Generation>> {
+        if let Some(other) = self.layouts()?.into_iter().find(|path| *path != self.layout_dir()) {
+            bail!(
+                "{} holds maps of another layout than this version's (layout-{}); use the version of limiter \
+                 that made them, or run `limiter detach` and start afresh",
+                other.display(),
+                layout::VERSION
+            );
+        }
+        let mut generations = children(&self.layout_dir(), "policy-")?
+            .iter()
+            .map(|path| Generation::open(path))
+            .collect::<Result<Vec<_>>>()?;
+        generations.sort_by_key(|generation| generation.manifest.generation);
+        Ok(generations)
+    }
+
+    /// The policy in force, with the maps that it runs on.
+    pub fn live(&self) -> Result<(Generation, State)> {
+        let attempt = || {
+            let mut generations = self.generations()?;
+            let live = live_among(&generations, &self.links()?).with_context(|| {
+                format!(
+                    "limiter is not running: nothing is pinned in {}; start it with `limiter run`",
+                    self.root.display()
+                )
+            })?;
+            Ok((generations.swap_remove(live), State::open(&self.state_dir())?))
+        };
+        // A reload may unpin a policy between our listing it and our opening it.
+        attempt().or_else(|_: anyhow::Error| attempt())
+    }
+
+    /// Changes the switches of every policy that may be running.
+    pub fn flip(&self, change: impl Fn(&Manifest, Switches) -> Switches) -> Result<()> {
+        self.generations()?.iter().try_for_each(|generation| {
+            generation.set_switches(&change(&generation.manifest, generation.switches()?))
+        })
+    }
+
+    /// Guards an interface that has come back. False if it is guarded already.
+    pub fn reattach(&self, interface: &Interface, mode: XdpMode) -> Result<bool> {
+        let links = self.links()?;
+        if links.iter().any(|link| link.index == Some(interface.index)) {
+            return Ok(false);
+        }
+        let mut link = Link::attach(self.live()?.0.program(), interface, mode)?;
+        links
+            .into_iter()
+            .filter(|stale| stale.interface == interface.name)
+            .try_for_each(Link::remove)?;
+        link.pin(&self.links_dir()).map(|()| true)
+    }
+
+    /// Detaches, and unpins all that any version of limiter pinned here. Returns the interfaces.
+    pub fn remove(&self) -> Result<Vec<String>> {
+        let mut interfaces = Vec::new();
+        for link in self.links()? {
+            interfaces.push(link.interface.clone());
+            link.remove()?;
+        }
+        for layout in self.layouts()? {
+            // Policies go first, so that none is ever left without its state.
+            children(&layout, "policy-")?
+                .iter()
+                .try_for_each(|policy| Generation::unpin(policy))?;
+            fs::remove_dir_all(layout)?;
+        }
+        // These stay if they hold anything that is not ours.
+        let _ = (fs::remove_dir(self.links_dir()), fs::remove_dir(&self.root));
+        Ok(interfaces)
+    }
+}
+
+/// The newest policy that an interface runs, or else the newest.
+pub(super) fn live_among(generations: &[Generation], links: &[Link]) -> Option<usize> {
+    let attached = generations
+        .iter()
+        .rposition(|generation| links.iter().any(|link| link.program == generation.program_id));
+    attached.or(generations.len().checked_sub(1))
+}
+
+pub(super) fn make_dir(path: &Path) -> Result<()> {
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn children(directory: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
+    let entries = match fs::read_dir(directory) {
+        Ok(entries) => entries.collect::<io::Result<Vec<_>>>()?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("cannot read {}: run this with sudo", directory.display())
+        }
+        Err(error) => {
+            return Err(error).with_context(|| format!("cannot read {}", directory.display()));
+        }
+    };
+    let named = entries
+        .iter()
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+    let mut paths: Vec<_> = named.map(fs::DirEntry::path).collect();
+    paths.sort();
+    Ok(paths)
+}

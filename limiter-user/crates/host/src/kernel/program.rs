@@ -1,0 +1,163 @@
+//! Loads the XDP program for one policy, over the pinned state.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    maps::Map as AnyMap,
+    programs::{ProgramError, Xdp},
+};
+use aya_log::EbpfLogger;
+use bytemuck::Pod;
+use limiter_common::{
+    layout::{Field, Meters, Roll, Switches, Table, Tables},
+    term::Schedule,
+    trie::Node,
+};
+use limiter_engine::compile::{Compiled, Manifest};
+
+use super::{State, Version, map::Map, pins::make_dir, successor::Successor};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/limiter-xdp"));
+
+/// Verified, and not yet attached to anything.
+pub struct Program {
+    pub fd: OwnedFd,
+    pub tables: Map<u32, Tables>,
+    pub nodes: Map<u32, Node>,
+    pub meters: Map<u32, Meters>,
+    pub schedules: Map<u32, Schedule>,
+    pub switches: Map<u32, Switches>,
+    pub log: KernelLog,
+    /// The array through which it hands packets on, and the program that takes them.
+    pub successor: Option<(Map<u32, u32>, Successor)>,
+}
+
+/// The program's log lines. `flush` passes them on to `tracing`.
+pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
+
+impl Program {
+    /// Creates and pins whichever of the state maps are missing.
+    pub fn load(
+        compiled: &Compiled,
+        manifest: &Manifest,
+        state_dir: &Path,
+        scripted: bool,
+        before: Option<&Path>,
+    ) -> Result<Self> {
+        let load = |build| Self::load_build(build, compiled, manifest, state_dir, scripted);
+        let Some(successor) = before.map(Successor::open).transpose()? else {
+            return Ok(load(leanest_for(compiled.fields))?.0);
+        };
+        // The kernel does not say which kind the other program is, so both are tried.
+        for build in ["limiter_before", "limiter_before_frags"] {
+            let (program, array) = load(build)?;
+            if successor.follow(&array)? {
+                return Ok(Self { successor: Some((array, successor)), ..program });
+            }
+        }
+        Err(successor.unfit())
+    }
+
+    /// With its array for a successor, which is empty.
+    fn load_build(
+        build: &str,
+        compiled: &Compiled,
+        manifest: &Manifest,
+        state_dir: &Path,
+        scripted: bool,
+    ) -> Result<(Self, Map<u32, u32>)> {
+        Version::running().require()?;
+        make_dir(state_dir)?;
+        let scripted = u32::from(scripted);
+        let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
+        let last_scheduled = scheduled.map(|rule| rule.seat() as u32).max();
+        let mut loader = EbpfLoader::new();
+        // A trace of every step makes a refusal ten times slower, and the reason needs none.
+        let traced = tracing::enabled!(tracing::Level::DEBUG);
+        loader
+            .verifier_log_level(if traced {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::STATS
+            })
+            .btf(None)
+            .override_global("FIELDS", &compiled.fields, true)
+            .override_global("SCRIPTED", &scripted, true)
+            .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
+            .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
+            .map_max_entries("OFFENDERS", manifest.table_size.entries(Table::Offenders))
+            .map_max_entries("CPUS", super::possible_cpus()?)
+            .map_max_entries("SCHEDULES", last_scheduled.unwrap_or(0) + 1)
+            .map_max_entries("NODES", compiled.nodes.len() as u32);
+        for name in State::MAPS {
+            loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
+        }
+        if compiled.fields & Field::Learning as u32 != 0 {
+            for (name, roll) in [("KNOWN", Roll::Known), ("CANDIDATES", Roll::Candidates)] {
+                loader
+                    .map_max_entries(name, manifest.table_size.clients(roll))
+                    .map_pin_path(name, state_dir.join(name.to_lowercase()));
+            }
+        }
+        let mut object = loader.load(OBJECT).context("cannot create the BPF maps")?;
+        // aya takes a pinned map on trust. This checks them all before the program meets them.
+        State::open(state_dir)?;
+
+        let xdp: &mut Xdp =
+            object.program_mut(build).context("the object has no program")?.try_into()?;
+        xdp.load().map_err(rejection)?;
+        tracing::debug!(
+            "the verifier took {} steps",
+            xdp.info()?.verified_instruction_count().unwrap_or(0)
+        );
+        let program = Self {
+            fd: xdp.fd()?.as_fd().try_clone_to_owned()?,
+            tables: take(&mut object, ".bss.tables")?,
+            nodes: take(&mut object, "NODES")?,
+            meters: take(&mut object, ".bss.meters")?,
+            schedules: take(&mut object, "SCHEDULES")?,
+            log: EbpfLogger::init(&mut object)?,
+            switches: take(&mut object, ".bss.switches")?,
+            successor: None,
+        };
+        program.tables.set(0, &compiled.tables(manifest))?;
+        program.nodes.words()?.write(0, &compiled.nodes);
+        Ok((program, take(&mut object, "SUCCESSOR")?))
+    }
+}
+
+fn leanest_for(fields: u32) -> &'static str {
+    let programs = [("limiter", Field::COMMON), ("limiter_headers", Field::HEADERS)];
+    programs
+        .into_iter()
+        .find(|(_, built_for)| fields & !built_for == 0)
+        .map_or("limiter_full", |(name, _)| name)
+}
+
+fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
+    match object.take_map(name) {
+        Some(AnyMap::Array(data) | AnyMap::ProgramArray(data)) => Map::new(data),
+        _ => Err(anyhow!("the object has no array {name}")),
+    }
+}
+
+/// The verifier's log runs to megabytes, and its last lines say what matters.
+fn rejection(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    let log = verifier_log.to_string();
+    tracing::debug!("verifier log:\n{log}");
+    let last_word = log.lines().rev().find(|line| {
+        !["processed ", "stack depth", "subprog ", "verification time"]
+            .iter()
+            .any(|stat| line.starts_with(stat))
+    });
+    anyhow!(
+        "the kernel refused the XDP program ({io_error}): {}; LIMITER_LOG=debug shows the verifier's log",
+        last_word.unwrap_or("it gave no reason")
+    )
+}

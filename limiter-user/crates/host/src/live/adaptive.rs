@@ -1,0 +1,28 @@
+//! The rates at which the kernel's adaptive limits stand.
+
+use anyhow::Result;
+use limiter_engine::compile::Varies;
+
+use crate::{
+    kernel::{self, Generation},
+    report::AdaptiveRate,
+};
+
+pub fn rates(generation: &Generation) -> Result<Vec<AdaptiveRate>> {
+    let mut rates = Vec::new();
+    for rule in generation.manifest.written() {
+        let (Some(Varies::Adaptive { floor }), Some(buckets)) = (&rule.varies, rule.buckets) else {
+            continue;
+        };
+        let terms = generation.terms(rule.name.as_str())?.filter(|it| kernel::now() < it.expiry);
+        let ceiling = buckets.gauge.rate.per_second();
+        rates.push(AdaptiveRate {
+            limit: rule.name.clone(),
+            unit: floor.unit,
+            rate: terms.map_or(ceiling, |terms| terms.share.per_second()),
+            floor: floor.per_second(),
+            ceiling,
+        });
+    }
+    Ok(rates)
+}

@@ -1,0 +1,48 @@
+//! Explains a packet against the policy and the buckets that are in the kernel.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use limiter_common::{
+    known,
+    layout::{Rule, Table},
+};
+use limiter_engine::{
+    explain::{Account, Snapshot},
+    report::{Explanation, Probe},
+};
+
+use super::buckets::Lanes;
+use crate::{
+    guard::Network,
+    kernel::{self, Pins},
+};
+
+pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
+    let (generation, state) = pins.live()?;
+    let to = probe.to.or_else(|| own_address(pins, probe.from));
+    let metering = generation.metering()?;
+    let snapshot = Snapshot {
+        manifest: &generation.manifest,
+        classifier: &generation.classifier()?,
+        metering: &metering,
+        switches: generation.switches()?,
+        bans: &state.bans()?.unwrap_or_default(),
+        now: kernel::now(),
+        learned: state
+            .last_seen(known::key(&probe.packet()))?
+            .is_some_and(|seen| kernel::now() < seen + known::MEMORY_NS),
+    };
+    snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
+        let ban = state.entry(Table::Offenders, Rule::ban_key(rule.entry().key(packet)))?;
+        Ok(Account {
+            words: Lanes::new(&state, &metering, rule, buckets).of(packet, None)?.words,
+            banned_until: ban.map_or(0, |ban| ban.word),
+        })
+    })
+}
+
+/// Where a packet from `sender` would most likely be going.
+fn own_address(pins: &Pins, sender: IpAddr) -> Option<IpAddr> {
+    Network::behind(pins.guarded().ok()?).ok()?.address_for(sender)
+}

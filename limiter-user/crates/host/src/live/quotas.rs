@@ -1,0 +1,50 @@
+//! How much of each quota has been used.
+
+use anyhow::Result;
+use limiter_common::packet::Packet;
+use limiter_engine::{
+    compile::{Buckets, Placed, Usage, Varies},
+    report::Key,
+};
+
+use crate::kernel::{self, Generation, State};
+
+pub struct Quota<'a> {
+    pub rule: &'a Placed,
+    pub buckets: &'a Buckets,
+    pub usage: Usage,
+}
+
+pub fn quotas<'a>(generation: &'a Generation, state: &State) -> Result<Vec<Quota<'a>>> {
+    let is_quota = |(rule, _): &(&Placed, _)| matches!(rule.varies, Some(Varies::Calendar(_)));
+    let limits: Vec<_> = generation.manifest.limits().filter(is_quota).collect();
+    if limits.is_empty() {
+        return Ok(Vec::new());
+    }
+    let metering = generation.metering()?;
+    let read = |(rule, buckets)| {
+        let (cells, at) = (state.cells(buckets)?, kernel::moment());
+        let usage = Usage::read(buckets, metering.in_force(rule, at.now), &cells, at);
+        Ok(Quota { rule, buckets, usage })
+    };
+    limits.into_iter().map(read).collect()
+}
+
+impl Quota<'_> {
+    /// The part of it that the heaviest key has used.
+    pub fn ratio(&self) -> f64 {
+        self.usage.most() as f64 / self.buckets.gauge.burst as f64
+    }
+
+    /// The keys that pay from these cells, as far as the tables still name them.
+    pub fn keys(&self, state: &State, wanted: impl Fn(u32) -> bool) -> Result<Vec<Key>> {
+        let (rule, mut keys) = (self.rule.entry(), Vec::new());
+        state.entries(rule.table(), |key, entry| {
+            let packet = Packet { ends: entry.who.ends, ..Packet::default() };
+            if entry.rule == rule.id && wanted(rule.cell(key, &packet)) {
+                keys.push(Key::new(self.buckets, &entry.who));
+            }
+        })?;
+        Ok(keys)
+    }
+}

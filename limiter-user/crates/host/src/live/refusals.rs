@@ -1,0 +1,112 @@
+//! Follows the sampled frames that were refused, and says why each was.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limiter_common::{
+    decide::{Action, Reason},
+    sample::{SNAP, Sample},
+};
+use limiter_engine::capture::{Direction, Record};
+use limiter_policy::{RuleName, printable};
+
+use crate::kernel::{self, Pins, State};
+
+/// How long the names are trusted. It takes two reloads to give a slot to another rule.
+const FRESH: Duration = Duration::from_millis(250);
+
+pub struct Refusals {
+    pins: Pins,
+    state: State,
+    cursor: Vec<u64>,
+    /// By slot. A rule that is gone stays, for the samples that it left behind.
+    rules: HashMap<u32, RuleName>,
+    interfaces: HashMap<u32, String>,
+    named: Instant,
+}
+
+pub struct Refusal {
+    sample: Sample,
+    /// Nanoseconds since 1970.
+    stamp: u64,
+    pub rule: Option<RuleName>,
+    /// `dropped on eth0: over the limit "dns"`
+    pub comment: String,
+}
+
+impl Refusals {
+    /// Starts at the present.
+    pub fn follow(pins: Pins) -> Result<Self> {
+        let (state, mut cursor) = (pins.live()?.1, Vec::new());
+        state.samples(&mut cursor);
+        let (rules, interfaces) = Default::default();
+        let mut refusals = Self { pins, state, cursor, rules, interfaces, named: Instant::now() };
+        refusals.learn_names().map(|()| refusals)
+    }
+
+    pub fn knows(&self, rule: &RuleName) -> bool {
+        self.rules.values().any(|name| name == rule)
+    }
+
+    /// Those since the last call, oldest first.
+    pub fn take(&mut self) -> Result<Vec<Refusal>> {
+        let mut samples = self.state.samples(&mut self.cursor);
+        samples.retain(|sample| sample.captured > 0);
+        samples.sort_by_key(|sample| sample.time);
+        let mut slots = samples.iter().filter_map(|sample| sample.verdict().reason.slot());
+        if self.named.elapsed() > FRESH || slots.any(|slot| !self.rules.contains_key(&slot)) {
+            self.learn_names()?;
+        }
+        let boot = (Timestamp::now().as_nanosecond() as u64).saturating_sub(kernel::now());
+        Ok(samples.into_iter().map(|sample| self.explain(sample, boot)).collect())
+    }
+
+    fn learn_names(&mut self) -> Result<()> {
+        let (generation, state) = self.pins.live()?;
+        self.rules.extend(generation.manifest.written().map(|rule| (rule.slot, rule.name.clone())));
+        let links = self.pins.links()?.into_iter();
+        self.interfaces.extend(links.filter_map(|link| Some((link.index?, link.interface))));
+        (self.state, self.named) = (state, Instant::now());
+        Ok(())
+    }
+
+    fn explain(&self, sample: Sample, boot: u64) -> Refusal {
+        let verdict = sample.verdict();
+        let rule = verdict.reason.slot().and_then(|slot| self.rules.get(&slot)).cloned();
+        let name = rule.as_ref().map_or("(removed)".into(), |name| format!("\"{name}\""));
+        let why = match verdict.reason {
+            Reason::Denied(_) => format!("denied by {name}"),
+            Reason::Limited(_) => format!("over the limit {name}"),
+            Reason::Challenged(_) => format!("challenged by {name}"),
+            Reason::BannedBy(_) => format!("banned by {name}"),
+            Reason::Banned => "banned by hand".into(),
+            Reason::Malformed => "malformed".into(),
+            Reason::Exempt | Reason::Admitted | Reason::Allowed(_) => "not refused".into(),
+        };
+        let fate = if verdict.action == Action::Drop { "dropped" } else { "would drop" };
+        let interface = self.interfaces.get(&sample.interface);
+        let place = interface.map_or(String::new(), |name| format!(" on {}", printable(name)));
+        Refusal {
+            sample,
+            stamp: boot + sample.time,
+            rule,
+            comment: format!("{fate}{place}: {why}"),
+        }
+    }
+}
+
+impl Refusal {
+    pub fn record(&self) -> Record<'_> {
+        Record {
+            time: self.sample.time,
+            stamp: self.stamp,
+            length: self.sample.packet.length,
+            direction: Some(Direction::Received),
+            bytes: &self.sample.head[..SNAP.min(self.sample.captured as usize)],
+        }
+    }
+}

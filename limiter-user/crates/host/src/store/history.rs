@@ -1,0 +1,108 @@
+//! `policies`: the last two confirmed policies with their lists, to go back to.
+//!
+//! A line of JSON comes first. The lists' bytes follow it, in the order in which it names them.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use limiter_policy::Bundle;
+use serde::{Deserialize, Serialize};
+
+use super::{Store, VERSION, versioned};
+
+const FILE: &str = "policies";
+
+/// Newest first.
+#[derive(Default)]
+pub struct History(Vec<Bundle>);
+
+impl History {
+    pub fn latest(&self) -> Option<&Bundle> {
+        self.0.first()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Bundle> {
+        self.0.iter()
+    }
+
+    /// False if it is the latest already.
+    pub fn record(&mut self, bundle: Bundle) -> bool {
+        let new = self
+            .latest()
+            .is_none_or(|latest| (&latest.text, &latest.lists) != (&bundle.text, &bundle.lists));
+        if new {
+            self.0.insert(0, bundle);
+            self.0.truncate(2);
+        }
+        new
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    version: u32,
+    policies: Vec<Stored>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    file_name: String,
+    text: String,
+    /// Names and lengths.
+    lists: Vec<(String, usize)>,
+}
+
+impl Store {
+    /// A file that cannot be read is set aside, with a warning: it serves only to undo, and must
+    /// not keep a host unprotected.
+    pub fn history(&self) -> (History, Option<String>) {
+        match self.read(FILE, |bytes| unpack(bytes).map(History)) {
+            Ok(history) => (history.unwrap_or_default(), None),
+            Err(error) => {
+                let aside = self.directory.join(format!("{FILE}.unread"));
+                let _ = std::fs::rename(self.directory.join(FILE), &aside);
+                let warning = format!(
+                    "there is no earlier policy to go back to; {} is kept, but {}",
+                    aside.display(),
+                    error.root_cause()
+                );
+                (History::default(), Some(warning))
+            }
+        }
+    }
+
+    pub fn save_history(&self, history: &History) -> Result<()> {
+        self.replace(FILE, |out| pack(&history.0, out))
+    }
+}
+
+pub fn pack(bundles: &[Bundle], out: &mut dyn Write) -> io::Result<()> {
+    let stored = bundles.iter().map(|Bundle { file_name, text, lists }| Stored {
+        file_name: file_name.clone(),
+        text: text.clone(),
+        lists: lists.iter().map(|(name, bytes)| (name.clone(), bytes.len())).collect(),
+    });
+    serde_json::to_writer(&mut *out, &Head { version: VERSION, policies: stored.collect() })?;
+    out.write_all(b"\n")?;
+    bundles
+        .iter()
+        .flat_map(|bundle| bundle.lists.values())
+        .try_for_each(|bytes| out.write_all(bytes))
+}
+
+pub fn unpack(bytes: &[u8]) -> Result<Vec<Bundle>> {
+    let (head, mut rest) = first_line(bytes);
+    let bundles =
+        versioned::<Head>(head)?.policies.into_iter().map(|Stored { file_name, text, lists }| {
+            let lists = lists
+                .into_iter()
+                .map(|(name, length)| Some((name, rest.split_off(..length)?.to_vec())));
+            Some(Bundle { file_name, text, lists: lists.collect::<Option<_>>()? })
+        });
+    bundles.collect::<Option<_>>().context("it is cut short")
+}
+
+/// And what follows it.
+pub(super) fn first_line(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1))
+}

@@ -1,0 +1,96 @@
+//! One host of a fleet, and what can befall it.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use limiter_engine::compile::TableSize;
+use limiter_host::{kernel::Pins, live, report::HostLease};
+use tempfile::TempDir;
+
+use crate::{Bpffs, Daemon, Namespace, Wire, WireOptions, output_of};
+
+pub struct Host {
+    // Fields drop in order: the daemon goes before the places it writes to.
+    pub daemon: Option<Daemon>,
+    pub wire: Wire,
+    bpffs: Bpffs,
+    files: TempDir,
+    binary: PathBuf,
+    /// What `run` takes besides the interface.
+    arguments: String,
+}
+
+impl Host {
+    pub(super) fn start(hub: &Namespace, binary: &Path, arguments: String) -> Result<Self> {
+        let wire = Wire::between(&Namespace::new()?, hub, WireOptions::default())?;
+        let (bpffs, files) = (Bpffs::mount()?, TempDir::with_prefix("limiter-host-")?);
+        let mut host = Self { daemon: None, wire, bpffs, files, binary: binary.into(), arguments };
+        host.connect()?;
+        host.restart()?;
+        Ok(host)
+    }
+
+    pub fn pins(&self) -> Pins {
+        Pins::at(self.bpffs.path().join("limiter"))
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = self.wire.host.namespace.command(&self.binary);
+        command
+            .args(arguments.split_whitespace())
+            .env("LIMITER_SOCKET", self.files.path().join("socket"))
+            .env("LIMITER_STATE_DIR", self.files.path().join("state"))
+            .env("LIMITER_PIN_DIR", self.pins().root());
+        command
+    }
+
+    /// Runs `limiter` on the words of `arguments`, to its end.
+    pub fn operate(&self, arguments: &str) -> Result<String> {
+        output_of(&mut self.command(arguments))
+    }
+
+    /// Kills the daemon, if there is one, and starts another.
+    pub fn restart(&mut self) -> Result<()> {
+        self.daemon = None;
+        let (interface, size) = (&self.wire.host.name, TableSize::RANGE.into_inner().0);
+        let run = format!("run --interface {interface} --table-size {size} {}", self.arguments);
+        self.daemon = Some(Daemon::spawn(&mut self.command(&run), self.files.path().join("log"))?);
+        Ok(())
+    }
+
+    /// Loses all that is in the kernel, and starts again from the state directory.
+    pub fn reboot(&mut self) -> Result<()> {
+        self.daemon = None;
+        self.operate("detach")?;
+        self.restart()?;
+        self.await_limits()
+    }
+
+    pub(super) fn await_limits(&mut self) -> Result<()> {
+        let pins = self.pins();
+        let daemon = self.daemon.as_mut().context("the daemon has been killed")?;
+        daemon.await_log("enforcing")?;
+        daemon.wait_until("it has a fleet limit", |_| {
+            live::status(&pins, true).is_ok_and(|status| !status.leases.is_empty())
+        })
+    }
+
+    /// The first fleet limit's, from the kernel.
+    pub fn lease(&self) -> Result<HostLease> {
+        let leases = live::status(&self.pins(), self.daemon.is_some())?.leases;
+        leases.into_iter().next().context("the host has no fleet limit")
+    }
+
+    /// Takes away its route to the store. Floods still reach it.
+    pub fn cut_off(&self) -> Result<()> {
+        self.wire.host.namespace.ip("route delete default").map(drop)
+    }
+
+    pub fn connect(&self) -> Result<()> {
+        let Wire { host, peer } = &self.wire;
+        host.namespace.ip(&format!("route add default via {}", peer.ipv4)).map(drop)
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads one `[[request]]` rule.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use hyper::{Method, header::HeaderName};
+
+use super::{Ban, Holder, PathPrefix, Queue, RequestMatch, RequestRule, Requests, Tier, tier};
+use crate::{
+    Addresses, Algorithm, Error, Limit, Mistake, Mode, Per, PrefixLengths, RuleName,
+    limit::{self, idle},
+    list::Lists,
+    matches::addresses,
+    parse_duration,
+    table::{Field, Table},
+    text::quoted,
+    vocabulary::look_up,
+};
+
+/// Beside `name` and the keys of an allowance.
+pub const KEYS: [&str; 16] = [
+    "method",
+    "path",
+    "except-path",
+    "from",
+    "except-from",
+    "per",
+    "ipv4-prefix",
+    "ipv6-prefix",
+    "mode",
+    "tier",
+    "costs",
+    "wait",
+    "queue",
+    "batch",
+    "ban",
+    "ban-after",
+];
+
+/// In a whole policy, each rule's own included.
+const MAX_TIERS: usize = 256;
+
+const DEFAULT_QUEUE: Queue = Queue { wait: Duration::from_secs(1), length: 100 };
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const DEFAULT_STRIKES: u32 = 20;
+
+pub fn proxies(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+    let proxies = addresses(field, lists)?;
+    let everyone = ["0.0.0.0/0", "::/0"].map(|it| it.parse().expect("these are prefixes"));
+    if everyone.into_iter().any(|everyone| proxies.covers_prefix(everyone)) {
+        return Err(field.blame(Mistake::new(
+            "if every address is a proxy, any client can claim to be any other",
+            "list only the addresses of your own proxies",
+        )));
+    }
+    Ok(proxies)
+}
+
+impl Requests {
+    pub(crate) fn add(
+        &mut self,
+        name: RuleName,
+        line: usize,
+        rule: &Table<'_>,
+        mode: Mode,
+        lists: &mut Lists<'_>,
+    ) -> Result<(), Error> {
+        self.rules.push(read(name, line, rule, mode, lists)?.into());
+        if self.rules.iter().map(|rule| rule.tiers.len()).sum::<usize>() > MAX_TIERS {
+            return Err(rule.blame(Mistake::new(
+                format!("the policy has more than {MAX_TIERS} request rules and tiers"),
+                "merge rules: one can list many paths, and give each a cost",
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn read(
+    name: RuleName,
+    line: usize,
+    rule: &Table<'_>,
+    mode: Mode,
+    lists: &mut Lists<'_>,
+) -> Result<RequestRule, Error> {
+    let paths = |key| rule.read(key, |it| it.parse_each(str::parse)).map(Option::unwrap_or_default);
+    let matches = RequestMatch {
+        methods: rule.read("method", |it| it.parse_each(method))?.unwrap_or_default(),
+        paths: paths("path")?,
+        except_paths: paths("except-path")?,
+        from: rule.read("from", |it| addresses(it, lists))?,
+        except_from: rule.read("except-from", |it| addresses(it, lists))?,
+    };
+    let per = holder(rule)?;
+    let (tiers, members) = tier::read(rule, &per, mode, lists)?;
+    let limit = &tiers[0].limit;
+    Ok(RequestRule {
+        costs: rule.read("costs", |it| costs(it, &tiers))?.unwrap_or_default(),
+        queue: queue(rule, limit)?,
+        batch: rule.read("batch", |it| batch(it, limit))?,
+        ban: ban(rule, &per)?,
+        name,
+        line,
+        matches,
+        per,
+        tiers,
+        members,
+    })
+}
+
+fn method(text: &str) -> Result<String, Mistake> {
+    const KNOWN: [&str; 9] =
+        ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"];
+    let name = text.trim().to_ascii_uppercase();
+    let slip = KNOWN.iter().find(|known| strsim::damerau_levenshtein(known, &name) == 1);
+    match (name.parse::<Method>(), slip) {
+        (Ok(_), None) if name != "*" => Ok(name),
+        (_, slip) => Err(Mistake::new(
+            format!("{} is not an HTTP method", quoted(text)),
+            match slip {
+                Some(known) => format!("did you mean \"{known}\"?"),
+                None => "write one such as \"POST\" or a list; without the key, all match".into(),
+            },
+        )),
+    }
+}
+
+fn holder(rule: &Table<'_>) -> Result<Holder, Error> {
+    const WORDS: [(&str, Option<PrefixLengths>); 3] = [
+        ("source", Some(PrefixLengths::SOURCE)),
+        ("prefix", Some(PrefixLengths::PREFIX)),
+        ("total", None),
+    ];
+    let field = rule.require("per", "source")?;
+    let (header, mut lengths) = match field.as_table() {
+        Some(table) => (Some(header(&table)?), None),
+        None => (None, field.parse(|word| look_up("kind of bucket", word, &WORDS))?),
+    };
+    limit::set_lengths(rule, &mut lengths)?;
+    Ok(header.or(lengths.map(Holder::Network)).unwrap_or(Holder::Total))
+}
+
+fn header(table: &Table<'_>) -> Result<Holder, Error> {
+    table.only_keys(&["header"])?;
+    table.require("header", "X-Api-Key")?.parse(|text| match text.trim().parse::<HeaderName>() {
+        Ok(name) if name == "x-forwarded-for" => {
+            Err(Mistake::new("a client can put anything in this header", "write per = \"source\""))
+        }
+        Ok(name) => Ok(Holder::Header(name.as_str().into())),
+        Err(_) => Err(Mistake::new(
+            format!("{} is not the name of a header", quoted(text)),
+            "write one such as \"X-Api-Key\"",
+        )),
+    })
+}
+
+fn count(field: Field<'_>, range: RangeInclusive<u32>) -> Result<u32, Error> {
+    field.parse(|text| {
+        text.trim().parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
+            let remedy = format!("write a whole number from {} to {}", range.start(), range.end());
+            Mistake::new(format!("{} is out of range here", quoted(text)), remedy)
+        })
+    })
+}
+
+fn costs(field: Field<'_>, tiers: &[Tier]) -> Result<Vec<(PathPrefix, u32)>, Error> {
+    let limit = &tiers[0].limit;
+    let most = match limit.algorithm {
+        Algorithm::SlidingLog => {
+            let message = "every request in a sliding log has the same cost";
+            return Err(field.blame_key(Mistake::new(message, "use another algorithm")));
+        }
+        Algorithm::LeakyBucket => u64::MAX,
+        // A dearer request could never pass.
+        _ => tiers.iter().map(|tier| tier.limit.burst).min().unwrap_or_default(),
+    };
+    let table = field.as_table().ok_or_else(|| {
+        let remedy = "write it like { \"/api/export\" = 10 }";
+        field.blame(Mistake::new("\"costs\" is not a table of paths", remedy))
+    })?;
+    let price = |it: Field<'_>| {
+        let path = it.key().parse().map_err(|mistake| it.blame_key(mistake))?;
+        Ok((path, count(it, limit.cost..=most.min(1_000_000) as u32)?))
+    };
+    table.fields().into_iter().map(price).collect()
+}
+
+fn queue(rule: &Table<'_>, limit: &Limit) -> Result<Option<Queue>, Error> {
+    if limit.algorithm != Algorithm::LeakyBucket {
+        let stray = rule.get("wait").or(rule.get("queue"));
+        return stray.map_or(Ok(None), |it| Err(idle(it, "use algorithm = \"leaky-bucket\"")));
+    }
+    let wait = rule.read("wait", |field| {
+        field.parse(|text| match parse_duration(text)? {
+            wait if wait <= LONGEST_WAIT => Ok(wait),
+            _ => Err(Mistake::new("no client waits this long", "write \"30s\" or less")),
+        })
+    })?;
+    let length = rule.read("queue", |it| count(it, 0..=10_000))?;
+    Ok(Some(Queue {
+        wait: wait.unwrap_or(DEFAULT_QUEUE.wait),
+        length: length.unwrap_or(DEFAULT_QUEUE.length),
+    }))
+}
+
+fn batch(field: Field<'_>, limit: &Limit) -> Result<u32, Error> {
+    match limit.algorithm {
+        _ if limit.fleet.is_none() => Err(idle(field, "add scope = \"fleet\"")),
+        Algorithm::LeakyBucket | Algorithm::SlidingLog => Err(field.blame_key(Mistake::new(
+            "this algorithm times each request, so it cannot count them in batches",
+            "remove \"batch\", or use another algorithm",
+        ))),
+        _ => count(field, 2..=1_000_000),
+    }
+}
+
+fn ban(rule: &Table<'_>, holder: &Holder) -> Result<Option<Ban>, Error> {
+    let source = (*holder != Holder::Total).then_some(PrefixLengths::SOURCE);
+    let time = rule.read("ban", |it| limit::ban(it, Per { source, ..Per::default() }))?;
+    let after = rule.read("ban-after", |it| match time {
+        Some(_) => count(it, 1..=1_000_000),
+        None => Err(idle(it, "add \"ban\"")),
+    })?;
+    Ok(time.map(|time| Ban { time, after: after.unwrap_or(DEFAULT_STRIKES) }))
+}
