@@ -8,6 +8,7 @@
 //! PIN_DIR/layout-1/policy-7/…      a program, its tables and its manifest
 //! ```
 
+mod bans;
 mod document;
 mod exits;
 mod generation;

@@ -11,24 +11,20 @@ use anyhow::{Context, Result};
 use limiter_common::{
     layout::{Count, Counters, Cpu, Entry, RuleCounts, Table, Totals},
     sample::{RING, Sample, Samples},
-    trie::Node,
 };
-use limiter_engine::compile::{Bans, Buckets, Cap};
+use limiter_engine::compile::{Buckets, Cap};
 
-use super::{
-    document,
-    map::{INNER, MMAPABLE, Map, Words},
-};
+use super::map::{INNER, MMAPABLE, Map, Words};
 
 pub struct State {
     tables: [Map<u64, Entry>; 3],
     /// Takes an array's descriptor.
     shelves: Map<u32, u32>,
-    ban_trie: Map<u32, u32>,
+    pub(super) ban_trie: Map<u32, u32>,
     /// Pinned only once a policy has had a reserve.
     known: Option<Map<u64, u64>>,
     cpus: Words,
-    directory: PathBuf,
+    pub(super) directory: PathBuf,
 }
 
 impl State {
@@ -119,24 +115,6 @@ impl State {
 
     pub fn remove_entry(&self, table: Table, key: u64) -> Result<bool> {
         Ok(self.tables[table as usize].remove(key)?)
-    }
-
-    /// The manual bans, or `None` before any have been set.
-    pub fn bans(&self) -> Result<Option<Bans>> {
-        let path = self.directory.join("ban-list");
-        path.exists().then(|| document::read(&path)).transpose()
-    }
-
-    /// A program looks at them only while its switches say that there are any.
-    pub fn set_bans(&self, bans: &Bans) -> Result<()> {
-        // The list goes first. Should we die between the two, the next start builds the trie.
-        document::write(&self.directory.join("ban-list"), bans)?;
-        let nodes = bans.nodes();
-        let trie = Map::<u32, Node>::array("limiter_bans", nodes.len() as u32, INNER | MMAPABLE)?;
-        trie.words()?.write(0, &nodes);
-        self.ban_trie
-            .set(0, &(trie.as_fd().as_raw_fd() as u32))
-            .context("cannot give the bans to the kernel")
     }
 
     /// The samples written since `cursor`, as far as the rings still hold them. An empty cursor
