@@ -188,3 +188,15 @@ impl Ban {
         })
     }
 }
+
+#[derive(clap::Args)]
+pub struct Unban {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Unban {
+    pub fn change(self) -> Result<Change> {
+        Ok(Change::Unban { prefixes: self.targets.read()? })
+    }
+}

@@ -34,6 +34,9 @@ impl Ban {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Bans(pub BTreeMap<Prefix, Ban>);
 
+/// Every manual ban of a host.
+pub type BanTable = Bans;
+
 impl Bans {
     pub const MOST: usize = 100_000;
 

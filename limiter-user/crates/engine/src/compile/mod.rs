@@ -28,7 +28,7 @@ mod usage;
 use std::{cmp::Reverse, path::Path};
 
 pub use advice::{Warning, advise};
-pub use bans::{Ban, Bans};
+pub use bans::{Ban, BanTable, Bans};
 pub use budget_id::BudgetId;
 pub use cap::Cap;
 pub use classifier::Classifier;

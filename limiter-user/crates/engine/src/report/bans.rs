@@ -6,6 +6,7 @@ use limiter_policy::{Prefix, RuleName, format_duration};
 use serde::{Deserialize, Serialize};
 
 use super::table::Table;
+use crate::compile::Ban;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BanList {
@@ -23,6 +24,16 @@ pub struct ListedBan {
     pub enforced: bool,
     pub by: Option<String>,
     pub reason: Option<String>,
+}
+
+impl ListedBan {
+    /// Describes a manual ban at the monotonic time `now`.
+    pub fn manual(prefix: Prefix, ban: &Ban, now: u64, enforced: bool) -> Self {
+        let seconds_left =
+            (ban.deadline != Ban::FOREVER).then(|| ban.deadline.saturating_sub(now) as f64 / 1e9);
+        let by = Some(if ban.fleet { format!("{} (fleet)", ban.by) } else { ban.by.clone() });
+        Self { prefix, seconds_left, rule: None, enforced, by, reason: ban.reason.clone() }
+    }
 }
 
 impl fmt::Display for BanList {

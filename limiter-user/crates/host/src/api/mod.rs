@@ -16,6 +16,8 @@ pub use server::Server;
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";
 /// Why a daemon that judges only requests cannot do what was asked.
 pub const NO_INTERFACE: &str = "this is about packets, and the daemon guards no interface";
+/// Why a daemon has not made a change. The command line then makes it some other way.
+pub const STOPPING: &str = "the daemon is stopping";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

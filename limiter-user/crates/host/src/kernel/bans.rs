@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result};
 use limiter_common::trie::Node;
-use limiter_engine::compile::Bans;
+use limiter_engine::compile::{BanTable, Bans};
 
 use super::{
     State, document,
@@ -16,6 +16,14 @@ impl State {
     pub fn bans(&self) -> Result<Option<Bans>> {
         let path = self.directory.join("ban-list");
         path.exists().then(|| document::read(&path)).transpose()
+    }
+
+    /// Makes sure that the kernel enforces the pinned bans, or the `stored` ones if none are pinned.
+    /// Returns how many bans are running.
+    pub fn restore_bans(&self, stored: &BanTable, now: u64) -> Result<u64> {
+        let mut bans = self.bans()?.unwrap_or_else(|| stored.clone());
+        bans.expire(now);
+        self.set_bans(&bans).map(|()| bans.0.len() as u64)
     }
 
     /// A program looks at them only while its switches say that there are any.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use limiter_common::layout::{Entry, Switches, Table};
 use limiter_engine::{
@@ -13,7 +13,7 @@ use limiter_policy::{Addresses, Mode, Prefix};
 
 use super::{Operator, seconds_until};
 use crate::{
-    api::Caller,
+    api::{Caller, Change},
     guard,
     kernel::{self, Pins, State},
 };
@@ -70,6 +70,21 @@ pub fn list(pins: &Pins) -> Result<BanList> {
 }
 
 impl Operator {
+    /// Carries out a `ban` or an `unban`, and writes it to the audit log.
+    pub fn change_bans(&self, change: Change, caller: &Caller) -> Result<Outcome> {
+        let (outcome, reason) = match change {
+            Change::Ban { prefixes, time, reason, force } => {
+                if !force {
+                    self.check_ban(&prefixes, caller)?;
+                }
+                (self.ban(prefixes, time, reason.clone(), caller)?, reason)
+            }
+            Change::Unban { prefixes } => (self.unban(prefixes)?, None),
+            _ => bail!("that is neither a ban nor an unban"),
+        };
+        Ok(self.store.audited(outcome, &caller.name, reason.as_deref()))
+    }
+
     /// Refuses a ban that would lock the host out.
     pub(super) fn check_ban(&self, prefixes: &[Prefix], caller: &Caller) -> Result<()> {
         let lifelines =
