@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::text::quoted;
-use super::{Mistake, Ranges};
+use super::{Mistake, Nat64, Ranges};
 
 /// The bits of `::ffff:0:0/96` that come before the IPv4 address.
 const MAPPED_BITS: u8 = 96;
@@ -210,6 +210,14 @@ impl Entries {
     pub fn extend(&mut self, other: &Self) {
         self.v4.extend(&other.v4);
         self.v6.extend(&other.v6);
+    }
+
+    /// Adds the IPv4 clients that the entries inside a NAT64 prefix stand for.
+    ///
+    /// An entry that holds a whole prefix adds none: it would match every native IPv4 packet too.
+    pub fn add_nat64_clients(&mut self, nat64: &Nat64) {
+        let carried = self.v6.iter().flat_map(|&(first, last)| nat64.carried_ranges(first, last));
+        self.v4.extend(carried.filter(|&range| range != (0, u32::MAX)));
     }
 
     pub fn merge(self, written: Vec<String>) -> Addresses {

@@ -6,19 +6,20 @@ use limiter_common::kind::has_ports;
 
 use super::table::Table;
 use super::vocabulary::{ACK, AH, ICMP_V4, ICMP_V6, SYN, TCP, UDP};
-use super::{Effect, Error, Match, Mistake, Only, Rule};
+use super::{Effect, Error, Match, Mistake, Nat64, Only, Prefix, Rule};
 
 /// Two keys that no packet meets together, and the remedy. The second takes the blame.
 struct Conflict(&'static str, &'static str, &'static str);
 
-pub fn check(rule: &Rule, table: &Table<'_>) -> Result<(), Error> {
+pub fn check(rule: &Rule, table: &Table<'_>, nat64: &Nat64) -> Result<(), Error> {
     let matches = &rule.matches;
     if rule.action.challenges() && matches.only != Some(Only::NewConnections) {
         let mistake =
             Mistake::new("only a SYN can be challenged", "write only = \"new-connections\"");
         return Err(table.require("action", "challenge")?.blame(mistake));
     }
-    let found = protocols(rule).or_else(|| families(matches)).or_else(|| exclusions(matches));
+    let found =
+        protocols(rule).or_else(|| families(matches)).or_else(|| exclusions(matches, nat64));
     let Some(Conflict(first, second, remedy)) = found else { return Ok(()) };
     let message = format!("no packet can match both \"{first}\" and \"{second}\"");
     let mistake = Mistake::new(message, remedy);
@@ -109,7 +110,7 @@ fn families(matches: &Match) -> Option<Conflict> {
     first_conflict(&addresses.into_iter().chain([types]).flatten().map(demand).collect::<Vec<_>>())
 }
 
-fn exclusions(matches: &Match) -> Option<Conflict> {
+fn exclusions(matches: &Match, nat64: &Nat64) -> Option<Conflict> {
     if let (Some(ports), Some(except)) = (&matches.port, &matches.except_port)
         && except.covers(ports)
     {
@@ -117,6 +118,8 @@ fn exclusions(matches: &Match) -> Option<Conflict> {
     }
     if let (Some(from), Some(except)) = (&matches.from, &matches.except_from)
         && except.covers(from)
+        // IPv4 ranges that were only implied by NAT64 entries are no reason to refuse a policy.
+        && !nat64.prefixes().any(|(network, length)| except.touches(Prefix::new(network.into(), length)))
     {
         let remedy = "this excepts every address listed: narrow it";
         return Some(Conflict("from", "except-from", remedy));

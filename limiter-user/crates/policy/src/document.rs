@@ -14,13 +14,15 @@ use super::table::{Field, Table};
 use super::text::{BOM, quoted};
 use super::vocabulary::look_up;
 use super::{
-    Effect, Error, Mistake, Mode, Policy, Rule, RuleName, action, allowance, conflict, limit,
-    matches,
+    Effect, Error, Mistake, Mode, Nat64, Policy, Rule, RuleName, action, allowance, conflict,
+    limit, matches,
 };
 
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";
+/// The top-level keys that are not lists of rules.
+const SETTINGS: [&str; 3] = ["nat64", "proxies", "version"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -63,11 +65,13 @@ pub fn parse(
     let root = Table::root(source, document.get_ref());
     root.read("version", |version| version.parse(check_version))?;
 
-    let mut lists = Lists::new(file_name, lists);
+    let nat64 = root.read("nat64", Nat64::read)?.unwrap_or_default();
+    let mut lists = Lists::new(file_name, &nat64, lists);
     let mut lines_by_name = HashMap::new();
     let mut rules = Vec::new();
     let proxies = root.read("proxies", |field| request::proxies(field, &mut lists))?;
-    let mut requests = Requests { proxies: proxies.unwrap_or_default(), rules: Vec::new() };
+    let mut requests =
+        Requests { proxies: proxies.unwrap_or_default(), nat64: nat64.clone(), rules: Vec::new() };
     let (mut line, mut counted_to) = (1, 0);
     for (kind, table) in rule_tables(&root)? {
         line += source.text[counted_to..table.offset()].matches('\n').count();
@@ -90,7 +94,7 @@ pub fn parse(
         let matches = matches::read(&table, &mut lists)?;
         let action = action::read(&table, kind == Kind::Limit)?;
         let rule = Rule { name, line, matches, effect: effect(kind, &table, &mut lists)?, action };
-        conflict::check(&rule, &table)?;
+        conflict::check(&rule, &table, &nat64)?;
         rules.push(rule);
     }
     Ok(Policy { rules, requests })
@@ -133,7 +137,7 @@ fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
     let mut tables = Vec::new();
     for field in root.fields() {
         let kind = match field.key() {
-            "version" | "proxies" => continue,
+            key if SETTINGS.contains(&key) => continue,
             "allow" => Kind::Allow,
             "deny" => Kind::Deny,
             "limit" => Kind::Limit,
@@ -160,7 +164,11 @@ fn stray_key(key: &str) -> Mistake {
         let remedy = "put [[allow]], [[deny]], [[limit]] or [[request]] on a line above it";
         Mistake::new(format!("the key \"{key}\" is outside any rule"), remedy)
     } else {
-        Mistake::unknown("key", key, ["allow", "deny", "limit", "request", "proxies", "version"])
+        Mistake::unknown(
+            "key",
+            key,
+            ["allow", "deny", "limit", "request"].into_iter().chain(SETTINGS),
+        )
     }
 }
 
@@ -177,7 +185,7 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
         return Ok(());
     };
     let key = field.key();
-    Err(field.blame_key(if ["version", "proxies"].contains(&key) {
+    Err(field.blame_key(if SETTINGS.contains(&key) {
         Mistake::new(
             format!("the key \"{key}\" is inside a rule"),
             "move it to the top of the file",

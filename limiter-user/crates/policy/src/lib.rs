@@ -15,6 +15,7 @@ mod error;
 mod limit;
 mod list;
 mod matches;
+mod nat64;
 mod payload;
 mod ranges;
 mod rate;
@@ -36,6 +37,7 @@ pub use document::parse;
 pub use duration::{DAY, MICROSECOND, MILLISECOND, SECOND, format_duration, parse_duration};
 pub use error::{Error, Mistake};
 use limiter_common::bucket::Meter;
+pub use nat64::Nat64;
 pub use payload::Payload;
 pub use ranges::Ranges;
 pub use rate::{FRAME, Rate, TAGGED_FRAME, Unit};
@@ -51,6 +53,14 @@ pub struct Policy {
     /// Those for packets.
     pub rules: Vec<Rule>,
     pub requests: request::Requests,
+}
+
+impl Policy {
+    /// Returns the NAT64 prefixes. A source in one of them counts and matches as the IPv4 address
+    /// that it carries, in packets and in requests.
+    pub fn nat64(&self) -> &Nat64 {
+        &self.requests.nat64
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

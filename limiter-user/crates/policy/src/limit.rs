@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::list::Lists;
-use super::matches::addresses;
+use super::matches::sources;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{
@@ -49,7 +49,7 @@ pub fn read(rule: &Table<'_>, mode: Mode, lists: &mut Lists<'_>) -> Result<Limit
     let ban = rule.read("ban", |it| ban(it, per))?;
     let reserve = rule.read("reserve", |it| reserve(it, per))?;
     let known = rule.read("known", |it| match reserve.is_some() || ban.is_some() {
-        true => addresses(it, lists),
+        true => sources(it, lists),
         false => Err(idle(it, "add \"reserve\" or \"ban\"")),
     })?;
     Ok(Limit { parent, ban, reserve, known, ..limit })

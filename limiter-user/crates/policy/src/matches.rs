@@ -31,8 +31,8 @@ pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
         port: ports("port")?,
         except_port: ports("except-port")?,
         source_port: ports("source-port")?,
-        from: rule.read("from", |it| addresses(it, lists))?,
-        except_from: rule.read("except-from", |it| addresses(it, lists))?,
+        from: rule.read("from", |it| sources(it, lists))?,
+        except_from: rule.read("except-from", |it| sources(it, lists))?,
         to: rule.read("to", |it| addresses(it, lists))?,
         only: rule.read("only", |it| it.parse(str::parse))?,
         tcp_flags: rule.read("tcp-flags", |it| it.parse(str::parse))?,
@@ -42,7 +42,20 @@ pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
     })
 }
 
+/// Reads addresses that are compared as they are written.
 pub fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+    entries(field, lists).map(|(entries, written)| entries.merge(written))
+}
+
+/// Reads the addresses of clients, which are compared after NAT64 translation.
+pub fn sources(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+    let (mut entries, written) = entries(field, lists)?;
+    entries.add_nat64_clients(lists.nat64);
+    Ok(entries.merge(written))
+}
+
+/// Returns the entries of a key and its list files, and how the policy wrote each item.
+fn entries(field: Field<'_>, lists: &mut Lists<'_>) -> Result<(Entries, Vec<String>), Error> {
     let mut entries = Entries::default();
     let mut written = Vec::new();
     for item in field.items()? {
@@ -58,5 +71,5 @@ pub fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, E
             written.push(prefix.to_string());
         }
     }
-    Ok(entries.merge(written))
+    Ok((entries, written))
 }

@@ -11,7 +11,7 @@ use super::address::Entries;
 use super::bundle::unreadable;
 use super::error::Source;
 use super::table::Field;
-use super::{Error, Mistake, text};
+use super::{Error, Mistake, Nat64, text};
 
 /// The size of all of a policy's list files together.
 pub const MAX_LIST_BYTES: usize = 256 << 20;
@@ -20,6 +20,8 @@ const MAX_ENTRIES: usize = 8_000_000;
 
 /// The lists of one policy, each read once however many rules name it.
 pub struct Lists<'a> {
+    /// The policy's NAT64 prefixes, which decide what an entry means as a source.
+    pub nat64: &'a Nat64,
     directory: &'a Path,
     load: &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
     by_name: HashMap<String, Entries>,
@@ -28,9 +30,13 @@ pub struct Lists<'a> {
 }
 
 impl<'a> Lists<'a> {
-    pub fn new(policy: &'a str, load: &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>) -> Self {
+    pub fn new(
+        policy: &'a str,
+        nat64: &'a Nat64,
+        load: &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+    ) -> Self {
         let directory = Path::new(policy).parent().unwrap_or(Path::new(""));
-        Self { directory, load, by_name: HashMap::new(), bytes: 0, entries: 0 }
+        Self { nat64, directory, load, by_name: HashMap::new(), bytes: 0, entries: 0 }
     }
 
     /// The list called `name`. `mention` takes the blame if it cannot be had.

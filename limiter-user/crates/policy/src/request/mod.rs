@@ -13,12 +13,14 @@ pub use path::{PathPrefix, Target};
 pub(super) use read::{KEYS, proxies};
 use serde::{Deserialize, Serialize};
 
-use super::{Addresses, Limit, Mode, Prefix, PrefixLengths, RuleName};
+use super::{Addresses, Limit, Mode, Nat64, Prefix, PrefixLengths, RuleName};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
     /// Beside loopback, the proxies whose word is taken for who a client is.
     pub proxies: Addresses,
+    /// The same prefixes apply to packets: see [`Policy::nat64`](crate::Policy::nat64).
+    pub nat64: Nat64,
     pub rules: Vec<Arc<RequestRule>>,
 }
 

@@ -9,7 +9,7 @@ use crate::{
     Addresses, Algorithm, Error, Limit, Mistake, Mode, Per, PrefixLengths, RuleName,
     limit::{self, idle},
     list::Lists,
-    matches::addresses,
+    matches::{addresses, sources},
     parse_duration,
     table::{Field, Table},
     text::quoted,
@@ -87,8 +87,8 @@ fn read(
         methods: rule.read("method", |it| it.parse_each(method))?.unwrap_or_default(),
         paths: paths("path")?,
         except_paths: paths("except-path")?,
-        from: rule.read("from", |it| addresses(it, lists))?,
-        except_from: rule.read("except-from", |it| addresses(it, lists))?,
+        from: rule.read("from", |it| sources(it, lists))?,
+        except_from: rule.read("except-from", |it| sources(it, lists))?,
     };
     let per = holder(rule)?;
     let (tiers, members) = tier::read(rule, &per, mode, lists)?;

@@ -6,7 +6,7 @@ use super::{Holder, Key, Tier};
 use crate::{
     Error, Limit, Mistake, Mode, RuleName, Unit, allowance,
     list::Lists,
-    matches::addresses,
+    matches::sources,
     table::{Field, Table},
     text,
 };
@@ -39,7 +39,7 @@ pub fn read(
             (Holder::Header(_), Some(keys), None) => {
                 enrol(keys, tiers.len(), &mut members, lists).map(|()| None)?
             }
-            (Holder::Network(_), None, Some(from)) => Some(addresses(from, lists)?),
+            (Holder::Network(_), None, Some(from)) => Some(sources(from, lists)?),
             _ => {
                 return Err(tier.blame(Mistake::new(
                     "a tier must say who is in it, in the terms of its rule's \"per\"",

@@ -4,6 +4,7 @@ mod allowances;
 mod files;
 mod lists;
 mod mistakes;
+mod nat64;
 mod requests;
 mod values;
 
