@@ -6,6 +6,7 @@ mod guest;
 mod install;
 mod lua;
 mod package;
+mod released;
 mod root;
 mod setup;
 mod shell;

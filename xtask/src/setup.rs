@@ -57,7 +57,7 @@ const CXX: Tool = Tool { program: "c++", package: "g++" };
 pub const DEMO: &[Tool] = &[IP, NGINX, CURL, OPENSSL, ETCD];
 pub const TEST: &[Tool] = &[
     IP, ANALYZE, FAIL2BAN, SETPRIV, TCPDUMP, TSHARK, EDITCAP, PROMTOOL, TMUX, SCRIPT, NGINX, CURL,
-    OPENSSL, NSD, DIG, ETCD, ETCDCTL, REDIS, XDP_FILTER,
+    OPENSSL, NSD, DIG, ETCD, ETCDCTL, REDIS, XDP_FILTER, GIT,
 ];
 pub const BENCH: &[Tool] =
     &[IP, NFT, IPTABLES, TCPDUMP, NGINX, CURL, OPENSSL, NSD, DIG, ETCD, REDIS, WRK];

@@ -29,6 +29,13 @@ pub fn cargo(arguments: &str) -> Command {
     cargo
 }
 
+/// Git with the words of `arguments`, at the top of the workspace.
+pub fn git(arguments: &str) -> Command {
+    let mut git = Command::new("git");
+    git.args(arguments.split_whitespace()).current_dir(top());
+    git
+}
+
 /// `PATH` as root has it: Debian keeps the sbin directories off everyone else's.
 pub fn search_path() -> Vec<PathBuf> {
     let own = env::var_os("PATH").unwrap_or_default();

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::guest::{self, Kernel};
 use crate::package::{Arch, Package};
 use crate::shell::{Run, cargo};
-use crate::{install, root, setup};
+use crate::{install, released, root, setup};
 
 /// All that loads the program, but for split frames, which a test can feed it only since Linux 6.18.
 const KERNEL_TESTS: &str = "--no-fail-fast --test kernels --test decision -- --include-ignored \
@@ -58,7 +58,9 @@ impl Test {
             (Some(_), false) if self.arguments.is_empty() => KERNEL_TESTS,
             _ => "",
         };
-        self.cargo()?.args(chosen.split_whitespace()).args(self.arguments).finish()
+        let mut tests = self.cargo()?;
+        tests.env(released::VARIABLE, released::binary()?);
+        tests.args(chosen.split_whitespace()).args(self.arguments).finish()
     }
 
     fn cargo(&self) -> Result<Command> {
