@@ -63,8 +63,7 @@ impl Policies {
         let adopted = kernel.as_ref().map_or(Ok(None), KernelHalf::adopted)?;
         let Options { force, confirm_within, table_size, .. } = options;
         let mut reload = Reload { force, confirm_within, ..Reload::default() };
-        let (history, lost) = options.store.history();
-        let mut warnings = Vec::from_iter(lost);
+        let (history, mut warnings) = (options.store.history(), Vec::new());
         let unconfirmed = options.store.unconfirmed();
         let unconfirmed =
             unconfirmed.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();

@@ -70,9 +70,8 @@ impl Source {
             }
         }
         // Without a file, what a host enforced before it joined is better than nothing.
-        let (history, lost) =
+        let history =
             if source.file.is_none() { source.store.history() } else { Default::default() };
-        lost.iter().for_each(|warning| warn!("{warning}"));
         let (compiled, bundle) = match history.latest() {
             Some(last) => (source.compile(last)?, last.clone()),
             None => source.own()?,

@@ -23,7 +23,7 @@ pub use leases::fleet_limits;
 pub use quotas::{Quota, quotas};
 pub use refusals::{Refusal, Refusals};
 use serde_json::{Value, to_value};
-pub use status::status;
+pub use status::{current_interfaces, status};
 pub use traffic::{LONGEST_WATCH, POLL};
 
 use crate::{api::Query, kernel::Pins};

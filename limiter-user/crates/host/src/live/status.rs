@@ -1,30 +1,25 @@
-//! The totals, and the state of the policy.
+//! Reads the totals and the state of the policy from the pins.
 
 use anyhow::Result;
 use limiter_common::layout::Switches;
 use limiter_engine::report::Tally;
+use nix::net::if_::{if_indextoname, if_nametoindex};
 
 use super::seconds_until;
 use crate::{
-    kernel::Pins,
+    kernel::{Link, Pins},
     report::{Guarded, Status, Successor},
 };
 
+/// `daemon` says whether a daemon is running.
 pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
     let (generation, state) = pins.live()?;
     let switches = generation.switches()?;
-    let links = pins.links()?.into_iter();
     Ok(Status {
         tally: Tally::new(&generation.manifest, &switches, state.totals(), |slot| {
             state.counts(slot)
         }),
-        interfaces: links
-            .map(|link| Guarded {
-                mode: link.mode.name().into(),
-                attached: link.index.is_some(),
-                name: link.interface,
-            })
-            .collect(),
+        interfaces: pins.links()?.iter().map(as_pinned).collect(),
         policy_version: generation.manifest.generation,
         shadow: switches.off & Switches::SHADOW != 0,
         disabled: switches.off & Switches::DISABLED != 0,
@@ -35,5 +30,33 @@ pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
         leases: super::leases::leases(&generation)?,
         adaptive: super::adaptive::rates(&generation)?,
         before: generation.successor().map(|(name, id)| Successor { name, id }),
+        ..Status::default()
     })
+}
+
+/// Checks each link against the interfaces that exist now. Names and indexes belong to a network
+/// namespace, so only the daemon, which is sure to be in the right one, may call this.
+pub fn current_interfaces(pins: &Pins) -> Result<Vec<Guarded>> {
+    let links = pins.links()?;
+    let check = |link: &Link| {
+        if let Ok(index) = if_nametoindex(link.interface.as_str()) {
+            let attached = links.iter().any(|link| link.index == Some(index));
+            return Guarded { attached, ..as_pinned(link) };
+        }
+        // nix returns an empty name for an index that does not exist.
+        let name = link.index.and_then(|index| if_indextoname(index).ok());
+        let renamed_to =
+            name.map(|name| name.to_string_lossy().into_owned()).filter(|name| !name.is_empty());
+        Guarded { attached: renamed_to.is_some(), renamed_to, ..as_pinned(link) }
+    };
+    Ok(links.iter().map(check).collect())
+}
+
+fn as_pinned(link: &Link) -> Guarded {
+    Guarded {
+        name: link.interface.clone(),
+        mode: link.mode.name().into(),
+        attached: link.index.is_some(),
+        renamed_to: None,
+    }
 }

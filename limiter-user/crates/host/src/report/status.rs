@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use limiter_engine::report::Tally;
+use limiter_engine::report::{Tally, figures::counted};
 use limiter_policy::printable;
 use serde::{Deserialize, Serialize};
 
@@ -13,50 +13,63 @@ pub struct Status {
     #[serde(flatten)]
     pub tally: Tally,
     pub interfaces: Vec<Guarded>,
-    /// Rises with every policy that is loaded.
+    /// The policy generation, which increases with every load.
     pub policy_version: u32,
     pub shadow: bool,
     /// Whether `disable` has turned all dropping off.
     pub disabled: bool,
-    /// For a policy that awaits `confirm`, the seconds left. At zero it drops nothing.
+    /// The seconds left to confirm the policy, if it awaits `confirm`. At zero it drops nothing.
     pub confirm_within: Option<f64>,
-    /// Whether a daemon is running. Limits hold either way.
+    /// Whether a daemon is running. Packet limits hold without one.
     pub daemon: bool,
-    /// Only a daemon that judges requests counts them.
+    /// The counters of request rules, which only a daemon with `--requests` has.
     #[serde(default)]
     pub requests: Option<super::RequestTally>,
-    /// One for each fleet limit.
+    /// The lease of each fleet limit.
     #[serde(default)]
     pub leases: Vec<HostLease>,
     #[serde(default)]
     pub adaptive: Vec<super::AdaptiveRate>,
     #[serde(default)]
     pub before: Option<Successor>,
+    /// How many log lines the daemon has dropped because stderr did not accept them.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
+    /// Why the daemon cannot do its job. `/healthz` fails unless this is empty.
+    #[serde(default)]
+    pub problems: Vec<String>,
 }
 
-/// The XDP program that is handed the packets that pass.
+/// The XDP program that receives the packets that pass.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Successor {
     pub name: String,
     pub id: u32,
 }
 
+/// An interface that `run` was told to guard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Guarded {
+    /// The name that was given to `--interface`.
     pub name: String,
     /// `native` or `generic`.
     pub mode: String,
     /// False while the interface is gone.
     pub attached: bool,
+    /// The interface's current name, if it has been renamed. The program stays attached to it.
+    #[serde(default)]
+    pub renamed_to: Option<String>,
 }
 
 impl fmt::Display for Guarded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = printable(&self.name);
-        if self.attached {
-            write!(f, "{name} ({} XDP)", self.mode)
-        } else {
-            write!(f, "{name} (gone)")
+        match (self.attached, &self.renamed_to) {
+            (false, _) => write!(f, "{name} (gone)"),
+            (true, None) => write!(f, "{name} ({} XDP)", self.mode),
+            (true, Some(new)) => {
+                write!(f, "{name} ({} XDP, renamed to {})", self.mode, printable(new))
+            }
         }
     }
 }
@@ -79,7 +92,14 @@ impl fmt::Display for Status {
             writeln!(f, "It goes back in {}s unless `limiter confirm` follows", seconds.ceil())?;
         }
         if !self.daemon {
-            writeln!(f, "No daemon is running, and packets need none")?;
+            writeln!(f, "No daemon is running; packet limits hold without one")?;
+        }
+        for problem in &self.problems {
+            writeln!(f, "The daemon is unhealthy: {}", printable(problem))?;
+        }
+        if self.dropped_log_lines > 0 {
+            let lines = counted(self.dropped_log_lines, "log line");
+            writeln!(f, "The daemon has dropped {lines} that its stderr did not accept")?;
         }
         if let Some(Successor { name, id }) = &self.before {
             writeln!(
@@ -92,7 +112,9 @@ impl fmt::Display for Status {
         match (&self.requests, requests) {
             (_, Some(requests)) if self.interfaces.is_empty() => return requests.fmt(f),
             (_, Some(requests)) => writeln!(f, "{requests}")?,
-            (Some(_), None) => writeln!(f, "Request rules do, so no request is being judged")?,
+            (Some(_), None) => {
+                writeln!(f, "Request rules need a daemon, so no request is being judged")?
+            }
             (None, None) => {}
         }
         self.tally.fmt(f)?;

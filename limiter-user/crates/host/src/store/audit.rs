@@ -1,4 +1,4 @@
-//! `audit.jsonl`: who changed what, and when. It is opened anew for each line, so it can be rotated.
+//! `audit.jsonl`: who changed what, and when. The file is reopened for each line, so it can be rotated.
 
 use std::{fs::OpenOptions, io::Write, os::unix::fs::OpenOptionsExt};
 
@@ -22,7 +22,7 @@ struct Line<'a> {
 }
 
 impl Store {
-    /// A change stands even if it cannot be written down, so that is only a warning.
+    /// Appends a change to the audit log. The change is already made, so a failure only adds a warning.
     pub fn audited(&self, mut outcome: Outcome, who: &str, reason: Option<&str>) -> Outcome {
         let failure = self.audit(who, &outcome.changed, reason).err();
         outcome.warnings.extend(failure.map(|error| format!("{error:#}")));
@@ -42,9 +42,12 @@ impl Store {
         line.push(b'\n');
         let append = || {
             self.create()?;
-            let mut file = OpenOptions::new().append(true).create(true).mode(0o640).open(&path)?;
+            // `O_NONBLOCK` keeps a FIFO with a stalled reader from blocking the daemon.
+            let mut file = (OpenOptions::new().append(true).create(true).mode(0o640))
+                .custom_flags(libc::O_NONBLOCK)
+                .open(&path)?;
             let before = file.metadata()?.len();
-            // Half a line would spoil the next one too.
+            // A partial line would corrupt the next one too, so it is cut off.
             file.write_all(&line).inspect_err(|_| drop(file.set_len(before)))?;
             file.sync_data()
         };

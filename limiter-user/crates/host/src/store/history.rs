@@ -1,18 +1,19 @@
-//! `policies`: the last two confirmed policies with their lists, to go back to.
+//! `policies`: the last two confirmed policies with their lists, for rollback.
 //!
-//! A line of JSON comes first. The lists' bytes follow it, in the order in which it names them.
+//! The file is one line of JSON, followed by the bytes of each list that the line names.
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use limiter_policy::Bundle;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use super::{Store, VERSION, versioned};
 
 const FILE: &str = "policies";
 
-/// Newest first.
+/// Confirmed policies, newest first.
 #[derive(Default)]
 pub struct History(Vec<Bundle>);
 
@@ -25,7 +26,7 @@ impl History {
         self.0.iter()
     }
 
-    /// False if it is the latest already.
+    /// Makes `bundle` the latest policy. Returns false if it already was.
     pub fn record(&mut self, bundle: Bundle) -> bool {
         let new = self
             .latest()
@@ -48,27 +49,15 @@ struct Head {
 struct Stored {
     file_name: String,
     text: String,
-    /// Names and lengths.
+    /// Each list's name and length in bytes.
     lists: Vec<(String, usize)>,
 }
 
 impl Store {
-    /// A file that cannot be read is set aside, with a warning: it serves only to undo, and must
-    /// not keep a host unprotected.
-    pub fn history(&self) -> (History, Option<String>) {
-        match self.read(FILE, |bytes| unpack(bytes).map(History)) {
-            Ok(history) => (history.unwrap_or_default(), None),
-            Err(error) => {
-                let aside = self.directory.join(format!("{FILE}.unread"));
-                let _ = std::fs::rename(self.directory.join(FILE), &aside);
-                let warning = format!(
-                    "there is no earlier policy to go back to; {} is kept, but {}",
-                    aside.display(),
-                    error.root_cause()
-                );
-                (History::default(), Some(warning))
-            }
-        }
+    /// Never fails: the history serves only for rollback, and must not keep a host unprotected.
+    pub fn history(&self) -> History {
+        let read = self.read(FILE, |bytes| unpack(bytes).map(History));
+        read.inspect_err(|error| warn!("{error:#}")).ok().flatten().unwrap_or_default()
     }
 
     pub fn save_history(&self, history: &History) -> Result<()> {
@@ -76,6 +65,7 @@ impl Store {
     }
 }
 
+/// Writes policies with their lists, in the format of this file.
 pub fn pack(bundles: &[Bundle], out: &mut dyn Write) -> io::Result<()> {
     let stored = bundles.iter().map(|Bundle { file_name, text, lists }| Stored {
         file_name: file_name.clone(),
@@ -102,7 +92,7 @@ pub fn unpack(bytes: &[u8]) -> Result<Vec<Bundle>> {
     bundles.collect::<Option<_>>().context("it is cut short")
 }
 
-/// And what follows it.
+/// Splits `bytes` after the first newline.
 pub(super) fn first_line(bytes: &[u8]) -> (&[u8], &[u8]) {
     bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(bytes.len(), |end| end + 1))
 }

@@ -1,7 +1,7 @@
-//! The state directory: what must outlast a reboot.
+//! The state directory, which holds what must survive a reboot.
 //!
-//! Files are replaced whole, by a rename, so a full disk or a crash leaves the old one. Each says
-//! its version.
+//! A file is replaced by a rename, so a full disk or a crash leaves the old one intact. Every file
+//! starts with a JSON object whose `version` field gives its format.
 
 mod audit;
 mod bans;
@@ -11,12 +11,13 @@ mod quotas;
 mod unconfirmed;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
-    io::{self, BufWriter, Write},
-    os::unix::fs::DirBuilderExt,
+    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -24,6 +25,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use history::{History, pack, unpack};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tracing::warn;
 pub use unconfirmed::{Digests, Unconfirmed};
 
 pub const VERSION: u32 = 1;
@@ -31,25 +33,36 @@ pub const VERSION: u32 = 1;
 #[derive(Clone, Debug)]
 pub struct Store {
     directory: PathBuf,
-    failed: Arc<AtomicBool>,
+    write_failed: Arc<AtomicBool>,
+    /// The files that are known not to come from a newer release, and so may be overwritten.
+    replaceable: Arc<Mutex<BTreeSet<String>>>,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    version: u32,
 }
 
 impl Store {
     pub fn at(directory: impl Into<PathBuf>) -> Self {
-        Self { directory: directory.into(), failed: Arc::default() }
+        Self {
+            directory: directory.into(),
+            write_failed: Arc::default(),
+            replaceable: Arc::default(),
+        }
     }
 
-    /// Whether a file could not be replaced since this was last asked.
+    /// Returns true if a write has failed since the last call.
     pub fn take_failure(&self) -> bool {
-        self.failed.swap(false, Relaxed)
+        self.write_failed.swap(false, Relaxed)
     }
 
     fn create(&self) -> io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.directory)
     }
 
-    /// Keeps other daemons out until the file is dropped. `None` where the directory cannot be
-    /// made, as on a full disk: limiting must start all the same.
+    /// Locks the directory against other daemons until the returned file is dropped. Returns `None`
+    /// if the directory cannot be created, because a full disk must not prevent enforcement.
     pub fn claim(&self) -> Result<Option<File>> {
         let Ok(lock) = self.create().and_then(|()| File::open(&self.directory)) else {
             return Ok(None);
@@ -62,25 +75,40 @@ impl Store {
         Ok(Some(lock))
     }
 
-    /// `None` if the file is not there.
+    /// Returns `None` if the file is absent, or if it is damaged: a damaged file is set aside with a
+    /// warning. Fails only for a file from a newer release, which is left in place.
     pub fn read<T>(&self, name: &str, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<Option<T>> {
-        let path = self.directory.join(name);
-        match fs::read(&path) {
+        let (path, mut bytes) = (self.directory.join(name), Vec::new());
+        let parsed = match open(&path).and_then(|mut file| file.read_to_end(&mut bytes)) {
+            Ok(_) => parse(&bytes),
             Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {
+                return Ok(None);
+            }
+            Err(error) => Err(error.into()),
+        };
+        match parsed {
+            Ok(value) => {
+                self.mark_replaceable(name);
+                Ok(Some(value))
+            }
+            Err(error) if is_newer(&*bytes) => Err(error.context(format!(
+                "cannot read {}; run the release that wrote it, or move it aside to continue without it",
+                path.display()
+            ))),
+            Err(error) => {
+                let fate = match self.set_aside(name) {
+                    Ok(aside) => format!("the file is kept as {}", aside.display()),
+                    Err(error) => format!("the file cannot be set aside: {error}"),
+                };
+                warn!("cannot read {} ({error:#}), so {}; {fate}", path.display(), loss(name));
                 Ok(None)
             }
-            bytes => (bytes.map_err(Into::into).and_then(|bytes| parse(&bytes)).map(Some))
-                .with_context(|| {
-                    format!("cannot read {}; move it aside to go on without it", path.display())
-                }),
         }
     }
 
+    /// Replaces a file atomically. A file from a newer release is set aside first.
     pub fn replace(
         &self,
         name: &str,
@@ -93,19 +121,68 @@ impl Store {
             let mut file = BufWriter::new(File::create(&draft)?);
             write(&mut file)?;
             file.into_inner()?.sync_all()?;
+            let replaceable =
+                self.replaceable.lock().unwrap_or_else(PoisonError::into_inner).contains(name);
+            if !replaceable && open(&path).is_ok_and(|old| is_newer(BufReader::new(old))) {
+                let aside = self.set_aside(name)?;
+                warn!("{} is from a newer release, and is kept as {}", name, aside.display());
+            }
+            self.mark_replaceable(name);
             fs::rename(&draft, &path)?;
-            File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+            File::open(&self.directory)?.sync_all()
         };
         replace()
             .inspect_err(|_| {
-                self.failed.store(true, Relaxed);
+                self.write_failed.store(true, Relaxed);
                 let _ = fs::remove_file(&draft);
             })
             .with_context(|| format!("cannot write {}", path.display()))
     }
+
+    fn mark_replaceable(&self, name: &str) {
+        self.replaceable.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+    }
+
+    /// Renames a file to `NAME.unread`, or to `NAME.unread.N` if that exists.
+    fn set_aside(&self, name: &str) -> io::Result<PathBuf> {
+        let mut aside = self.directory.join(format!("{name}.unread"));
+        for number in 2.. {
+            if fs::symlink_metadata(&aside).is_err() {
+                break;
+            }
+            aside = self.directory.join(format!("{name}.unread.{number}"));
+        }
+        fs::rename(self.directory.join(name), &aside).map(|()| aside)
+    }
 }
 
-/// A struct as JSON, with the format's version in the field `version`.
+/// Opens a file for reading. `O_NONBLOCK` keeps a FIFO in its place from blocking the daemon.
+fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+fn is_newer(file: impl Read) -> bool {
+    Header::deserialize(&mut serde_json::Deserializer::from_reader(file))
+        .is_ok_and(|header| header.version > VERSION)
+}
+
+/// Tells the operator what the loss of a file means.
+fn loss(name: &str) -> &'static str {
+    match name {
+        "bans.json" => "its bans are not restored",
+        "quotas.json" => "every packet quota starts full again",
+        "requests.json" => "every request quota and limit starts full again",
+        "policies" => "there is no earlier policy to roll back to",
+        "unconfirmed.json" => "policies that were tried and never confirmed are no longer refused",
+        "enrolment.json" => {
+            "this host has no stored fallback shares until it reaches the allocator"
+        }
+        "fleet-policy" => "the fleet's policy must be fetched again",
+        _ => "limiter continues without it",
+    }
+}
+
+/// Serializes a struct as JSON, with a `version` field added.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     #[derive(Serialize)]
     struct Versioned<T> {
@@ -116,13 +193,9 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(&Versioned { version: VERSION, value }).expect("a struct is valid JSON")
 }
 
-/// Reads JSON, once sure that it is of the version that we know.
+/// Deserializes JSON, after checking that its `version` field is [`VERSION`].
 pub fn versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let Versioned { version } = serde_json::from_slice(json)?;
+    let Header { version } = serde_json::from_slice(json)?;
     ensure!(
         version == VERSION,
         "it is of version {version}, and this limiter reads version {VERSION}"

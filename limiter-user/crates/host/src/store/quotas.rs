@@ -1,4 +1,4 @@
-//! `quotas.json`: what has been used of each packet quota in its present period.
+//! `quotas.json`: how much of each packet quota has been used in its current period.
 
 use anyhow::Result;
 use limiter_engine::compile::Usages;
