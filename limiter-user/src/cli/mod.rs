@@ -72,7 +72,7 @@ enum Command {
     /// Drop everything from some addresses, for a time
     Ban(Anywhere<change::Ban>),
     /// Lift the bans on some addresses
-    Unban(Anywhere<change::Targets>),
+    Unban(Anywhere<change::Unban>),
     /// Stop one rule, or all, from dropping; packets are still counted
     Disable(Anywhere<change::Switch>),
     /// Undo `disable`, for one rule or for all
@@ -139,8 +139,8 @@ pub fn main() -> ExitCode {
         Command::Reload(reload) => reload.change().and_then(make),
         Command::Confirm => make(Change::Confirm),
         Command::Ban(ban) => ban.what.change().and_then(|change| make_on(ban.access, change)),
-        Command::Unban(Anywhere { what, access }) => {
-            what.read().and_then(|prefixes| make_on(access, Change::Unban { prefixes }))
+        Command::Unban(unban) => {
+            unban.what.change().and_then(|change| make_on(unban.access, change))
         }
         Command::Disable(Anywhere { what, access }) => {
             make_on(access, Change::Disable { rule: what.rule })

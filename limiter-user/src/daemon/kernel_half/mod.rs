@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, time::Instant};
 use anyhow::Result;
 use limiter_common::layout::Switches;
 use limiter_engine::{
-    compile::{Bans, TableSize},
+    compile::{BanTable, TableSize},
     report::{Outcome, Tally},
 };
 use limiter_host::{
@@ -30,7 +30,7 @@ pub struct KernelHalf {
     /// In a fleet.
     pub tenancy: Option<Tenancy>,
     /// Those of the state directory, until the first load takes them.
-    stored_bans: Bans,
+    stored_bans: BanTable,
     log: Option<KernelLog>,
     accountant: Accountant,
     activity: Activity,

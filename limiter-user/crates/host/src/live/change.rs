@@ -1,4 +1,4 @@
-//! Makes the changes that need no policy file, and writes them to the audit log.
+//! Applies the changes that need no policy file, and records them in the audit log.
 
 use anyhow::{Context, Result, bail, ensure};
 use limiter_common::layout::Switches;
@@ -14,7 +14,7 @@ use crate::{
     store::Store,
 };
 
-/// Whoever uses this has claimed the pins, or has the excuse of the kill switch.
+/// Changes pinned state. The caller must hold the lock on the pins, except for `disable`.
 pub struct Operator {
     pub pins: Pins,
     pub store: Store,
@@ -22,24 +22,18 @@ pub struct Operator {
 
 impl Operator {
     pub fn apply(&self, change: Change, caller: &Caller) -> Result<Outcome> {
-        let reason = if let Change::Ban { reason, .. } = &change { reason.clone() } else { None };
         let outcome = match change {
             Change::Reload(_) => {
                 bail!("no daemon is running; `limiter run` loads a policy, and keeps the buckets")
             }
             Change::Confirm => self.confirm()?,
-            Change::Ban { prefixes, time, reason, force } => {
-                if !force {
-                    self.check_ban(&prefixes, caller)?;
-                }
-                self.ban(prefixes, time, reason, caller)?
-            }
-            Change::Unban { prefixes } => self.unban(prefixes)?,
+            // These write their own audit lines.
+            Change::Ban { .. } | Change::Unban { .. } => return self.change_bans(change, caller),
             Change::Disable { rule } => self.switch(rule, true)?,
             Change::Enable { rule } => self.switch(rule, false)?,
             Change::Detach => Changed::Detached { interfaces: self.pins.remove()? }.into(),
         };
-        Ok(self.store.audited(outcome, &caller.name, reason.as_deref()))
+        Ok(self.store.audited(outcome, &caller.name, None))
     }
 
     fn confirm(&self) -> Result<Outcome> {
@@ -56,7 +50,7 @@ impl Operator {
         Ok(Changed::Confirmed { policy_version }.into())
     }
 
-    /// Enabling with no rule named undoes every `disable`.
+    /// Disables or enables one rule, or all dropping. Enabling with no rule undoes every `disable`.
     fn switch(&self, name: Option<RuleName>, disable: bool) -> Result<Outcome> {
         let (generation, _) = self.pins.live()?;
         let mut warnings = Vec::new();
