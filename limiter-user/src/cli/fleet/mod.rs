@@ -66,7 +66,7 @@ pub fn order(change: Change, access: &Access) -> Result<Outcome> {
     block_on(async {
         let etcd = Etcd::open(access).await?;
         match change {
-            Change::Ban { prefixes, time, reason, force } => {
+            Change::Ban { prefixes, time, reason, force, .. } => {
                 // Hosts guard their own lifelines, and know nothing of the operator's.
                 if let Some(ssh) = Caller::this_process().ssh {
                     let you = ssh.client.ip();
@@ -78,7 +78,7 @@ pub fn order(change: Change, access: &Access) -> Result<Outcome> {
                 }
                 bans::ban(&etcd, prefixes, time, reason, force).await
             }
-            Change::Unban { prefixes } => bans::unban(&etcd, prefixes).await,
+            Change::Unban { prefixes, .. } => bans::unban(&etcd, prefixes).await,
             Change::Disable { rule } => {
                 if let Some(rule) = &rule {
                     Head::read(&etcd).await?.require_rule(&etcd, rule).await?;
