@@ -4,7 +4,7 @@ use std::{fmt::Write, net::IpAddr, sync::Arc};
 
 use hyper::HeaderMap;
 use limiter_policy::{
-    Limit, Prefix, RuleName, SECOND,
+    Limit, RuleName, SECOND,
     request::{RequestRule, Tier},
 };
 
@@ -80,8 +80,6 @@ pub(super) enum Purse {
 pub struct Decision {
     pub client: IpAddr,
     pub claims: Vec<Claim>,
-    /// Addresses that have ignored too many refusals, with the rule that gave them.
-    pub offender: Option<(Prefix, Arc<RequestRule>)>,
 }
 
 impl Allowance {

@@ -16,7 +16,7 @@ use super::{
     buckets::Bid,
     decision::{Claim, Decision, Purse, Question, Room},
     facts::Facts,
-    strikes::Strikes,
+    offenders::{BanQueue, Strikes},
 };
 
 pub struct Judge {
@@ -28,6 +28,7 @@ pub struct Judge {
     pub(super) rules: BTreeMap<RuleName, Seat>,
     totals: RequestCounts,
     strikes: Strikes,
+    pub(crate) ban_queue: BanQueue,
 }
 
 /// A rule in force.
@@ -58,6 +59,7 @@ impl Judge {
             rules: BTreeMap::new(),
             totals: RequestCounts::default(),
             strikes: Strikes::default(),
+            ban_queue: BanQueue::default(),
         }
     }
 
@@ -73,7 +75,7 @@ impl Judge {
         let muted = self.shadow || self.disabled;
         let met = self.rules.values_mut().filter(|seat| facts.meet(&seat.rule));
         let claims = met.map(|seat| seat.claim(&facts, muted, question.may_wait, at)).collect();
-        let mut decision = Decision { client: facts.client, claims, offender: None };
+        let mut decision = Decision { client: facts.client, claims };
         // What this host refuses never reaches the store.
         if decision.refusal().is_some() || decision.claims.iter().all(|it| it.wants().is_none()) {
             return Step::Decided(self.settle(decision, at.now));
@@ -121,18 +123,20 @@ impl Judge {
     fn settle(&mut self, mut decision: Decision, now: u64) -> Decision {
         let passes = decision.refusal().is_none();
         self.with_accounts(&mut decision, |account, claim| account.settle(claim, passes, now));
-        decision.offender = decision.refusal().and_then(|claim| {
-            let (Some(ban), Room::NoneFor(time)) = (claim.rule.ban, claim.room) else {
-                return None;
-            };
+        if let Some(claim) = decision.refusal()
+            && let (Some(ban), Room::NoneFor(time)) = (claim.rule.ban, claim.room)
+        {
             let network = claim.rule.per.network(decision.client);
-            // With the key, so that patient clients behind one address do not add up to a rude one.
+            // The key is part of the client, so that well-behaved clients behind one address do not
+            // add up to one offender.
             let client = (&claim.rule.name, claim.bid.key, network);
-            let told_until = now + time.next_multiple_of(SECOND);
-            (!self.proxies.reach_into(network)
-                && self.strikes.refuse(client, now, told_until, ban.after))
-            .then(|| (network, claim.rule.clone()))
-        });
+            let retry_at = now + time.next_multiple_of(SECOND);
+            if !self.proxies.reach_into(network)
+                && self.strikes.record(client, now, retry_at, ban.after)
+            {
+                self.ban_queue.push(network, &claim.rule);
+            }
+        }
         self.count(&decision);
         decision
     }

@@ -11,8 +11,8 @@ pub mod endpoint;
 mod facts;
 mod judge;
 mod load;
+mod offenders;
 pub mod saved;
-mod strikes;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -8,12 +8,9 @@ use hyper::{HeaderMap, Response, StatusCode};
 use super::{
     Endpoint,
     answer::{self, Dialect},
-    lock, moment,
+    moment,
 };
 use crate::{Decision, Question, Step};
-
-/// Offenders that wait for the daemon to ban them. One that finds no place will offend again.
-const MAX_OFFENDERS: usize = 1024;
 
 /// Gives back the room that is held for a request, if the proxy hangs up on it.
 struct Pending<'a>(&'a Endpoint, Option<Decision>);
@@ -48,12 +45,6 @@ impl Endpoint {
             }
         };
         if let Some(blamed) = decision.refusal() {
-            if let Some((prefix, rule)) = &decision.offender
-                && let mut offenders = lock(&self.offenders)
-                && offenders.len() < MAX_OFFENDERS
-            {
-                offenders.insert(*prefix, rule.clone());
-            }
             let id = self.journal.refusal(&decision, blamed, at.now);
             return answer::refused(&decision, blamed, id, dialect, at.unix);
         }

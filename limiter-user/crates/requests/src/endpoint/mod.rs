@@ -7,7 +7,6 @@ pub mod redis;
 mod server;
 
 use std::{
-    collections::BTreeMap,
     mem,
     net::{IpAddr, SocketAddr, TcpListener},
     sync::{
@@ -53,7 +52,6 @@ pub struct Endpoint {
     journal: Journal,
     /// Places for requests that are held back, each of which keeps a connection busy.
     waiting: Semaphore,
-    offenders: Mutex<BTreeMap<Prefix, Arc<RequestRule>>>,
     store: Store,
     /// What the last daemon left, until the first load takes it. Its lock is held through each
     /// load and each save, which keeps them apart.
@@ -81,7 +79,6 @@ impl Endpoint {
             connections,
             journal: Journal::start(),
             waiting: Semaphore::new(connections / 4),
-            offenders: Mutex::default(),
             disk: Mutex::new(Some(crate::saved::read(&store)?)),
             closed: AtomicBool::new(false),
             unsaved: AtomicBool::new(false),
@@ -181,11 +178,15 @@ impl Endpoint {
 
     /// The addresses that have earned a ban since this was last asked, by rule.
     pub fn take_offenders(&self) -> Vec<(Arc<RequestRule>, Vec<Prefix>)> {
-        let mut by_rule = BTreeMap::new();
-        for (prefix, rule) in mem::take(&mut *lock(&self.offenders)) {
-            by_rule.entry(rule.name.clone()).or_insert((rule, Vec::new())).1.push(prefix);
+        let queue = mem::take(&mut lock(&self.judge).ban_queue);
+        if queue.overflowed > 0 {
+            warn!(
+                "the ban queue was full, so {} bans by request rules were skipped; \
+                 a client that keeps ignoring its refusals will still be banned",
+                queue.overflowed
+            );
         }
-        by_rule.into_values().collect()
+        queue.by_rule()
     }
 
     /// Stops deciding, and saves all that has been spent.

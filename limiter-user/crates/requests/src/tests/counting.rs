@@ -158,7 +158,8 @@ fn only_a_client_that_ignores_refusals_is_named_for_a_ban_and_never_a_proxy() {
         let mut court = Court::new(&policy);
         (0..200).find_map(|round| {
             court.wait(if round % 2 == 0 { gap } else { 0 });
-            Some(court.ask(client).offender?.0.to_string())
+            court.ask(client);
+            court.offenders().pop()
         })
     };
     assert_eq!(banned("192.0.2.1", 100 * MS).as_deref(), Some("192.0.2.1"));
@@ -167,4 +168,17 @@ fn only_a_client_that_ignores_refusals_is_named_for_a_ban_and_never_a_proxy() {
     for near_a_proxy in ["10.0.0.1", "2001:db8:1::2", "127.0.0.1"] {
         assert_eq!(banned(near_a_proxy, 100 * MS), None, "{near_a_proxy}");
     }
+}
+
+#[test]
+fn sixty_thousand_clients_that_offend_together_are_all_queued_for_a_ban() {
+    let keys = "per = 'source'; rate = '1/day'; ban = '10m'; ban-after = 2";
+    let mut court = Court::new(&rule("r", keys));
+    for _ in 0..4 {
+        for client in 0..60_000 {
+            court.ask(&std::net::Ipv4Addr::from_bits(0x0a00_0000 + client).to_string());
+        }
+        court.wait(SECOND);
+    }
+    assert_eq!(court.offenders().len(), 60_000);
 }

@@ -71,6 +71,11 @@ impl Court {
         }
     }
 
+    fn offenders(&mut self) -> Vec<String> {
+        let queued = std::mem::take(&mut self.judge.ban_queue).by_rule();
+        queued.iter().flat_map(|(_, offenders)| offenders).map(ToString::to_string).collect()
+    }
+
     fn passes(&mut self, request: &str, count: usize) -> usize {
         (0..count).filter(|_| self.ask(request).refusal().is_none()).count()
     }
