@@ -9,3 +9,4 @@ pub mod requests;
 pub mod scene;
 pub mod scraper;
 pub mod soak;
+pub mod versions;

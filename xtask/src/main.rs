@@ -1,16 +1,17 @@
 //! `cargo xtask`: each task installs what it lacks, builds, and runs.
 
 mod audit;
+mod debian;
 mod fuzz;
 mod guest;
 mod install;
 mod lua;
 mod package;
-mod released;
 mod root;
 mod setup;
 mod shell;
 mod test;
+mod versions;
 
 use std::process::{Command, ExitCode};
 

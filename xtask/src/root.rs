@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use crate::shell::{self, Run};
 
 /// What the built programs read from their environment, which sudo would clear.
-const KEPT: &str =
-    "CARGO_MANIFEST_DIR,LIMITER_RELEASED,NO_COLOR,RUST_BACKTRACE,RUST_LOG,RUST_TEST_THREADS";
+const KEPT: &str = "CARGO_MANIFEST_DIR,LIMITER_NEWER_ETCD,LIMITER_RELEASED,\
+    NO_COLOR,RUST_BACKTRACE,RUST_LOG,RUST_TEST_THREADS";
 
 /// `env` as root: its arguments are any variables to set, then the program.
 pub fn env(purpose: &str) -> Result<Command> {

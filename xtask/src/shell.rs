@@ -61,6 +61,22 @@ pub fn target_dir() -> PathBuf {
     own.ancestors().nth(2).expect("cargo built this").into()
 }
 
+/// Returns `target/NAME`, and has `make` produce it first if it is missing.
+///
+/// `make` works in an empty directory, and returns the path of its result there. The result is
+/// renamed into place, so an interrupted run leaves nothing that looks complete.
+pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+    let path = target_dir().join(name);
+    if !path.exists() {
+        let scratch = path.with_added_extension("partial");
+        let _ = fs::remove_dir_all(&scratch);
+        fs::create_dir_all(&scratch)?;
+        fs::rename(make(&scratch)?, &path)?;
+        fs::remove_dir_all(scratch)?;
+    }
+    Ok(path)
+}
+
 pub fn only_file_in(directory: &Path) -> Result<PathBuf> {
     let entry = fs::read_dir(directory).ok().and_then(|mut entries| entries.next()?.ok());
     Ok(entry.with_context(|| format!("{} holds nothing", directory.display()))?.path())

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::guest::{self, Kernel};
 use crate::package::{Arch, Package};
 use crate::shell::{Run, cargo};
-use crate::{install, released, root, setup};
+use crate::{install, root, setup, versions};
 
 /// All that loads the program, but for split frames, which a test can feed it only since Linux 6.18.
 const KERNEL_TESTS: &str = "--no-fail-fast --test kernels --test decision -- --include-ignored \
@@ -59,7 +59,8 @@ impl Test {
             _ => "",
         };
         let mut tests = self.cargo()?;
-        tests.env(released::VARIABLE, released::binary()?);
+        tests.env(versions::RELEASED, versions::released_limiter()?);
+        tests.env(versions::NEWER_ETCD, versions::newer_etcd()?);
         tests.args(chosen.split_whitespace()).args(self.arguments).finish()
     }
 

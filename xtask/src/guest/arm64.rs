@@ -1,27 +1,24 @@
 //! Boots Debian's arm64 kernel in QEMU, with nothing but busybox and the arm64 package.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use super::archive;
+use crate::debian::Apt;
 use crate::package::{Arch, Package};
 use crate::setup;
-use crate::shell::{Run, only_file_in, target_dir, top};
+use crate::shell::{Run, cached, only_file_in, top};
 
 pub fn try_package() -> Result<()> {
     setup::packages(setup::ARM64_GUEST)?;
     let package = Package { arch: vec![Arch::Arm64], debug: false };
     package.run()?;
 
-    let home = target_dir().join("kernels/arm64");
-    let (debian, root, initramfs) =
-        (home.join("debian"), home.join("root"), home.join("initramfs"));
-    if !debian.exists() {
-        fetch(&home)?;
-    }
+    let debian = cached("kernels/arm64/debian", fetch)?;
+    let [root, initramfs] = ["root", "initramfs"].map(|name| debian.with_file_name(name));
     let _ = fs::remove_dir_all(&root);
     Command::new("dpkg-deb").arg("--extract").args([&package.deb(Arch::Arm64), &root]).run()?;
     let modules = only_file_in(&debian.join("lib/modules"))
@@ -53,29 +50,10 @@ pub fn try_package() -> Result<()> {
     Ok(())
 }
 
-/// Into `debian`. apt gets lists of its own, so this machine learns of no other architecture.
-fn fetch(home: &Path) -> Result<()> {
-    let _ = fs::remove_dir_all(home);
-    let (downloads, staging) = (home.join("downloads"), home.join("partial"));
-    fs::create_dir_all(home.join("lists/partial"))?;
-    fs::create_dir(&downloads)?;
-    let apt = |program: &str| {
-        let mut apt = Command::new(program);
-        apt.args(["-o", "APT::Architecture=arm64", "-o", "APT::Architectures=arm64"])
-            .args(["-o", "Dir::State::status=/dev/null"])
-            .args(["-o", &format!("Dir::State::Lists={}/lists", home.display())])
-            .args(["-o", &format!("Dir::Cache={}", home.display())])
-            .current_dir(&downloads);
-        apt
-    };
-    apt("apt-get").args(["-qq", "update"]).run()?;
-    let needs = apt("apt-cache").args(["depends", "linux-image-arm64"]).read()?;
+/// Unpacks the arm64 kernel and busybox.
+fn fetch(scratch: &Path) -> Result<PathBuf> {
+    let apt = Apt::for_architecture(scratch, "arm64")?;
+    let needs = apt.command("apt-cache").args(["depends", "linux-image-arm64"]).read()?;
     let kernel = needs.split_whitespace().skip_while(|&word| word != "Depends:").nth(1);
-    let kernel = kernel.context("apt knows no Linux for arm64")?;
-    apt("apt-get").args(["-qq", "download", kernel, "busybox-static"]).run()?;
-    for package in fs::read_dir(&downloads)? {
-        Command::new("dpkg-deb").arg("--extract").args([&package?.path(), &staging]).run()?;
-    }
-    fs::remove_dir_all(downloads)?;
-    Ok(fs::rename(staging, home.join("debian"))?)
+    apt.unpack(&[kernel.context("apt knows no Linux for arm64")?, "busybox-static"])
 }

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, only_file_in, target_dir, tool};
+use crate::debian::Apt;
+use crate::shell::{Run, cached, only_file_in, tool};
 
 pub struct Kernel {
     /// Such as `6.1.0-37-amd64`.
@@ -17,27 +18,16 @@ pub struct Kernel {
 impl Kernel {
     /// The newest that apt knows of a series such as `6.12`, or the one fetched before.
     pub fn fetch(series: &str) -> Result<Self> {
-        let root = target_dir().join("kernels").join(series);
-        if !root.exists() {
-            let staging = root.with_added_extension("partial");
-            let _ = fs::remove_dir_all(&staging);
-            fs::create_dir_all(&staging)?;
+        let root = cached(&format!("kernels/{series}"), |scratch| {
             let release = newest(series)?;
-            eprintln!("xtask: unpacking Linux {release} into {}", root.display());
-            Command::new("apt-get")
-                .args(["-qq", "download", &format!("linux-image-{release}")])
-                .current_dir(&staging)
-                .run()
-                .context("the package lists may be stale: run `apt-get update`")?;
-            let package = only_file_in(&staging)?;
-            Command::new("dpkg-deb").arg("--extract").args([&package, &staging]).run()?;
-            fs::remove_file(package)?;
-            if !staging.join("lib").exists() {
-                fs::rename(staging.join("usr/lib"), staging.join("lib"))?;
+            eprintln!("xtask: unpacking Linux {release}");
+            let files = Apt::system(scratch).unpack(&[&format!("linux-image-{release}")])?;
+            if !files.join("lib").exists() {
+                fs::rename(files.join("usr/lib"), files.join("lib"))?;
             }
-            tool("depmod").arg("--basedir").arg(&staging).arg(release).run()?;
-            fs::rename(staging, &root)?;
-        }
+            tool("depmod").arg("--basedir").arg(&files).arg(release).run()?;
+            Ok(files)
+        })?;
         let modules = only_file_in(&root.join("lib/modules"))?;
         Ok(Self { release: modules.file_name().unwrap_or_default().display().to_string(), root })
     }

@@ -1,4 +1,5 @@
-//! Builds the last released `limiter`, which the upgrade tests start from.
+//! Provides the other versions of programs that the tests run: the last released `limiter`, and an
+//! etcd that is newer than Debian 12's.
 
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
@@ -6,52 +7,61 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, cargo, git, target_dir};
+use crate::debian::Apt;
+use crate::shell::{Run, cached, cargo, git, target_dir};
 
-/// The variable that tells the tests where the binary is. A user may set it to skip the build.
-pub const VARIABLE: &str = "LIMITER_RELEASED";
+// These variables tell the tests where the programs are. A user may set them to other copies.
+pub const RELEASED: &str = "LIMITER_RELEASED";
+pub const NEWER_ETCD: &str = "LIMITER_NEWER_ETCD";
+
 const COMMIT: &str = "bc261596e4d9dfac1c5cbb06bbaad45fb9897e4a";
 const SHORT_COMMIT: &str = COMMIT.split_at(7).0;
+/// Debian 14. Its etcd is later than 3.5.22, which changed how watches report their progress.
+const ETCD_SUITE: &str = "forky";
 
 /// The directories under `target` in which cargo keeps built dependencies, for the host and for BPF.
 const PROFILES: [&str; 3] = ["debug", "bpf-build/bpf", "bpf-build/bpfel-unknown-none/bpf"];
 
-/// Returns the binary's path, and builds it first if it is missing.
-///
-/// Build the current binary before this, so that its dependencies can be reused.
-pub fn binary() -> Result<PathBuf> {
-    if let Some(named) = env::var_os(VARIABLE) {
-        let named = path::absolute(named).with_context(|| format!("{VARIABLE} is empty"))?;
-        ensure!(
-            named.is_file(),
-            "{VARIABLE} names {}, which is not a file; unset it to build the released binary",
-            named.display()
-        );
-        return Ok(named);
-    }
-    let home = target_dir().join("released").join(SHORT_COMMIT);
-    let binary = home.join("limiter");
-    if !binary.exists() {
-        eprintln!("xtask: building the released binary, from commit {SHORT_COMMIT}");
-        let source = home.join("source");
-        let _ = fs::remove_dir_all(&source);
-        extract(&source)?;
-        fs::rename(build(&source)?, &binary)?;
-        fs::remove_dir_all(source)?;
-    }
-    Ok(binary)
+pub fn newer_etcd() -> Result<PathBuf> {
+    provide(NEWER_ETCD, &format!("etcd/{ETCD_SUITE}/etcd"), |scratch| {
+        eprintln!("xtask: unpacking the etcd of Debian {ETCD_SUITE}");
+        Ok(Apt::for_suite(scratch, ETCD_SUITE)?.unpack(&["etcd-server"])?.join("usr/bin/etcd"))
+    })
 }
 
-fn extract(source: &Path) -> Result<()> {
+/// Build the current binary before calling this, so that its dependencies can be reused.
+pub fn released_limiter() -> Result<PathBuf> {
+    provide(RELEASED, &format!("released/{SHORT_COMMIT}/limiter"), |scratch| {
+        eprintln!("xtask: building the released binary, from commit {SHORT_COMMIT}");
+        extract_release(scratch)?;
+        build_release(scratch)
+    })
+}
+
+/// Returns the program that `variable` names, or else the one that is cached under `target`.
+fn provide(
+    variable: &str,
+    cache: &str,
+    make: impl FnOnce(&Path) -> Result<PathBuf>,
+) -> Result<PathBuf> {
+    let Some(named) = env::var_os(variable) else {
+        return cached(cache, make)
+            .with_context(|| format!("cannot make target/{cache}, and {variable} names no other"));
+    };
+    let named = Path::new(&named);
+    ensure!(
+        named.is_file(),
+        "{variable} names {named:?}, which is not a file; unset or correct it"
+    );
+    Ok(path::absolute(named)?)
+}
+
+fn extract_release(source: &Path) -> Result<()> {
     if git("cat-file -e").arg(COMMIT).read().is_err() {
         git("fetch --quiet origin").arg(COMMIT).run().with_context(|| {
-            format!(
-                "the upgrade tests need commit {SHORT_COMMIT}, which this checkout lacks: \
-                 run `git fetch --unshallow`, or set {VARIABLE} to a binary of that release"
-            )
+            format!("this checkout lacks commit {SHORT_COMMIT}: run `git fetch --unshallow`")
         })?;
     }
-    fs::create_dir_all(source)?;
     let archive = source.join("source.tar");
     git("archive --output").arg(&archive).arg(COMMIT).run()?;
     Command::new("tar").arg("--extract").arg("--file").arg(archive).current_dir(source).run()
@@ -59,7 +69,7 @@ fn extract(source: &Path) -> Result<()> {
 
 /// Builds in a target directory of its own. Cargo identifies a workspace's crates by their relative
 /// paths, so in a shared directory it would take the released crates for the current ones.
-fn build(source: &Path) -> Result<PathBuf> {
+fn build_release(source: &Path) -> Result<PathBuf> {
     let target = source.join("target");
     for profile in PROFILES {
         for kind in [".fingerprint", "build", "deps"] {
@@ -70,6 +80,7 @@ fn build(source: &Path) -> Result<PathBuf> {
     // Dependencies have optimisation levels of their own, which this setting leaves alone.
     cargo("build --locked --bin limiter --config profile.dev.opt-level=0 --target-dir")
         .arg(&target)
+        .env("CARGO_INCREMENTAL", "0")
         .current_dir(source)
         .run()?;
     Ok(target.join("debug/limiter"))
