@@ -1,5 +1,6 @@
 //! Policies, bans and switches on their way from an operator, through a real etcd, to real hosts.
 
+mod etcd_versions;
 mod guide;
 mod orders;
 mod outages;

@@ -8,7 +8,10 @@ use std::{
 
 use limiter_fleet::{Etcd, keys::*, trust::INSTALLED};
 use limiter_lab::etcd::{Cluster, Settings};
-use limiter_tests::daemon::{Instance, Outcome, wait_until};
+use limiter_tests::{
+    daemon::{Instance, Outcome, wait_until},
+    versions::newer_etcd,
+};
 
 use crate::{
     deny,
@@ -20,26 +23,31 @@ const URLS: [&str; 3] =
 
 /// Does as `setup` says, while it waits.
 fn secured(members: usize) -> Site {
+    secured_on(Path::new("etcd"), members)
+}
+
+fn secured_on(etcd: &Path, members: usize) -> Site {
     let (network, urls) = (Network::new(), URLS[..members].join(","));
     let desk = network.machine();
     let holders = "--host a,ab --allocator control --operator alice";
     let setup = desk.spawn(&format!("fleet setup trust {holders} --fleet {urls}"));
     setup.await_log("Waiting for the store");
-    let store = start_store(&network, &desk);
+    let store = start_store(etcd, &network, &desk);
     assert!(setup.wait().success().contains("trust/hosts/ab"));
     Site { network, store, desk, access: format!("{urls} --credentials trust/operators/alice") }
 }
 
-fn start_store(network: &Network, desk: &Instance) -> Cluster {
+fn start_store(etcd: &Path, network: &Network, desk: &Instance) -> Cluster {
     let members = fs::read_dir(desk.directory().join("trust/members")).unwrap();
     let settings = members.map(|member| settings(&member.unwrap().path()));
-    Cluster::with(&network.0, settings.collect()).unwrap()
+    Cluster::with(&network.0, etcd, settings.collect()).unwrap()
 }
 
 fn settings(member: &Path) -> Settings {
     let text = fs::read_to_string(member.join("etcd.env")).unwrap();
     let text = text.replace(INSTALLED, member.to_str().unwrap());
-    let settings = text.lines().filter_map(|line| line.split_once('='));
+    let settings = text.lines().filter(|line| !line.starts_with('#'));
+    let settings = settings.filter_map(|line| line.split_once('='));
     settings.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
@@ -84,8 +92,16 @@ fn files(path: &Path) -> Vec<PathBuf> {
 }
 
 #[test]
-fn each_role_writes_only_what_is_its_own() {
-    let site = secured(3);
+fn each_role_writes_only_what_is_its_own_on_debians_etcd() {
+    each_role_writes_only_what_is_its_own(secured(3));
+}
+
+#[test]
+fn each_role_writes_only_what_is_its_own_on_a_newer_etcd() {
+    each_role_writes_only_what_is_its_own(secured_on(&newer_etcd(), 3));
+}
+
+fn each_role_writes_only_what_is_its_own(site: Site) {
     let host = site.trusted_host("a");
     site.push(&deny(1), "");
     site.order("ban 192.0.2.1").success();
@@ -164,9 +180,18 @@ fn credentials_are_issued_and_revoked_one_by_one_and_kept_secret() {
 
 #[test]
 fn the_roles_suffice_for_budgets_and_come_back_in_a_store_that_is_rebuilt() {
+    rebuild_and_lease(Path::new("etcd"));
+}
+
+#[test]
+fn the_roles_suffice_for_budgets_in_a_store_that_is_rebuilt_on_a_newer_etcd() {
+    rebuild_and_lease(&newer_etcd());
+}
+
+fn rebuild_and_lease(etcd: &Path) {
     let mut site = secured(1);
     site.store.kill(0);
-    site.store = start_store(&site.network, &site.desk);
+    site.store = start_store(etcd, &site.network, &site.desk);
     site.administer("setup trust").success();
 
     let host = site.trusted_host("a");

@@ -73,15 +73,17 @@ async fn follow(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) -> Res
     let mut lines = etcd.line();
     let line = lines.borrow_and_update().clone();
     let mut watches = line.client.watch_client().max_decoding_message_size(LARGEST_ANSWER);
-    let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+    // From 3.4.38, 3.5.22 and 3.6.2 on, etcd reports no progress for a watch that starts at a future
+    // revision. So this one starts at the revision that was read, and skips that revision's events.
+    let options = WatchOptions::new().with_prefix().with_start_revision(revision);
     let mut stream = etcd.on(&line, CALL, watches.watch(prefix, Some(options))).await?;
     loop {
         let next = async {
-            let message = match timeout(QUIET, stream.message()).await {
-                Ok(message) => message,
-                Err(_) => {
-                    stream.request_progress().await?;
-                    stream.message().await
+            let message = loop {
+                match timeout(QUIET, stream.message()).await {
+                    Ok(message) => break message,
+                    // etcd ignores this request while the watch is catching up, so it is repeated.
+                    Err(_) => stream.request_progress().await?,
                 }
             };
             message?.ok_or_else(|| WatchError("the member hung up".into()))
@@ -94,16 +96,19 @@ async fn follow(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) -> Res
             bail!("the store has cancelled it: {:?}", message.cancel_reason());
         }
         copy.send_if_modified(|entries| {
+            let mut modified = false;
             for event in message.events() {
-                let Some((name, entry)) = event.kv().map(|pair| Entry::named(prefix, pair)) else {
+                let Some(pair) = event.kv().filter(|pair| pair.mod_revision() > revision) else {
                     continue;
                 };
+                let (name, entry) = Entry::named(prefix, pair);
                 match event.event_type() {
                     EventType::Put => entries.insert(name, entry),
                     EventType::Delete => entries.remove(&name),
                 };
+                modified = true;
             }
-            !message.events().is_empty()
+            modified
         });
     }
 }

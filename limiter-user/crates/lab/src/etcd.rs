@@ -2,7 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::Path,
+    path::{Path, PathBuf},
     process::Stdio,
 };
 
@@ -22,6 +22,7 @@ pub type Settings = Vec<(String, String)>;
 pub struct Cluster {
     // Fields drop in order: the processes go before their files.
     members: Vec<Member>,
+    program: PathBuf,
     namespace: Namespace,
     files: TempDir,
 }
@@ -32,8 +33,13 @@ struct Member {
 }
 
 impl Cluster {
-    /// Without TLS, on `address`, which `namespace` owns. Member N serves port 2379 + 2N.
+    /// Starts the `etcd` on `PATH` without TLS, on an `address` that `namespace` owns.
     pub fn start(namespace: &Namespace, address: impl Into<IpAddr>, members: u16) -> Result<Self> {
+        Self::with(namespace, Path::new("etcd"), Self::plain_settings(address, members))
+    }
+
+    /// Returns the settings of a cluster without TLS, in which member N serves port 2379 + 2N.
+    pub fn plain_settings(address: impl Into<IpAddr>, members: u16) -> Vec<Settings> {
         let address = address.into();
         let url = |port| format!("http://{}", SocketAddr::new(address, port));
         let (client, peer) = (|member| url(2379 + 2 * member), |member| url(2380 + 2 * member));
@@ -50,16 +56,21 @@ impl Cluster {
             ];
             settings.map(|(name, value)| (name.to_owned(), value)).into()
         });
-        Self::with(namespace, settings.collect())
+        settings.collect()
     }
 
-    /// Returns once every member serves.
-    pub fn with(namespace: &Namespace, members: Vec<Settings>) -> Result<Self> {
+    /// Starts `program` once for each of `members`, and returns when all of them serve.
+    pub fn with(namespace: &Namespace, program: &Path, members: Vec<Settings>) -> Result<Self> {
         let members = members.into_iter().map(|settings| Member { settings, daemon: None });
         // In memory if it can be: on a busy disk, etcd's syncs outlast its election timeout.
         let files = TempDir::with_prefix_in("limiter-etcd-", "/dev/shm")
             .or_else(|_| TempDir::with_prefix("limiter-etcd-"))?;
-        let mut cluster = Self { members: members.collect(), namespace: namespace.clone(), files };
+        let mut cluster = Self {
+            members: members.collect(),
+            program: program.into(),
+            namespace: namespace.clone(),
+            files,
+        };
         cluster.restart_all()?;
         Ok(cluster)
     }
@@ -126,7 +137,7 @@ impl Cluster {
     /// Starts a killed member on its old data. It does not wait, since there may be no quorum.
     pub fn restart(&mut self, member: usize) -> Result<()> {
         self.kill(member);
-        let mut etcd = self.namespace.command("etcd");
+        let mut etcd = self.namespace.command(&self.program);
         etcd.env("ETCD_LOGGER", "zap")
             .envs(self.members[member].settings.iter().cloned())
             .env("ETCD_DATA_DIR", self.files.path().join(member.to_string()))
