@@ -48,9 +48,11 @@ ETCD_PEER_KEY_FILE={INSTALLED}/{KEY}
 # Hosts write all the time, and nothing reads old revisions.
 ETCD_AUTO_COMPACTION_MODE=periodic
 ETCD_AUTO_COMPACTION_RETENTION=1m
-# Or each new leader would start the timers of bans and scheduled pushes anew.
+# Without lease checkpoints, each new leader restarts the timers of bans and scheduled pushes.
+# etcd 3.7 and later ignore the next line, and need the one after it. 3.6 takes either, not both.
 ETCD_EXPERIMENTAL_ENABLE_LEASE_CHECKPOINT=true
-# With its older logger, etcd 3.4 crashes on the line above.
+#ETCD_FEATURE_GATES=LeaseCheckpoint=true
+# With its default logger, etcd 3.4 crashes when lease checkpoints are on.
 ETCD_LOGGER=zap
 ",
         name = name(member),

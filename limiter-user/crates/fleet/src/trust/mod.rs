@@ -40,35 +40,45 @@ pub async fn revoke(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Resu
     Ok(event)
 }
 
-/// A warning, if the member in use is of a release that lets a user step outside its role.
+/// Returns a warning if the member in use is of a release that lets a user exceed its role.
 pub async fn audit_release(etcd: &Etcd) -> Result<Option<String>> {
     let status = etcd.retry(|mut client| async move { client.status().await }).await?;
-    Ok(has_known_holes(status.version()).then(|| {
+    let holes = permission_holes(status.version());
+    Ok((!holes.is_empty()).then(|| {
         format!(
-            "etcd {} does not check all transactions against roles (GHSA-rfx7-8w68-q57q, \
-             GHSA-x35m-3gp4-4fh5), so a stolen host credential can exceed its role; \
-             use 3.4.44, 3.5.30, 3.6.11 or later",
-            printable(status.version())
+            "etcd {} does not check all {} against roles, so a stolen host credential can exceed \
+             its role; use 3.5.33, 3.6.14, 3.7.1 or later",
+            printable(status.version()),
+            holes.join(" or ")
         )
     }))
 }
 
-fn has_known_holes(release: &str) -> bool {
+/// Returns the kinds of request that `release` fails to check, each with its advisories.
+fn permission_holes(release: &str) -> Vec<&'static str> {
     let numbers: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    matches!(numbers[..], [3, ..4, ..] | [3, 4, ..44] | [3, 5, ..30] | [3, 6, ..11])
+    let mut holes = Vec::new();
+    if let [3, ..4, ..] | [3, 4, ..44] | [3, 5, ..30] | [3, 6, ..11] = numbers[..] {
+        holes.push("transactions (GHSA-rfx7-8w68-q57q, GHSA-x35m-3gp4-4fh5)");
+    }
+    if let [3, ..5, ..] | [3, 5, ..33] | [3, 6, ..14] | [3, 7, 0] = numbers[..] {
+        holes.push("watches (GHSA-xg4h-6gfc-h4m8)");
+    }
+    holes
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn each_line_of_etcd_is_trusted_from_its_mended_release_on() {
-        for (holed, mended) in [
-            ("3.3.27", "3.7.0"),
-            ("3.4.43", "3.4.44"),
-            ("3.5.9", "3.5.30"),
-            ("3.6.0-rc.1", "3.6.11"),
+    fn each_series_of_etcd_is_trusted_from_the_release_that_fixes_both_holes() {
+        for (releases, holes) in [
+            (["3.3.27", "3.4.43", "3.5.9", "3.6.0-rc.1"], 2),
+            (["3.4.44", "3.5.30", "3.6.11", "3.7.0"], 1),
+            (["3.5.33", "3.6.14", "3.7.1", "3.8.0"], 0),
         ] {
-            assert!(super::has_known_holes(holed) && !super::has_known_holes(mended), "{holed}");
+            for release in releases {
+                assert_eq!(super::permission_holes(release).len(), holes, "{release}");
+            }
         }
     }
 }
