@@ -5,3 +5,4 @@ mod failures;
 mod hosts;
 mod operators;
 mod scene;
+mod upgrade;

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use limiter_engine::compile::TableSize;
-use limiter_host::{kernel::Pins, live, report::HostLease};
+use limiter_host::{kernel::Pins, report::HostLease};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{Bpffs, Daemon, Namespace, Wire, WireOptions, output_of};
@@ -69,19 +70,28 @@ impl Host {
         self.await_limits()
     }
 
-    pub(super) fn await_limits(&mut self) -> Result<()> {
-        let pins = self.pins();
-        let daemon = self.daemon.as_mut().context("the daemon has been killed")?;
-        daemon.await_log("enforcing")?;
-        daemon.wait_until("it has a fleet limit", |_| {
-            live::status(&pins, true).is_ok_and(|status| !status.leases.is_empty())
-        })
+    /// Replaces the daemon with one of another `binary`, which adopts the pins and the state.
+    pub fn upgrade(&mut self, binary: &Path) -> Result<()> {
+        self.binary = binary.into();
+        self.restart()?;
+        self.await_limits()
     }
 
-    /// The first fleet limit's, from the kernel.
+    /// Waits until the daemon enforces a policy that has a fleet limit.
+    pub(super) fn await_limits(&mut self) -> Result<()> {
+        let mut daemon = self.daemon.take().context("the daemon has been killed")?;
+        daemon.await_log("enforcing")?;
+        daemon.wait_until("it has a fleet limit", |_| self.lease().is_ok())?;
+        self.daemon = Some(daemon);
+        Ok(())
+    }
+
+    /// Returns the first fleet limit's lease. It asks the host's own binary, since the pins'
+    /// layout differs between releases.
     pub fn lease(&self) -> Result<HostLease> {
-        let leases = live::status(&self.pins(), self.daemon.is_some())?.leases;
-        leases.into_iter().next().context("the host has no fleet limit")
+        let mut status: Value = serde_json::from_str(&self.operate("status --json")?)?;
+        let lease = status.pointer_mut("/leases/0").context("the host has no fleet limit")?;
+        Ok(serde_json::from_value(lease.take())?)
     }
 
     /// Takes away its route to the store. Floods still reach it.

@@ -26,8 +26,9 @@ pub struct Fleet {
     pub allocators: Vec<Daemon>,
     pub store: Cluster,
     pub hub: Namespace,
+    /// The `limiter` for commands, and for the hosts and allocators that start from now on.
+    pub binary: PathBuf,
     address: Ipv4Addr,
-    binary: PathBuf,
     files: TempDir,
 }
 
