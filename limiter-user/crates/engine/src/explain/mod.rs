@@ -16,8 +16,7 @@ pub use sketch::Sketch;
 
 use crate::{
     compile::{
-        Ban, Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role,
-        TableSize,
+        Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role, TableSize,
     },
     report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Probe, Standing},
 };
@@ -168,15 +167,7 @@ impl Snapshot<'_> {
     fn bans_on(&self, probe: &Probe) -> Vec<ListedBan> {
         let bans = self.bans.0.iter();
         bans.filter(|(prefix, ban)| prefix.contains(probe.from) && ban.deadline > self.now)
-            .map(|(&prefix, ban)| ListedBan {
-                prefix,
-                seconds_left: (ban.deadline != Ban::FOREVER)
-                    .then(|| self.seconds_until(ban.deadline)),
-                rule: None,
-                enforced: self.off().is_none(),
-                by: Some(ban.by.clone()),
-                reason: ban.reason.clone(),
-            })
+            .map(|(&prefix, ban)| ListedBan::manual(prefix, ban, self.now, self.off().is_none()))
             .collect()
     }
 

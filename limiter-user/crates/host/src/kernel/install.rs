@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use limiter_common::layout::Switches;
 use limiter_engine::compile::{
-    Bans, Compiled, Manifest, Metering, Moment, TableSize, Usages, Varies,
+    BanTable, Compiled, Manifest, Metering, Moment, TableSize, Usages, Varies,
 };
 
 use super::{
@@ -36,7 +36,7 @@ pub struct Settings {
     pub closed_until: Option<u64>,
     /// This, `bans` and `quotas` are heeded only where nothing is pinned yet.
     pub table_size: TableSize,
-    pub bans: Bans,
+    pub bans: BanTable,
     pub quotas: Usages,
     /// Starts the program's clock at this time and leaves it to the caller to move, by writing
     /// [`Switches::scripted_now`]. Salts are then seeded, as the model's are.
@@ -150,16 +150,14 @@ impl Change<'_> {
         )?;
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
-        let mut bans = state.bans()?.unwrap_or_else(|| self.settings.bans.clone());
-        bans.expire(self.now());
-        state.set_bans(&bans)?;
+        let banning = state.restore_bans(&self.settings.bans, self.now())?;
         let when = |wanted: bool, bit| if wanted { bit } else { 0 };
         let Settings { shadow, deadline, .. } = *self.settings;
         let switches = Switches {
             off: old.off & Switches::DISABLED
                 | when(shadow, Switches::SHADOW)
                 | when(deadline.is_some(), Switches::UNCONFIRMED),
-            banning: bans.0.len() as u64,
+            banning,
             deadline: deadline.unwrap_or(0),
             fallback: self.settings.fallback.into(),
             scripted_now: self.now(),
