@@ -1,6 +1,8 @@
-//! Every public capture, against tshark's reading and against the loaded program's verdicts.
+//! Checks the public captures against tshark and the loaded program, and reads a public list.
 
 use std::{
+    collections::BTreeSet,
+    fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::PathBuf,
     process::Command,
@@ -23,15 +25,15 @@ use limiter_tests::{
 use crate::desk::{Desk, each};
 
 /// All but the one of Wi-Fi frames, which must be refused.
-fn captures() -> Option<Vec<PathBuf>> {
-    let (wifi, rest): (Vec<_>, Vec<_>) = public::captures()?
+fn captures() -> Vec<PathBuf> {
+    let (wifi, rest): (Vec<_>, Vec<_>) = public::captures()
         .into_iter()
         .partition(|path| path.to_string_lossy().contains("radiotap"));
     for path in wifi {
         assert!(format!("{:#}", Reader::open(&path).err().unwrap()).contains("IEEE802_11_RADIO"));
     }
     assert!(!rest.is_empty());
-    Some(rest)
+    rest
 }
 
 #[derive(Debug, PartialEq)]
@@ -115,10 +117,10 @@ fn expectation(line: &str) -> Result<Outer, Unjudged> {
 }
 
 #[test]
+#[cfg_attr(not(public_data), ignore = "needs ../shared/data")]
 fn the_parser_agrees_with_tshark_on_outer_headers() {
-    let Some(captures) = captures() else { return };
     let mut differences = Vec::new();
-    for path in captures {
+    for path in captures() {
         let mut tshark = Command::new("tshark");
         tshark.args("-n -o ip.defragment:false -o ipv6.defragment:false -T fields".split(' '));
         tshark.args(FIELDS.split(' ').flat_map(|field| ["-e", field])).arg("-r").arg(&path);
@@ -145,8 +147,8 @@ fn is_offloaded(frame: &[u8]) -> bool {
 }
 
 #[test]
+#[cfg_attr(not(public_data), ignore = "needs ../shared/data")]
 fn replay_agrees_with_the_kernel() {
-    let Some(captures) = captures() else { return };
     let policy = [
         allow("ssh", "protocol = 'tcp'; port = 22"),
         deny("dns", "protocol = 'udp'; port = 53"),
@@ -159,7 +161,7 @@ fn replay_agrees_with_the_kernel() {
     ]
     .concat();
     let (desk, scene) = (Desk::new(&policy), Backend::Kernel.scene(&policy));
-    for path in captures {
+    for path in captures() {
         let (before, mut left_out, mut dropped) = (scene.tally(), Vec::new(), Vec::new());
         let mut number = 0;
         each(&path, |record| {
@@ -183,4 +185,19 @@ fn replay_agrees_with_the_kernel() {
         assert_eq!(each(&desk.path("out"), |record| record.stamp).unwrap(), dropped, "{path:?}");
     }
     assert!(scene.tally().rules.iter().all(|rule| rule.matched > 0));
+}
+
+#[test]
+#[cfg_attr(not(public_data), ignore = "needs ../shared/data")]
+fn ipsum_is_read_whole() {
+    let text = fs::read_to_string(public::path("lists/ipsum.txt")).unwrap();
+    let rows = text.lines().filter(|line| !line.starts_with('#'));
+    let listed: BTreeSet<IpAddr> =
+        rows.map(|row| row.split('\t').next().unwrap().parse().unwrap()).collect();
+    let policy = deny("ipsum", "from.file = 'ipsum.txt'");
+    let policy = limiter_policy::parse("policy", &policy, &mut |_| Ok(text.clone().into()));
+    let read = policy.unwrap().rules.remove(0).matches.from.unwrap();
+    assert!(listed.iter().all(|&address| read.contains(address)));
+    let held: u32 = read.v4.spans().iter().map(|(first, last)| last - first + 1).sum();
+    assert_eq!(held as usize, listed.len());
 }

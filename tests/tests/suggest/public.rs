@@ -5,8 +5,9 @@ use limiter_tests::public;
 use crate::tape::{Suggested, run};
 
 #[test]
+#[cfg_attr(not(public_data), ignore = "needs ../shared/data")]
 fn every_public_capture_gets_a_clean_policy_that_drops_none_of_it() {
-    let Some(captures) = public::captures() else { return };
+    let captures = public::captures();
     let mut checked = 0;
     for capture in &captures {
         let output = run(capture, "");

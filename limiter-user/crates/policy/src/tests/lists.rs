@@ -1,7 +1,5 @@
 //! Address lists in the forms that they are published in.
 
-use std::path::Path;
-
 use super::values::random_prefix;
 use super::*;
 
@@ -139,23 +137,4 @@ fn a_list_is_loaded_once_and_counted_each_time_it_is_named() {
     let error = parse("edge.toml", &rules(90), &mut load).unwrap_err();
     assert_eq!(error.message(), "the lists hold more than 8 million entries");
     assert_eq!((error.line(), loads), (Some(81 * 3), 1));
-}
-
-#[test]
-fn ipsum_is_read_whole() {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../../shared/data/lists/ipsum.txt");
-    if !path.exists() {
-        use std::io::Write;
-        // Written past the harness, which would swallow it.
-        return writeln!(std::io::stderr(), "not tested: {} is absent", path.display()).unwrap();
-    }
-    let text = std::fs::read_to_string(path).unwrap();
-    let rows = text.lines().filter(|line| !line.starts_with('#'));
-    let listed: BTreeSet<std::net::IpAddr> =
-        rows.map(|row| row.split('\t').next().unwrap().parse().unwrap()).collect();
-    let read = list(&text).unwrap();
-    assert!(listed.iter().all(|&address| read.contains(address)));
-    let held: u32 = read.v4.spans().iter().map(|(first, last)| last - first + 1).sum();
-    assert_eq!(held as usize, listed.len());
 }
