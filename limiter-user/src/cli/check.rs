@@ -29,11 +29,8 @@ impl Check {
                 return Err(error.into());
             }
         };
-        let report = report::Check::new(
-            &bundle.file_name,
-            &compiled,
-            self.sizing.table_size.unwrap_or_default(),
-        );
+        let report =
+            report::Check::new(&bundle, &compiled, self.sizing.table_size.unwrap_or_default());
         output.print(&report)?;
         for warning in &report.warnings {
             warn(format_args!(

@@ -1,5 +1,6 @@
 //! Captures, public and home-made, through the reader and through `limiter replay`.
 
+mod check;
 mod containers;
 mod desk;
 mod interruption;

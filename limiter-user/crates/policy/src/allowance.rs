@@ -65,7 +65,7 @@ fn by_calendar(rule: &Table<'_>, quota: Field<'_>) -> Result<Limit, Error> {
             Mistake::new("the quota has no period", "end it with \"/day\", \"/week\" or \"/month\"")
         })?;
         let cycle = Cycle::parse(cycle).map_err(|it| it.about(amount.len() + 1..text.len()))?;
-        let rate = Rate::whole(amount, cycle.nominal())?;
+        let rate = Rate::of_quota(amount, text, cycle.nominal())?;
         window(rate).map(|_| (rate, cycle))
     })?;
     let timezone = rule.read("timezone", |field| field.parse(calendar::timezone))?;

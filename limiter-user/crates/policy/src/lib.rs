@@ -4,6 +4,7 @@ mod action;
 mod adaptive;
 mod address;
 mod allowance;
+mod ambiguity;
 mod bundle;
 mod calendar;
 mod conflict;

@@ -82,7 +82,7 @@ impl Rate {
     /// Reads a rate, and the burst that goes with it by default.
     pub(super) fn with_default_burst(text: &str) -> Result<(Self, u64), Mistake> {
         let (amount, period) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
-        let (written, unit) = quantity(amount)?;
+        let (written, unit) = quantity(amount, text)?;
         let period = period.ok_or_else(|| {
             Mistake::new(
                 format!("the rate {} has no period", quoted(text)),
@@ -105,9 +105,9 @@ impl Rate {
         Ok((rate, burst.clamp(unit.least_burst(), rate.largest_burst())))
     }
 
-    /// Reads an amount such as "2TB", as so much in every period. It may be as slow as it likes.
-    pub(super) fn whole(amount: &str, period_ns: u64) -> Result<Self, Mistake> {
-        let (written, unit) = quantity(amount)?;
+    /// Reads the `amount` of a `quota` such as "2TB/month". Unlike a rate, it has no lower bound.
+    pub(super) fn of_quota(amount: &str, quota: &str, period_ns: u64) -> Result<Self, Mistake> {
+        let (written, unit) = quantity(amount, quota)?;
         match u64::try_from(written.numerator / written.denominator) {
             Ok(0) => {
                 Err(Mistake::new("the amount is zero", "use a [[deny]] rule to drop everything"))
@@ -119,7 +119,7 @@ impl Rate {
 
     /// Reads an explicit burst for this rate.
     pub(super) fn parse_burst(&self, text: &str) -> Result<u64, Mistake> {
-        let (written, unit) = quantity(text)?;
+        let (written, unit) = quantity(text, text)?;
         let burst = u64::try_from(written.numerator / written.denominator).unwrap_or(u64::MAX);
         let largest = self.largest_burst();
         match (self.unit, unit) {
@@ -202,8 +202,9 @@ fn parse_period(text: &str) -> Result<Duration, Mistake> {
     }
 }
 
-/// Reads "50k", "200Mbit" or "1.5 MiB" as packets or bytes.
-fn quantity(text: &str) -> Result<(Fraction, Unit), Mistake> {
+/// Reads "50k", "200Mbit" or "1.5 MiB" as packets or bytes. `value` is the whole of the key's
+/// value, which starts with `text`.
+fn quantity(text: &str, value: &str) -> Result<(Fraction, Unit), Mistake> {
     let (number, rest) = decimal::split(text)?;
     let written = rest.trim();
     let kinds = [
@@ -223,11 +224,31 @@ fn quantity(text: &str) -> Result<(Fraction, Unit), Mistake> {
     });
     known.ok_or_else(|| {
         let digits = &text[..text.len() - rest.len()];
-        unknown_unit(digits.trim(), written).about(digits.len()..text.len())
+        let remedy = nftables_remedy(value).unwrap_or_else(|| unit_remedy(digits.trim(), written));
+        Mistake::new(format!("unknown unit {}", quoted(written)), remedy)
+            .about(digits.len()..text.len())
     })
 }
 
-fn unknown_unit(number: &str, unit: &str) -> Mistake {
+/// Offers both meanings of a value such as "512 kbytes/second". Returns `None` for other units.
+pub(crate) fn nftables_remedy(value: &str) -> Option<String> {
+    let (amount, period) = value.split_once('/').map_or((value, None), |(a, p)| (a, Some(p)));
+    let (_, unit) = decimal::split(amount).ok()?;
+    let number = amount[..amount.len() - unit.len()].trim();
+    let prefix = unit.trim().strip_suffix("bytes")?.trim_end();
+    let mut prefixes = DECIMAL[1..].iter().zip(BINARY);
+    let ((decimal, _), (binary, _)) = prefixes.find(|(it, _)| it.0.eq_ignore_ascii_case(prefix))?;
+    let period = period.map_or(String::new(), |period| match parse_period(period) {
+        Ok(time) => format!("/{}", duration::format_period(time.as_nanos() as u64)),
+        Err(_) => format!("/{}", period.trim()),
+    });
+    Some(format!(
+        "write \"{number}{binary}B{period}\" for 1024s, as in nftables, \
+         or \"{number}{decimal}B{period}\" for 1000s"
+    ))
+}
+
+fn unit_remedy(number: &str, unit: &str) -> String {
     let lower = unit.to_ascii_lowercase();
     let (prefix, base) = match lower.split_at_checked(1) {
         Some(("k", base)) => ("k", base),
@@ -236,13 +257,12 @@ fn unknown_unit(number: &str, unit: &str) -> Mistake {
         _ => ("", lower.as_str()),
     };
     let it = format!("{number}{prefix}");
-    let remedy = match base {
+    match base {
         "bps" => format!("write \"{it}bit/s\" for bits or \"{it}B/s\" for bytes"),
         "b" | "bit" => format!("write \"{it}bit\" for bits or \"{it}B\" for bytes"),
         "pps" => format!("write \"{it}/s\""),
         _ => "write k, M or G for packets, and kB, MB, MiB, Mbit or the like for bytes".to_owned(),
-    };
-    Mistake::new(format!("unknown unit {}", quoted(unit)), remedy)
+    }
 }
 
 /// `amount` under the largest prefix that it reaches, to the last digit.

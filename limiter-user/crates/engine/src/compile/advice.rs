@@ -1,5 +1,6 @@
 //! Warnings about a policy that loads, and probably does not do what its author meant.
 
+mod nat64;
 mod requests;
 
 use limiter_common::kind::{self, Kind, Transport};
@@ -69,6 +70,7 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
         }
     }
     warnings.extend(requests::advise(&compiled.policy.requests));
+    warnings.extend(nat64::advise(&compiled.policy));
     warnings
 }
 

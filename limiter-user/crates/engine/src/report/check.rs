@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use limiter_policy::{RuleName, printable};
+use limiter_policy::{Bundle, RuleName, printable};
 use serde::Serialize;
 
 use super::figures::{counted, scaled};
@@ -30,7 +30,7 @@ pub struct CheckedRule {
 }
 
 impl Check {
-    pub fn new(file: &str, compiled: &Compiled, table_size: TableSize) -> Self {
+    pub fn new(bundle: &Bundle, compiled: &Compiled, table_size: TableSize) -> Self {
         let manifest = Manifest::seeded(compiled, table_size);
         let mut rules: Vec<_> = (compiled.policy.rules.iter().zip(&manifest.rules))
             .map(|(rule, placed)| CheckedRule {
@@ -52,7 +52,15 @@ impl Check {
             newcomers_per_second: None,
         }));
         let cell_bytes = manifest.limits().map(|(_, buckets)| u64::from(buckets.cells) * 8).sum();
-        Self { valid: true, file: file.into(), rules, cell_bytes, warnings: advise(compiled) }
+        let sizes = bundle.ambiguous_sizes().into_iter().map(|(rule, size)| Warning {
+            code: "ambiguous-size",
+            rule,
+            line: size.line().unwrap_or(1),
+            message: size.message().into(),
+            remedy: size.remedy().into(),
+        });
+        let warnings = sizes.chain(advise(compiled)).collect();
+        Self { valid: true, file: bundle.file_name.clone(), rules, cell_bytes, warnings }
     }
 }
 

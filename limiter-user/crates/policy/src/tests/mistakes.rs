@@ -195,6 +195,12 @@ fn a_bad_limit_is_refused() {
         ("per = 'port'\nipv4-prefix = 24", "has no effect"),
         ("per = 'source'\nipv6-prefix = 129", "0 to 128"),
         ("per = 'total'\nrate = 100", "write \"100/s\""),
+        (
+            "per = 'total'\nrate = '2 mbytes/second'",
+            "\"2MiB/s\" for 1024s, as in nftables, or \"2MB/s\"",
+        ),
+        ("per = 'total'\nrate = '1MB/s'\nburst = '2 mbytes'", "\"2MiB\" for 1024s"),
+        ("per = 'total'\nquota = '2 gbytes/month'", "\"2GiB/month\" for 1024s"),
         ("per = 'total'\nrate = '0/s'", "[[deny]]"),
         ("per = 'total'\nrate = '1/s'\nburst = 0", "1 or more"),
         ("per = 'total'\nrate = '1/s'\nburst = 1.5", "whole number"),
