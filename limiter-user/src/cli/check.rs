@@ -1,9 +1,9 @@
-//! `limiter check`
+//! Implements `limiter check`, which validates a policy and says what it does.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use limiter_engine::{compile::Compiled, report};
+use limiter_engine::compile::{self, Compiled};
 use limiter_policy::printable;
 use serde_json::json;
 
@@ -11,7 +11,7 @@ use super::{Output, Sizing, output::warn};
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// The policy
+    /// The policy file to check
     file: PathBuf,
     #[command(flatten)]
     sizing: Sizing,
@@ -30,7 +30,7 @@ impl Check {
             }
         };
         let report =
-            report::Check::new(&bundle, &compiled, self.sizing.table_size.unwrap_or_default());
+            compile::Check::new(&bundle, &compiled, self.sizing.table_size.unwrap_or_default());
         output.print(&report)?;
         for warning in &report.warnings {
             warn(format_args!(

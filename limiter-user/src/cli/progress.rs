@@ -1,4 +1,4 @@
-//! A progress bar for reading a capture, drawn on stderr when that is a terminal.
+//! Draws a progress bar on stderr while a capture is read, if stderr is a terminal.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -11,9 +11,9 @@ const REDRAW: Duration = Duration::from_millis(100);
 const WIDTH: usize = 30;
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// Erases itself when dropped.
+/// The bar is erased when this is dropped.
 pub struct Progress {
-    /// When to draw next, if at all.
+    /// When to draw next. `None` means that there is no terminal to draw on.
     due: Option<Instant>,
 }
 

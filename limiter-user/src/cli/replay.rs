@@ -1,4 +1,4 @@
-//! `limiter replay`
+//! Implements `limiter replay`, which shows what a policy would have done to a capture.
 
 use std::{
     fs::{self, Metadata},
@@ -25,7 +25,7 @@ pub struct Replay {
     policy: PathBuf,
     #[command(flatten)]
     hosts: Hosts,
-    /// Show who fares differently under this other policy
+    /// Show the sources that this second policy would treat differently
     #[arg(long, value_name = "FILE")]
     compare: Option<PathBuf>,
     /// Save the dropped packets: as pcapng with each one's rule, or as pcap if named *.pcap

@@ -1,4 +1,4 @@
-//! `limiter suggest`
+//! Implements `limiter suggest`, which derives a policy from a capture.
 
 use std::{
     io::{self, Write},
@@ -20,15 +20,11 @@ pub struct Suggest {
     /// A pcap or pcapng file of ordinary traffic, or - for standard input
     capture: PathBuf,
     /// The host's address or prefix; may be repeated [default: inferred]
-    #[arg(long = "host", value_name = "ADDR", value_delimiter = ',', value_parser = host)]
+    #[arg(long = "host", value_name = "ADDR", value_delimiter = ',')]
     hosts: Vec<Prefix>,
     /// How many times the captured traffic to make room for
     #[arg(long, value_name = "N", default_value = "2")]
     headroom: Headroom,
-}
-
-fn host(text: &str) -> Result<Prefix, String> {
-    text.parse().map_err(|mistake| format!("{mistake}"))
 }
 
 #[derive(Serialize)]

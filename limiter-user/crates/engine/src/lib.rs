@@ -7,4 +7,5 @@ pub mod explain;
 pub mod model;
 pub mod replay;
 pub mod report;
+pub mod sketch;
 pub mod suggest;

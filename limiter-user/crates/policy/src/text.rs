@@ -1,43 +1,36 @@
-//! Users' text: decoded as editors save it, and made safe to show.
+//! Decodes users' files, and makes their text safe to show.
 
 use std::borrow::Cow;
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+
 pub const BOM: char = '\u{feff}';
 
-/// Reads UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+/// Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 ///
 /// Bytes that are not text become U+FFFD, so a comment in a legacy encoding does no harm.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     let text = match bytes {
+        // encoding_rs has no UTF-32, and recognises UTF-16 only by its byte order mark.
         [0xff, 0xfe, 0, 0, ..] | [1..=255, 0, 0, 0, ..] => utf32(bytes, u32::from_le_bytes).into(),
         [0, 0, 0xfe, 0xff, ..] | [0, 0, 0, 1..=255, ..] => utf32(bytes, u32::from_be_bytes).into(),
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes).into(),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes).into(),
-        _ => String::from_utf8_lossy(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)),
+        [1..=255, 0, ..] => UTF_16LE.decode(bytes).0,
+        [0, 1..=255, ..] => UTF_16BE.decode(bytes).0,
+        _ => UTF_8.decode(bytes).0,
     };
     // A carriage return that ends a line by itself would let a comment swallow the next line.
-    if text.split('\r').skip(1).any(|after| !after.starts_with('\n')) {
-        return text.replace("\r\n", "\n").replace('\r', "\n").into();
+    let has_bare_return = text.split('\r').skip(1).any(|after| !after.starts_with('\n'));
+    // Converting a file that has a byte order mark can give it a second one.
+    if has_bare_return || text.starts_with(BOM) {
+        return text.trim_start_matches(BOM).replace("\r\n", "\n").replace('\r', "\n").into();
     }
     text
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let (units, rest) = bytes.as_chunks();
-    gather(char::decode_utf16(units.iter().copied().map(unit)).map(Result::ok), rest)
-}
-
 fn utf32(bytes: &[u8], unit: fn([u8; 4]) -> u32) -> String {
-    let (units, rest) = bytes.as_chunks();
-    gather(units.iter().copied().map(unit).map(char::from_u32), rest)
-}
-
-fn gather(characters: impl Iterator<Item = Option<char>>, cut_short: &[u8]) -> String {
-    characters
-        .chain(cut_short.first().map(|_| None))
-        .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
-        .skip_while(|&c| c == BOM)
-        .collect()
+    let character = |bytes: &[u8]| char::from_u32(unit(bytes.try_into().ok()?));
+    let characters = bytes.chunks(4).map(|it| character(it).unwrap_or(char::REPLACEMENT_CHARACTER));
+    characters.skip_while(|&c| c == BOM).collect()
 }
 
 /// Whether `c` is invisible, or can steer a terminal or reorder the text around it.

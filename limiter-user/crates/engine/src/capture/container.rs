@@ -1,4 +1,4 @@
-//! pcap and pcapng: from blocks of bytes to packets with their times and lengths.
+//! Parses pcap and pcapng blocks into packets with their timestamps and lengths.
 
 use std::ops::Range;
 
@@ -17,17 +17,17 @@ use super::{
     source::Source,
 };
 
-/// The largest block or packet, as in libpcap. A length past it is damage.
+/// The largest block or packet, as in libpcap. A greater length means a damaged file.
 const MAX_BLOCK: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
 
 const OBSOLETE_PACKET_BLOCK: u32 = 2;
 const FCS_LENGTH_OPTION: u16 = 13;
-pub const FLAGS_OPTION: u16 = 2;
+const FLAGS_OPTION: u16 = 2;
 
 /// A packet that lies in the source's buffer.
-pub struct Entry {
-    /// `None` once it has been moved out of there.
+pub(super) struct Entry {
+    /// The range of the frame in the buffer, or `None` once the reader has copied it out.
     pub frame: Option<Range<usize>>,
     pub stamp: u64,
     pub length: u32,
@@ -56,12 +56,13 @@ struct Pcap {
     fcs: u32,
     /// Nanoseconds in a unit of a timestamp's fraction.
     unit: u64,
-    /// The bytes before each packet.
+    /// The size of the header before each packet.
     header: usize,
 }
 
 struct Interface {
-    /// Its type is refused only once it has a packet: dumpcap describes idle interfaces too.
+    /// An unknown link type is an error only once a packet has it, because dumpcap describes idle
+    /// interfaces too.
     link: Result<Link, u16>,
     fcs: u32,
     snap_length: u32,
@@ -74,13 +75,13 @@ enum Resolution {
     PerSecond(u128),
 }
 
-pub struct Container {
+pub(super) struct Container {
     pub source: Source,
     format: Format,
     big_endian: bool,
     interfaces: Vec<Interface>,
     packets: u64,
-    /// The latest in a pcapng file, for packets that have none.
+    /// The latest timestamp in a pcapng file, which is given to packets that have none.
     stamp: u64,
     blank: u64,
     unstamped: u64,
@@ -105,7 +106,7 @@ impl Container {
         } else if start.len() >= 24 && start.starts_with(&SHB_MAGIC.to_le_bytes()) {
             (Format::Pcapng, false)
         } else {
-            bail!(stranger(start))
+            bail!(unknown_format(start))
         };
         Ok(Self {
             source,
@@ -151,7 +152,7 @@ impl Container {
     }
 
     #[inline(always)]
-    fn word(&self, offset: usize) -> u32 {
+    fn u32_at(&self, offset: usize) -> u32 {
         let bytes = self.source.rest()[offset..offset + 4].try_into().expect("four bytes");
         if self.big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
     }
@@ -161,7 +162,7 @@ impl Container {
         if !self.source.fill(header)? {
             return Ok(None);
         }
-        let size = header + self.word(8) as usize;
+        let size = header + self.u32_at(8) as usize;
         ensure!(size <= MAX_BLOCK, self.damage("a packet claims more than 16 MiB"));
         if !self.source.fill(size)? {
             return Ok(None);
@@ -187,23 +188,23 @@ impl Container {
     #[inline(always)]
     fn pcapng(&mut self) -> Result<Option<Stored>> {
         while self.source.fill(12)? {
-            let kind = self.word(0);
+            let kind = self.u32_at(0);
             if kind == SHB_MAGIC {
                 self.big_endian = self.source.rest()[8] == 0x1a;
             }
-            let size = self.word(4) as usize;
+            let size = self.u32_at(4) as usize;
             let possible = (12..=MAX_BLOCK).contains(&size) && size.is_multiple_of(4);
             ensure!(possible, self.damage("a block has an impossible length"));
             if !self.source.fill(size)? {
                 break;
             }
-            ensure!(self.word(size - 4) as usize == size, self.damage("a block has two lengths"));
+            ensure!(self.u32_at(size - 4) as usize == size, self.damage("a block has two lengths"));
             let block = self.source.take(size);
             match kind {
                 EPB_MAGIC => return self.enhanced(block).map(Some),
                 OBSOLETE_PACKET_BLOCK if size >= 32 => return self.obsolete(block).map(Some),
                 SHB_MAGIC | IDB_MAGIC | SPB_MAGIC => {
-                    if let Some(stored) = self.other(block)? {
+                    if let Some(stored) = self.other_block(block)? {
                         return Ok(Some(stored));
                     }
                 }
@@ -257,7 +258,7 @@ impl Container {
         self.enhanced(block)
     }
 
-    fn other(&mut self, block: Range<usize>) -> Result<Option<Stored>> {
+    fn other_block(&mut self, block: Range<usize>) -> Result<Option<Stored>> {
         let parse = if self.big_endian { parse_block_be } else { parse_block_le };
         match parse(self.source.bytes(block.clone())).map(|(_, block)| block) {
             Ok(Block::SectionHeader(section)) => {
@@ -301,9 +302,9 @@ impl Container {
     fn damage(&self, what: &str) -> Error {
         match self.packets {
             0 => anyhow!("it is damaged before its first packet: {what}; copy or capture it again"),
-            sound => anyhow!(
-                "it is damaged after packet {sound}: {what}; \
-                 `editcap -r FILE SOUND.pcapng 1-{sound}` saves what comes before"
+            intact => anyhow!(
+                "it is damaged after packet {intact}: {what}; \
+                 `editcap -r FILE INTACT.pcapng 1-{intact}` saves what comes before"
             ),
         }
     }
@@ -364,9 +365,9 @@ fn option<'a>(options: &'a [PcapNGOption], code: u16) -> Option<&'a [u8]> {
     options.iter().find(|option| option.code.0 == code).map(PcapNGOption::value)
 }
 
-/// What to say of a file that starts like this.
-fn stranger(start: &[u8]) -> String {
-    let packer = match start {
+/// Returns the error message for a file that starts with these bytes and is not a capture.
+fn unknown_format(start: &[u8]) -> String {
+    let compressor = match start {
         [] => return "it is empty; even a capture of no packets has a header".into(),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
         [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
@@ -379,5 +380,7 @@ fn stranger(start: &[u8]) -> String {
                 .into();
         }
     };
-    format!("it is compressed with {packer}; pipe `{packer} -dc FILE` in, and name the capture `-`")
+    format!(
+        "it is compressed with {compressor}; pipe `{compressor} -dc FILE` in, and name the capture `-`"
+    )
 }

@@ -1,4 +1,4 @@
-//! Whose side of a capture to look at.
+//! Selects the packets of a capture that given hosts received.
 
 use limiter_policy::Prefix;
 
@@ -7,16 +7,12 @@ use super::{Direction, Record};
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Hosts {
     /// Keep only what this address or prefix received; may be repeated
-    #[arg(long = "host", value_name = "ADDR", value_delimiter = ',', value_parser = prefix)]
+    #[arg(long = "host", value_name = "ADDR", value_delimiter = ',')]
     pub prefixes: Vec<Prefix>,
 }
 
-fn prefix(text: &str) -> Result<Prefix, String> {
-    text.parse().map_err(|mistake| format!("{mistake}"))
-}
-
 impl Hosts {
-    /// With no host named, everything counts that is not marked as sent.
+    /// Returns true if no host is named. Then every packet counts that is not marked as sent.
     pub fn is_empty(&self) -> bool {
         self.prefixes.is_empty()
     }

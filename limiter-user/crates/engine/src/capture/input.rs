@@ -1,4 +1,4 @@
-//! A file or a pipe that ends early once it is interrupted, even if nothing more arrives.
+//! Reads a file or a pipe, and ends early on an interruption even if nothing more arrives.
 
 use std::{
     fs::File,
@@ -16,12 +16,12 @@ use nix::{
     poll::{PollFd, PollFlags, poll},
 };
 
-/// How often a quiet pipe is left to look at the flag.
-const GLANCE_MS: u8 = 100;
-/// Ctrl-C reaches tcpdump too, which then writes out what it holds.
+/// How often the interruption flag is checked while a pipe is quiet.
+const POLL_MS: u8 = 100;
+/// How long reading goes on after Ctrl-C, which also makes tcpdump flush its buffer.
 const GRACE: Duration = Duration::from_millis(200);
 
-pub struct Input {
+pub(super) struct Input {
     file: File,
     interrupted: Arc<AtomicBool>,
     end: Option<Instant>,
@@ -41,7 +41,7 @@ impl Input {
 impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !self.has_ended() {
-            match poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)], GLANCE_MS) {
+            match poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)], POLL_MS) {
                 Ok(0) | Err(Errno::EINTR) => {}
                 Ok(_) => return self.file.read(buffer),
                 Err(error) => return Err(error.into()),

@@ -1,4 +1,4 @@
-//! Link types, and how each becomes Ethernet.
+//! Converts the frames of each supported link type to Ethernet.
 
 use std::ops::Range;
 
@@ -6,13 +6,13 @@ use anyhow::{Result, bail};
 
 use super::Direction;
 
-pub const ETHERNET_HEADER: usize = 14;
-pub const IPV4: u16 = 0x0800;
-pub const IPV6: u16 = 0x86dd;
-pub const VLAN_TAGS: [u16; 3] = [0x8100, 0x88a8, 0x9100];
+pub(super) const ETHERNET_HEADER: usize = 14;
+pub(super) const IPV4: u16 = 0x0800;
+pub(super) const IPV6: u16 = 0x86dd;
+pub(super) const VLAN_TAGS: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub(super) enum Link {
     Ethernet,
     Cooked,
     Cooked2,
@@ -37,6 +37,7 @@ impl Link {
         })
     }
 
+    /// Returns the size of the link-layer header.
     pub fn header(self) -> usize {
         match self {
             Self::Ethernet => ETHERNET_HEADER,
@@ -91,7 +92,7 @@ fn family(number: u8) -> u16 {
     }
 }
 
-/// As libpcap calls it.
+/// Returns libpcap's name for a link type.
 fn name(number: u16) -> &'static str {
     match number {
         6 => "IEEE802_5, Token Ring",

@@ -1,4 +1,4 @@
-//! Packet captures: reading what tcpdump, dumpcap and Wireshark save, and writing pcapng.
+//! Reads the captures that tcpdump, dumpcap and Wireshark save, and writes new ones.
 
 mod clock;
 mod container;
@@ -30,23 +30,24 @@ pub struct Reader {
     name: String,
     container: Container,
     clock: Clock,
-    /// The entry that was read early to vouch for a timestamp, and a copy of the frame before it.
+    /// The next entry, if it was read early to check a jump in the timestamps.
     ahead: Option<Entry>,
+    /// A copy of the current frame, since reading ahead may overwrite the original.
     held: Vec<u8>,
     left_out: LeftOut,
 }
 
-/// The records that [`Reader::received`] has passed over.
+/// Counts the records that [`Reader::received`] has skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct LeftOut {
-    /// The capture marks them as sent by the host.
+    /// Records that the capture marks as sent by the host.
     pub sent: u64,
-    /// They were addressed to none of the [`Hosts`].
+    /// Records that were addressed to none of the [`Hosts`].
     pub elsewhere: u64,
 }
 
 impl Reader {
-    /// `-` is standard input.
+    /// Opens a capture. The path `-` means standard input.
     pub fn open(path: &Path) -> Result<Self> {
         let stdin = path == Path::new("-");
         let name = if stdin { "standard input".into() } else { printable(&path.to_string_lossy()) };
@@ -63,14 +64,14 @@ impl Reader {
         })
     }
 
-    /// The next record, whichever way it went.
+    /// Returns the next record, whether it was received or sent.
     #[inline]
     pub fn read(&mut self) -> Result<Option<Record<'_>>> {
         let Some((entry, time)) = self.step()? else { return Ok(None) };
         Ok(Some(self.record(&entry, time)))
     }
 
-    /// The next record that one of `hosts` received.
+    /// Returns the next record that one of `hosts` received.
     #[inline]
     pub fn received(&mut self, hosts: &Hosts) -> Result<Option<Record<'_>>> {
         while let Some((entry, time)) = self.step()? {
@@ -92,7 +93,7 @@ impl Reader {
         let time = match self.clock.follow(entry.stamp) {
             Some(time) => time,
             None => {
-                self.hold(entry.frame.take())?;
+                self.read_ahead(entry.frame.take())?;
                 self.clock.jump(entry.stamp, self.ahead.as_ref().map(|next| next.stamp))
             }
         };
@@ -100,7 +101,7 @@ impl Reader {
     }
 
     #[cold]
-    fn hold(&mut self, frame: Option<std::ops::Range<usize>>) -> Result<()> {
+    fn read_ahead(&mut self, frame: Option<std::ops::Range<usize>>) -> Result<()> {
         self.held.clear();
         self.held.extend(self.container.source.bytes(frame.unwrap_or_default()));
         self.ahead = self.entry()?;
@@ -121,22 +122,22 @@ impl Reader {
         Record { time, stamp: entry.stamp, length: entry.length, direction: entry.direction, bytes }
     }
 
-    /// What to call the capture in a message.
+    /// Returns the capture's name for use in messages.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Of the file, or of whatever standard input is.
+    /// Returns the metadata of the file, or of standard input.
     pub fn metadata(&self) -> &Metadata {
         &self.container.source.metadata
     }
 
-    /// The part of the file that has been read, from zero to one. A pipe has no known size.
+    /// Returns the fraction of the file that has been read, or `None` for a pipe.
     pub fn progress(&self) -> Option<f64> {
         self.container.source.progress()
     }
 
-    /// A flag that ends the capture within a moment of being set.
+    /// Returns a flag that ends the capture within a moment of being set.
     pub fn interruption(&self) -> Arc<AtomicBool> {
         self.container.source.interrupted.clone()
     }
@@ -145,7 +146,7 @@ impl Reader {
         self.left_out
     }
 
-    /// What was odd about the records so far.
+    /// Returns warnings about the records that have been read so far.
     pub fn warnings(&self) -> Vec<String> {
         let warnings = self.container.warnings().into_iter().chain(self.clock.warnings());
         warnings.map(|warning| format!("{}: {warning}", self.name)).collect()

@@ -1,4 +1,4 @@
-//! One captured packet, as the Ethernet frame that XDP would have seen.
+//! Presents one captured packet as the Ethernet frame that XDP would have seen.
 
 use std::net::IpAddr;
 
@@ -18,16 +18,16 @@ pub struct Record<'a> {
     pub time: u64,
     /// Nanoseconds since 1970, as the file has them.
     pub stamp: u64,
-    /// On the wire, from the Ethernet header on and without FCS.
+    /// The length on the wire, from the Ethernet header on and without FCS.
     pub length: u32,
-    /// Where the file records it.
+    /// `None` if the file does not record the direction.
     pub direction: Option<Direction>,
     /// As much of the frame as was captured. Other link types get a made-up Ethernet header.
     pub bytes: &'a [u8],
 }
 
 impl Record<'_> {
-    /// The source and the destination. Unlike the parser, this finds them in a malformed packet.
+    /// Returns the source and destination. Unlike the parser, this works on a malformed packet.
     #[inline]
     pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
         match self.network()? {
@@ -37,12 +37,12 @@ impl Record<'_> {
         }
     }
 
-    /// Whether this is IP, or may be, and stops before its addresses.
+    /// Returns true if the frame is IP, or may be, and was cut off before its addresses.
     pub fn lacks_addresses(&self) -> bool {
         matches!(self.network(), None | Some((IPV4 | IPV6, _))) && self.addresses().is_none()
     }
 
-    /// The EtherType under the VLAN tags, and what follows it.
+    /// Returns the EtherType under the VLAN tags, and what follows it.
     #[inline]
     fn network(&self) -> Option<(u16, &[u8])> {
         let mut rest = self.bytes.get(ETHERNET_HEADER - 2..)?;

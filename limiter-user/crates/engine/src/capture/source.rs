@@ -1,4 +1,4 @@
-//! A window that slides over a file or a pipe, and unpacks gzip on the way.
+//! Buffers a file or a pipe in a sliding window, and decompresses it if it is gzipped.
 
 use std::{
     fs::{File, Metadata},
@@ -17,23 +17,23 @@ use flate2::read::MultiGzDecoder;
 
 use super::{input::Input, link::ETHERNET_HEADER};
 
-/// Small enough that what the kernel copies in is still in the CPU's cache when it is parsed.
+/// The window is small enough that what the kernel copies in is still in the CPU's cache when it is parsed.
 const WINDOW: usize = 128 << 10;
-/// Kept free before the window, so that any packet has room for an Ethernet header before it.
+/// Space before the window, so that an Ethernet header can be put in front of any packet.
 const HEADROOM: usize = ETHERNET_HEADER;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
-pub struct Source {
+pub(super) struct Source {
     pub metadata: Metadata,
-    /// Shares its position with `stream`.
+    /// This handle shares its position with `stream`, which gives the progress.
     file: File,
     stream: Box<dyn Read>,
     pub buffer: Vec<u8>,
     /// The part of `buffer` that is read and not yet taken.
     start: usize,
     end: usize,
-    /// The gzip stream stopped before its end.
-    broke_off: bool,
+    /// Whether the gzip stream stopped before its end.
+    gzip_truncated: bool,
     pub interrupted: Arc<AtomicBool>,
 }
 
@@ -50,17 +50,17 @@ impl Source {
     fn new(file: File) -> Result<Self> {
         let mut magic = Vec::new();
         (&file).take(GZIP.len() as u64).read_to_end(&mut magic)?;
-        let packed = magic == GZIP;
+        let gzipped = magic == GZIP;
         let interrupted = Arc::<AtomicBool>::default();
         let whole = Cursor::new(magic).chain(Input::new(file.try_clone()?, interrupted.clone()));
         Ok(Self {
             metadata: file.metadata()?,
             file,
-            stream: if packed { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) },
+            stream: if gzipped { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) },
             buffer: vec![0; HEADROOM + WINDOW],
             start: HEADROOM,
             end: HEADROOM,
-            broke_off: false,
+            gzip_truncated: false,
             interrupted,
         })
     }
@@ -85,7 +85,7 @@ impl Source {
                 Ok(read) => self.end += read,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                    self.broke_off = true;
+                    self.gzip_truncated = true;
                     return Ok(false);
                 }
                 Err(error) => return Err(error),
@@ -111,9 +111,9 @@ impl Source {
         &self.buffer[range]
     }
 
-    /// Once it has ended: whether that was in the middle of something, and not by request.
+    /// After the end, returns true if the stream stopped within a block and was not interrupted.
     pub fn is_cut_short(&self) -> bool {
-        (self.broke_off || !self.rest().is_empty()) && !self.interrupted.load(Relaxed)
+        (self.gzip_truncated || !self.rest().is_empty()) && !self.interrupted.load(Relaxed)
     }
 
     pub fn progress(&self) -> Option<f64> {

@@ -1,106 +1,127 @@
-//! Writes Ethernet frames as pcapng, with nanosecond times and a comment on any packet; or as pcap.
+//! Writes Ethernet frames with nanosecond timestamps, as pcapng or as pcap.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
 
-use limiter_policy::SECOND;
-use pcap_parser::{BOM_MAGIC, EPB_MAGIC, IDB_MAGIC, SHB_MAGIC};
+use pcap_file::{
+    DataLink, Endianness,
+    pcap::{PcapHeader, PcapTsResolution, PcapWriteError, PcapWriter, RawPcapPacket},
+    pcapng::{
+        PcapNgWriteError, PcapNgWriter,
+        blocks::{
+            enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption},
+            interface_description::{
+                InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
+            },
+            opt_common::CommonOption,
+            section_header::{SectionHeaderBlock, SectionHeaderOption},
+        },
+    },
+};
 
-use super::{Direction, Record, container::FLAGS_OPTION};
+use super::{Direction, Record};
 
-const NANOSECOND_PCAP: u32 = 0xa1b2_3c4d;
-const ETHERNET: u32 = 1;
-const COMMENT_OPTION: u16 = 1;
-const APPLICATION_OPTION: u16 = 4;
-const RESOLUTION_OPTION: u16 = 9;
 /// Wireshark and tcpdump refuse a file that holds more of one Ethernet frame.
-const SNAP_LENGTH: usize = 262_144;
+const SNAP_LENGTH: u32 = 262_144;
 
-/// Each block goes out in one write, so a reader at the end of a pipe never waits on half of one.
-pub struct Writer<W: Write> {
-    output: W,
-    block: Vec<u8>,
-    pcap: bool,
+/// Encodes a capture into `W`, in many small writes, so a file or a pipe should be buffered.
+pub struct Writer<W: Write>(Format<W>);
+
+enum Format<W: Write> {
+    Pcapng(PcapNgWriter<W>),
+    Pcap(PcapWriter<W>),
 }
 
 impl<W: Write> Writer<W> {
+    /// Starts a pcapng file.
     pub fn new(output: W) -> io::Result<Self> {
-        let mut writer = Self { output, block: Vec::new(), pcap: false };
-        let application = concat!("limiter ", env!("CARGO_PKG_VERSION")).as_bytes();
-        let (version, unknown_length) = (1, u32::MAX);
-        let section = [BOM_MAGIC, version, unknown_length, unknown_length];
-        writer.block(SHB_MAGIC, &section, &[], &[(APPLICATION_OPTION, application)])?;
-        let interface = [ETHERNET, SNAP_LENGTH as u32];
-        writer.block(IDB_MAGIC, &interface, &[], &[(RESOLUTION_OPTION, &[9])])?;
-        Ok(writer)
+        let application = concat!("limiter ", env!("CARGO_PKG_VERSION"));
+        let section = SectionHeaderBlock {
+            endianness: Endianness::Little,
+            options: vec![SectionHeaderOption::UserApplication(application.into())],
+            ..Default::default()
+        };
+        let interface = InterfaceDescriptionBlock {
+            linktype: DataLink::ETHERNET,
+            snaplen: SNAP_LENGTH,
+            options: vec![InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO)],
+        };
+        let mut writer =
+            PcapNgWriter::with_section_header(output, section).map_err(pcapng_error)?;
+        writer.write_pcapng_block(interface).map_err(pcapng_error)?;
+        Ok(Self(Format::Pcapng(writer)))
     }
 
-    /// The older format, which has no place for comments and directions.
-    pub fn pcap(mut output: W) -> io::Result<Self> {
-        let version = 2 | 4 << 16;
-        let header = [NANOSECOND_PCAP, version, 0, 0, SNAP_LENGTH as u32, ETHERNET];
-        output.write_all(header.map(u32::to_le_bytes).as_flattened())?;
-        Ok(Self { output, block: Vec::new(), pcap: true })
+    /// Starts a pcap file, which has no place for comments and directions.
+    pub fn pcap(output: W) -> io::Result<Self> {
+        let header = PcapHeader {
+            snaplen: SNAP_LENGTH,
+            ts_resolution: PcapTsResolution::NanoSecond,
+            endianness: Endianness::Little,
+            ..Default::default()
+        };
+        Ok(Self(Format::Pcap(PcapWriter::with_header(output, header).map_err(pcap_error)?)))
     }
 
     /// Saves all of `record` but its `time`. An empty comment is left out.
     pub fn write(&mut self, record: &Record, comment: &str) -> io::Result<()> {
-        let bytes = &record.bytes[..record.bytes.len().min(SNAP_LENGTH)];
-        let (kept, length) = (bytes.len() as u32, record.length.max(bytes.len() as u32));
-        if self.pcap {
-            let (seconds, fraction) = (record.stamp / SECOND, record.stamp % SECOND);
-            let header = [seconds as u32, fraction as u32, kept, length].map(u32::to_le_bytes);
-            self.block.clear();
-            self.block.extend(header.as_flattened());
-            self.block.extend(bytes);
-            return self.output.write_all(&self.block);
-        }
-        let (high, low) = ((record.stamp >> 32) as u32, record.stamp as u32);
-        let flags: &[u8] = match record.direction {
-            None => &[],
-            Some(Direction::Received) => &[1, 0, 0, 0],
-            Some(Direction::Sent) => &[2, 0, 0, 0],
+        let data = &record.bytes[..record.bytes.len().min(SNAP_LENGTH as usize)];
+        let original_len = record.length.max(data.len() as u32);
+        let timestamp = Duration::from_nanos(record.stamp);
+        match &mut self.0 {
+            Format::Pcap(writer) => {
+                let packet = RawPcapPacket {
+                    ts_sec: timestamp.as_secs() as u32,
+                    ts_frac: timestamp.subsec_nanos(),
+                    incl_len: data.len() as u32,
+                    orig_len: original_len,
+                    data: data.into(),
+                };
+                writer.write_raw_packet(&packet).map_err(pcap_error)?
+            }
+            Format::Pcapng(writer) => {
+                let comment = &comment[..comment.floor_char_boundary(u16::MAX.into())];
+                let comment = (!comment.is_empty())
+                    .then(|| EnhancedPacketOption::Common(CommonOption::Comment(comment.into())));
+                let flags = record.direction.map(|direction| match direction {
+                    Direction::Received => EnhancedPacketOption::Flags(1),
+                    Direction::Sent => EnhancedPacketOption::Flags(2),
+                });
+                let (data, options) = (data.into(), comment.into_iter().chain(flags).collect());
+                let packet =
+                    EnhancedPacketBlock { interface_id: 0, timestamp, original_len, data, options };
+                writer.write_pcapng_block(packet).map_err(pcapng_error)?
+            }
         };
-        let comment = &comment[..comment.floor_char_boundary(u16::MAX.into())];
-        let options = [(COMMENT_OPTION, comment.as_bytes()), (FLAGS_OPTION, flags)];
-        self.block(EPB_MAGIC, &[0, high, low, kept, length], bytes, &options)
+        Ok(())
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        self.output.flush()
+        match &mut self.0 {
+            Format::Pcap(writer) => writer.flush().map_err(pcap_error),
+            Format::Pcapng(writer) => writer.get_mut().flush(),
+        }
     }
 
     pub fn finish(mut self) -> io::Result<W> {
-        self.flush().map(|()| self.output)
-    }
-
-    fn block(
-        &mut self,
-        kind: u32,
-        fields: &[u32],
-        data: &[u8],
-        options: &[(u16, &[u8])],
-    ) -> io::Result<()> {
-        let block = &mut self.block;
-        block.clear();
-        block.extend([kind, 0].iter().chain(fields).flat_map(|word| word.to_le_bytes()));
-        pad(block, data);
-        let bare = block.len();
-        for (code, value) in options.iter().filter(|(_, value)| !value.is_empty()) {
-            block.extend([*code, value.len() as u16].map(u16::to_le_bytes).as_flattened());
-            pad(block, value);
-        }
-        if block.len() > bare {
-            let end_of_options = [0; 4];
-            block.extend(end_of_options);
-        }
-        let length = (block.len() as u32 + 4).to_le_bytes();
-        block[4..8].copy_from_slice(&length);
-        block.extend(length);
-        self.output.write_all(block)
+        self.flush()?;
+        Ok(match self.0 {
+            Format::Pcap(writer) => writer.into_inner(),
+            Format::Pcapng(writer) => writer.into_inner(),
+        })
     }
 }
 
-fn pad(block: &mut Vec<u8>, bytes: &[u8]) {
-    block.extend(bytes);
-    block.resize(block.len().next_multiple_of(4), 0);
+/// Unwraps an I/O error, so that callers can tell a closed pipe from a full disk.
+fn pcapng_error(error: PcapNgWriteError) -> io::Error {
+    if let PcapNgWriteError::Io(error) = error { error } else { io::Error::other(error) }
+}
+
+fn pcap_error(error: PcapWriteError) -> io::Error {
+    match error {
+        PcapWriteError::Io(error) | PcapWriteError::FieldWriteFailed(_, error) => error,
+        invalid => io::Error::other(invalid),
+    }
 }

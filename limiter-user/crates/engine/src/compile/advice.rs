@@ -1,4 +1,4 @@
-//! Warnings about a policy that loads, and probably does not do what its author meant.
+//! Warns about a policy that loads, but probably does not do what its author meant.
 
 mod nat64;
 mod requests;
@@ -22,7 +22,7 @@ const PRIVATE: [&str; 8] = [
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Warning {
-    /// Stable, for scripts.
+    /// A stable identifier, for scripts.
     pub code: &'static str,
     pub rule: RuleName,
     pub line: usize,
@@ -42,19 +42,19 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
         rules: compiled.policy.rules.iter().zip(compiled.bits.iter().copied()).collect(),
     };
     let mut warnings = Vec::new();
-    let mut fragments_told = false;
+    let mut warned_of_fragments = false;
     for &(rule, bit) in &adviser.rules {
         let mut found = vec![("hidden", adviser.hidden(rule, bit))];
         if found[0].1.is_none() {
             found.push(("path-mtu", adviser.path_mtu(rule, bit)));
             found.push(("spoofing", adviser.spoofing(rule, bit)));
             found.push(("forged-ban", forged_ban(rule)));
-            found.push(("pardon", adviser.pardon(rule)));
+            found.push(("pardon", adviser.ban_under_reserve(rule)));
             found.push(("soft-limit", soft_limit(rule)));
             found.push(("reset", adviser.reset(rule, bit)));
             found.push(("broad-list", broad_list(rule)));
-            if !fragments_told && let Some(advice) = adviser.fragments(rule) {
-                fragments_told = true;
+            if !warned_of_fragments && let Some(advice) = adviser.fragments(rule) {
+                warned_of_fragments = true;
                 found.push(("fragments", Some(advice)));
             }
         }
@@ -74,34 +74,37 @@ pub fn advise(compiled: &Compiled) -> Vec<Warning> {
     warnings
 }
 
-/// What is wrong, and what to do.
+/// A warning's message and remedy, or `None` if the warning does not apply.
 type Advice = Option<(String, &'static str)>;
 
 struct Adviser<'a> {
     compiled: &'a Compiled,
+    /// Each rule, with its bit in the classifier's bit vectors.
     rules: Vec<(&'a Rule, usize)>,
 }
 
-/// A rule that marks or is in shadow drops nothing, so it can make up only for another like it.
-fn backs(other: &Rule, rule: &Rule) -> bool {
+/// Returns true if `other` can close a gap in `rule`. A rule that marks or is in shadow drops
+/// nothing, so it can do that only for a rule like itself.
+fn can_back_up(other: &Rule, rule: &Rule) -> bool {
     (other.mode() == Mode::Enforce || rule.mode() == Mode::Shadow)
         && (!other.action.marks() || rule.action.marks())
 }
 
 impl Adviser<'_> {
-    fn those(&self, wanted: impl Fn(&Rule) -> bool) -> Set {
+    fn rules_where(&self, wanted: impl Fn(&Rule) -> bool) -> Set {
         self.rules.iter().filter(|(rule, _)| wanted(rule)).map(|&(_, bit)| bit).collect()
     }
 
-    /// The rules that decide a packet before `rule` can.
+    /// Returns the rules that decide a packet before `rule` can.
     fn before(&self, rule: &Rule) -> Set {
-        self.those(|other| match rule.effect {
+        self.rules_where(|other| match rule.effect {
             Effect::Allow => false,
             Effect::Deny(_) => other.effect == Effect::Allow,
             Effect::Limit(_) => matches!(other.effect, Effect::Allow | Effect::Deny(Mode::Enforce)),
         })
     }
 
+    /// Returns true if some packet of these kinds matches `rule` and none of `others`.
     fn escapes(&self, kinds: impl Fn(Kind) -> bool, rule: Option<usize>, others: Set) -> bool {
         Family::BOTH
             .into_iter()
@@ -159,7 +162,7 @@ impl Adviser<'_> {
                 .into_iter()
                 .any(|message| kind == Kind::new(message, 0))
         };
-        let asks = &rule.matches;
+        let matches = &rule.matches;
         // Such a rule has singled these messages out, or gives each router a bucket of its own.
         let deliberate =
             |types: &limiter_policy::IcmpTypes| !types.v4.contains(&8) && !types.v6.contains(&128);
@@ -168,11 +171,11 @@ impl Adviser<'_> {
             Effect::Deny(_) => false,
             Effect::Limit(_) if rule.action.marks() => true,
             Effect::Limit(limit) => {
-                asks.icmp_types.as_ref().is_some_and(deliberate)
-                    || limit.per.source.is_some() && asks.protocols.is_none()
+                matches.icmp_types.as_ref().is_some_and(deliberate)
+                    || limit.per.source.is_some() && matches.protocols.is_none()
             }
         };
-        (!harmless && asks.from.is_none() && self.escapes(too_big, Some(bit), self.before(rule))).then(|| {
+        (!harmless && matches.from.is_none() && self.escapes(too_big, Some(bit), self.before(rule))).then(|| {
             (
                 format!("\"{}\" can starve path-MTU discovery by dropping ICMP \"packet too big\" messages; large transfers then hang", rule.name),
                 "narrow it, or add an [[allow]] with icmp-type = [\"destination-unreachable\", \"packet-too-big\"]",
@@ -182,8 +185,9 @@ impl Adviser<'_> {
 
     fn spoofing(&self, rule: &Rule, bit: usize) -> Advice {
         rule.limit()?.per.source?;
-        let shared = self.those(|other| {
-            backs(other, rule) && other.limit().is_some_and(|limit| limit.per.source.is_none())
+        let shared = self.rules_where(|other| {
+            can_back_up(other, rule)
+                && other.limit().is_some_and(|limit| limit.per.source.is_none())
         });
         self.escapes(|_| true, Some(bit), shared | self.before(rule)).then(|| {
             (
@@ -206,7 +210,7 @@ impl Adviser<'_> {
         })
     }
 
-    fn pardon(&self, rule: &Rule) -> Advice {
+    fn ban_under_reserve(&self, rule: &Rule) -> Advice {
         rule.limit()?.ban?;
         let reserves = |other: &&Rule| {
             other
@@ -231,7 +235,7 @@ impl Adviser<'_> {
             matches!(kind.transport(), Some(Transport::Opaque(protocol)) if kind::has_ports(protocol) && limited(protocol))
                 && kind.has(Kind::FRAGMENT)
         };
-        self.escapes(later, None, self.those(|other| backs(other, rule))).then(|| {
+        self.escapes(later, None, self.rules_where(|other| can_back_up(other, rule))).then(|| {
             (
                 format!(
                     "\"{}\" limits ports, but later fragments carry none and no rule limits them",

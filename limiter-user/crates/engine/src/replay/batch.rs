@@ -1,4 +1,4 @@
-//! Parsed packets, on their way from the thread that reads them to the one that judges them.
+//! Carries parsed packets from the thread that reads them to the thread that decides them.
 
 use std::ops::Range;
 
@@ -13,30 +13,30 @@ use crate::capture::Record;
 const PACKETS: usize = 2048;
 const BYTES: usize = 512 << 10;
 
-/// Moving a cache line between cores costs more than judging a packet, so what every packet needs
-/// lies apart from what few do.
+/// Moving a cache line between cores costs more than deciding a packet, so the parsed headers are
+/// stored separately from the records, which few decisions need.
 #[derive(Default)]
-pub struct Batch {
+pub(super) struct Batch {
     arrivals: Vec<Arrival>,
-    /// Each with the place of its bytes.
+    /// Each record, with the range of its frame in `bytes`.
     records: Vec<(Record<'static>, Range<usize>)>,
     bytes: Vec<u8>,
 }
 
-pub struct Arrival {
+pub(super) struct Arrival {
     pub time: u64,
     pub parsed: Result<(), Unjudged>,
     pub packet: Packet,
 }
 
 /// One of a batch's records, which is fetched only if it is asked for.
-pub struct Original<'a> {
+pub(super) struct Original<'a> {
     batch: &'a Batch,
     index: usize,
 }
 
 impl Batch {
-    /// `fields` are those that some policy on trial uses.
+    /// Parses and stores a record. `fields` are the optional fields that either policy uses.
     #[inline]
     pub fn push(&mut self, record: &Record, fields: u32) -> &Arrival {
         let start = self.bytes.len();

@@ -1,4 +1,4 @@
-//! Where a capture shows something other than what XDP would have seen.
+//! Warns where a capture shows something other than what XDP would have seen.
 
 use limiter_common::{
     kind::{self, Kind, Transport},
@@ -15,10 +15,10 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Caveats {
+pub(super) struct Caveats {
     oversized: u64,
     longest: u32,
-    /// The snap length cut off their addresses or ports.
+    /// The packets whose addresses or ports were cut off by the snap length.
     unreadable: u64,
 }
 
@@ -61,7 +61,7 @@ impl Caveats {
                 warnings
                     .push(format!("\"{}\" is a fleet's budget, and has all of it here", rule.name));
             }
-            let lack = match rule.purpose {
+            let consequence = match rule.purpose {
                 _ if rule.asks_socket => "so it matches nothing here",
                 purpose if purpose & Rule::RESERVES != 0 => {
                     "so no client becomes known by its handshake here"
@@ -72,7 +72,7 @@ impl Caveats {
                 _ => continue,
             };
             warnings.push(format!(
-                "\"{}\" needs the host's sockets, which a capture does not have, {lack}",
+                "\"{}\" needs the host's sockets, which a capture does not have, {consequence}",
                 rule.name
             ));
         }

@@ -1,35 +1,33 @@
-//! Who fares differently under a second policy.
+//! Counts the packets that two policies decide differently, by source.
 
 use limiter_common::decide::Action;
 
 use super::{
     batch::Original,
-    ranking::{Ranking, Source},
+    report::{Change, Comparison},
+    source::{MAX_SOURCES, Source, rank},
 };
-use crate::report::{
-    Tally,
-    replay::{Change, Comparison},
-};
+use crate::{report::Tally, sketch::HeavyHitters};
 
-pub struct Difference {
+pub(super) struct Difference {
     policy: String,
     /// Packets that only the first policy refuses, and those that only the second does.
     totals: [u64; 2],
-    sources: Ranking<2>,
+    sources: HeavyHitters<Source, [u64; 2]>,
 }
 
 impl Difference {
     pub fn new(policy: String) -> Self {
-        Self { policy, totals: [0; 2], sources: Ranking::new(usize::MAX) }
+        Self { policy, totals: [0; 2], sources: HeavyHitters::new(MAX_SOURCES) }
     }
 
-    /// What a shadow rule would drop counts as refused: policies are drafted in shadow.
+    /// A packet that a shadow rule would drop counts as refused, since new policies start in shadow.
     pub fn count(&mut self, original: &Original, first: Action, second: Action) {
         if (first == Action::Pass) != (second == Action::Pass) {
             let column = usize::from(first == Action::Pass);
             self.totals[column] += 1;
             if let Some(source) = Source::of_record(&original.record()) {
-                self.sources.count(source, column);
+                self.sources.add(source, 1, |counts| counts[column] += 1);
             }
         }
     }
@@ -40,14 +38,14 @@ impl Difference {
             newly_passed,
             newly_refused,
         };
-        let worse = self.sources.ranked(|[passed, refused]| refused.saturating_sub(passed));
-        let better = self.sources.ranked(|[passed, refused]| passed.saturating_sub(refused));
+        let worse = rank(&self.sources, |[passed, refused]| refused.saturating_sub(passed));
+        let better = rank(&self.sources, |[passed, refused]| passed.saturating_sub(refused));
         Comparison {
             policy: self.policy,
             tally,
             newly_passed: self.totals[0],
             newly_refused: self.totals[1],
-            undercount: self.sources.undercount(),
+            undercount: self.sources.max_error(),
             sources_worse_off: worse.len() as u64,
             sources_better_off: better.len() as u64,
             worse_off: worse.into_iter().take(top).map(change).collect(),

@@ -3,11 +3,12 @@
 mod batch;
 mod caveats;
 mod difference;
-mod hearing;
-mod ranking;
+mod replayer;
+pub mod report;
 mod saving;
+mod simulator;
+mod source;
 mod timeline;
-mod trial;
 
 use std::{
     panic,
@@ -18,26 +19,26 @@ use std::{
 use anyhow::Result;
 use batch::Batch;
 use caveats::Caveats;
-use hearing::Hearing;
+use replayer::Replayer;
+use report::Replay;
 pub use saving::Saving;
 
 use crate::{
     capture::{Hosts, Reader},
     compile::{Compiled, TableSize},
-    report::replay::Replay,
 };
 
-/// How many batches go round between the two threads.
+/// How many batches circulate between the two threads.
 const BATCHES: usize = 6;
-/// Packets between two calls to the observer.
-const STRIDE: u64 = 1024;
+/// The number of packets between two calls to the observer.
+const OBSERVER_INTERVAL: u64 = 1024;
 
 pub struct Options<'a> {
     pub hosts: Hosts,
     pub table_size: TableSize,
     /// How many sources each list names.
     pub top: usize,
-    /// A second policy, and what to call it.
+    /// A second policy to compare with, and its name in the report.
     pub compare: Option<(&'a Compiled, String)>,
     pub dropped: Option<Saving>,
     pub passed: Option<Saving>,
@@ -56,10 +57,11 @@ impl Default for Options<'_> {
     }
 }
 
-/// Is told now and then how many packets have been read.
+/// A callback that is told at intervals how many packets have been read.
 pub type Observer<'a> = dyn FnMut(&Reader, u64) + 'a;
 
-/// This thread reads and parses while another judges, which is about as much work.
+/// Replays the capture. This thread reads and parses while a second one decides, which splits the
+/// work about evenly.
 pub fn replay(
     reader: &mut Reader,
     compiled: &Compiled,
@@ -68,24 +70,24 @@ pub fn replay(
 ) -> Result<Replay> {
     let fields = compiled.fields | options.compare.as_ref().map_or(0, |(other, _)| other.fields);
     let hosts = options.hosts.clone();
-    let ((filled, to_hear), (heard, to_fill)) = (mpsc::channel::<Batch>(), mpsc::channel());
-    (0..BATCHES).try_for_each(|_| heard.send(Batch::default()))?;
+    let ((filled, to_process), (processed, to_fill)) = (mpsc::channel::<Batch>(), mpsc::channel());
+    (0..BATCHES).try_for_each(|_| processed.send(Batch::default()))?;
     thread::scope(|scope| {
-        let judge = scope.spawn(move || {
-            let mut hearing = Hearing::new(compiled, options);
-            for batch in to_hear {
-                hearing.hear(&batch)?;
+        let worker = scope.spawn(move || {
+            let mut replayer = Replayer::new(compiled, options);
+            for batch in to_process {
+                replayer.process(&batch)?;
                 // The reader may have ended.
-                let _ = heard.send(batch);
+                let _ = processed.send(batch);
             }
-            anyhow::Ok(hearing)
+            anyhow::Ok(replayer)
         });
         let caveats = read(reader, &hosts, fields, to_fill, filled, observer)?;
-        judge.join().unwrap_or_else(|why| panic::resume_unwind(why))?.finish(reader, &caveats)
+        worker.join().unwrap_or_else(|why| panic::resume_unwind(why))?.finish(reader, &caveats)
     })
 }
 
-/// Fills batches until the capture ends, or the judge has failed.
+/// Fills batches until the capture ends, or the deciding thread has failed.
 fn read(
     reader: &mut Reader,
     hosts: &Hosts,
@@ -97,19 +99,19 @@ fn read(
     let (mut packets, mut caveats) = (0, Caveats::default());
     for mut batch in to_fill {
         batch.clear();
-        let mut goes_on = true;
+        let mut has_more = true;
         while !batch.is_full() {
             let Some(record) = reader.received(hosts)? else {
-                goes_on = false;
+                has_more = false;
                 break;
             };
             caveats.note(&record, batch.push(&record, fields));
             packets += 1;
-            if packets % STRIDE == 0 {
+            if packets % OBSERVER_INTERVAL == 0 {
                 observer(reader, packets);
             }
         }
-        if filled.send(batch).is_err() || !goes_on {
+        if filled.send(batch).is_err() || !has_more {
             break;
         }
     }

@@ -1,4 +1,5 @@
-//! A capture that a replay writes. It takes its name only when whole, so a failure loses nothing.
+//! Saves packets from a replay. The file is renamed into place only once it is complete, so a
+//! failure leaves an existing file intact.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -15,12 +16,12 @@ use crate::capture::{Record, Writer};
 
 pub struct Saving {
     writer: Writer<BufWriter<File>>,
-    /// With every link resolved.
+    /// The destination, with symbolic links resolved.
     path: PathBuf,
-    /// The file that is there now.
+    /// The file that is at the destination now.
     existing: Option<Metadata>,
-    /// A pipe or a device is written directly, and has none.
-    draft: Option<TempPath>,
+    /// `None` for a pipe or a device, which is written directly.
+    temporary: Option<TempPath>,
 }
 
 impl Saving {
@@ -35,23 +36,23 @@ impl Saving {
         let kept = existing.as_ref().is_some_and(|it| keep.iter().any(|kept| same(it, kept)));
         ensure!(!kept, "this replay is using that file; choose another name");
 
-        let (file, path, draft) = if existing.as_ref().is_some_and(|it| !it.is_file()) {
+        let (file, path, temporary) = if existing.as_ref().is_some_and(|it| !it.is_file()) {
             (File::options().write(true).open(given)?, given.into(), None)
         } else {
             let path = resolve(given)?;
             // Captures hold other people's traffic: a private file stays private.
             let mode = existing.as_ref().map_or(0o666, |it| it.mode() & 0o777);
-            let (file, draft) = tempfile::Builder::new()
+            let (file, temporary) = tempfile::Builder::new()
                 .prefix(".limiter-")
                 .permissions(Permissions::from_mode(mode))
                 .tempfile_in(path.parent().unwrap_or(&path))?
                 .into_parts();
-            (file, path, Some(draft))
+            (file, path, Some(temporary))
         };
         let output = BufWriter::with_capacity(1 << 17, file);
         let classic = given.extension().is_some_and(|extension| extension == "pcap");
         let writer = if classic { Writer::pcap(output) } else { Writer::new(output) }?;
-        Ok(Self { writer, path, existing, draft })
+        Ok(Self { writer, path, existing, temporary })
     }
 
     pub fn collides_with(&self, other: &Self) -> bool {
@@ -66,9 +67,11 @@ impl Saving {
     }
 
     pub(super) fn finish(self) -> Result<()> {
-        let Self { writer, path, draft, .. } = self;
+        let Self { writer, path, temporary, .. } = self;
         writer.finish().with_context(|| failure(&path))?;
-        draft.map_or(Ok(()), |draft| draft.persist(&path)).with_context(|| failure(&path))
+        temporary
+            .map_or(Ok(()), |temporary| temporary.persist(&path))
+            .with_context(|| failure(&path))
     }
 }
 
@@ -76,7 +79,7 @@ fn failure(path: &Path) -> String {
     format!("cannot write {}", printable(&path.to_string_lossy()))
 }
 
-/// `/dev/null` can take any number of writers.
+/// Returns whether two files are the same. `/dev/null` never is, since any number can write it.
 fn same(a: &Metadata, b: &Metadata) -> bool {
     let null = fs::metadata("/dev/null").is_ok_and(|null| null.rdev() == a.rdev());
     !null && (a.dev(), a.ino()) == (b.dev(), b.ino())

@@ -1,21 +1,23 @@
-//! Verdicts over time, in a fixed number of intervals that widen as the capture goes on.
+//! Counts verdicts over time, in a fixed number of intervals that widen as the capture goes on.
 //!
-//! Only intervals with packets take a place, so a long silence costs the rest no detail.
+//! Only intervals with packets are stored, so a long silence does not widen the others.
 
 use limiter_common::decide::Action;
 use limiter_policy::MILLISECOND;
 
-use crate::report::{replay as report, replay::Interval};
+use super::report::{self, Interval};
 
-const MOST_INTERVALS: usize = 30;
-/// With more breaks than this the intervals are too narrow for the traffic.
-const MOST_SILENCES: usize = 3;
-/// From a millisecond through seconds, minutes and hours to a day; after that, doubling.
+const MAX_INTERVALS: usize = 30;
+/// With more gaps than this, the intervals are too narrow for the traffic.
+const MAX_GAPS: usize = 3;
+/// The factors that take the width from a millisecond to a day in round steps. After that it
+/// doubles.
 const WIDENINGS: [u64; 18] = [5, 2, 5, 2, 5, 2, 5, 2, 3, 2, 5, 2, 3, 2, 2, 3, 2, 2];
 
-pub struct Timeline {
-    /// In nanoseconds, as is the end of the last interval.
+pub(super) struct Timeline {
+    /// The width of an interval, in nanoseconds.
     width: u64,
+    /// The time at which the last interval ends.
     end: u64,
     widenings: usize,
     intervals: Vec<Interval>,
@@ -28,7 +30,7 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    /// `time` never steps back.
+    /// Counts one packet. `time` must not be less than in the call before.
     #[inline]
     pub fn count(&mut self, time: u64, action: Action) {
         if time >= self.end {
@@ -43,7 +45,7 @@ impl Timeline {
     #[cold]
     fn open(&mut self, time: u64) {
         self.intervals.push(Interval { index: time / self.width, ..Interval::default() });
-        while self.intervals.len() > MOST_INTERVALS {
+        while self.intervals.len() > MAX_INTERVALS {
             self.widen();
         }
         self.end = (time / self.width + 1) * self.width;
@@ -66,7 +68,7 @@ impl Timeline {
 
     pub fn finish(mut self) -> report::Timeline {
         let silent = |pair: &&[Interval]| pair[1].index > pair[0].index + 1;
-        while self.intervals.windows(2).filter(silent).count() > MOST_SILENCES {
+        while self.intervals.windows(2).filter(silent).count() > MAX_GAPS {
             self.widen();
         }
         report::Timeline { interval_ms: self.width / MILLISECOND, intervals: self.intervals }
@@ -86,7 +88,7 @@ mod tests {
             let mut timeline = Timeline::default();
             times.iter().for_each(|&time| timeline.count(time, Action::Drop));
             let report::Timeline { interval_ms, intervals } = timeline.finish();
-            assert!(intervals.len() <= MOST_INTERVALS);
+            assert!(intervals.len() <= MAX_INTERVALS);
             let index = |time: &u64| time / (interval_ms * MILLISECOND);
             let runs = times.chunk_by(|a, b| index(a) == index(b));
             let counted = intervals.iter().map(|interval| (interval.index, interval.dropped));

@@ -1,15 +1,15 @@
-//! Numbers as people read them.
+//! Formats numbers for people to read.
 
 use limiter_policy::Unit;
 
-/// `1,234,567`
+/// Groups the digits: `1,234,567`.
 pub fn grouped(number: u64) -> String {
     let digits = number.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
 }
 
-/// Three figures and a suffix: `1.23M`.
+/// Rounds to three figures and a suffix: `1.23M`.
 pub fn scaled(number: f64) -> String {
     let (mut number, mut suffixes) = (number, ["", "k", "M", "G", "T"].as_slice());
     while number >= 999.5 && suffixes.len() > 1 {
@@ -22,7 +22,7 @@ pub fn scaled(number: f64) -> String {
     format!("{digits}{}", suffixes[0])
 }
 
-/// `1.5k/s`, `6/h`, `200Mbit/s`
+/// Formats a rate as `1.5k/s`, `6/h` or `200Mbit/s`.
 pub fn rate(per_second: f64, unit: Unit) -> String {
     match unit {
         Unit::Bytes => format!("{}bit/s", scaled(per_second * 8.0)),
@@ -33,7 +33,7 @@ pub fn rate(per_second: f64, unit: Unit) -> String {
     }
 }
 
-/// `1 rule`, `2 rules`
+/// Puts a number before its noun: `1 rule`, `2 rules`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
 }

@@ -3,19 +3,16 @@
 mod bans;
 mod buckets;
 mod changes;
-mod check;
 mod explanation;
 pub mod figures;
 mod outcomes;
 mod probe;
-pub mod replay;
 pub mod table;
 mod tally;
 
 pub use bans::{BanList, ListedBan};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded, RuleChange};
-pub use check::Check;
 pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
 pub use outcomes::OutcomeTally;
 pub use probe::Probe;

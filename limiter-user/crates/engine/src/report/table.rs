@@ -1,11 +1,11 @@
-//! Columns for the terminal.
+//! Lays out rows of text in aligned columns for the terminal.
 
 use std::fmt;
 
 use limiter_policy::printable;
 use unicode_width::UnicodeWidthStr;
 
-/// Headings that start with `>` mark columns that are aligned right.
+/// A table of text. A column whose heading starts with `>` is aligned right.
 pub struct Table {
     right: Vec<bool>,
     rows: Vec<Vec<String>>,

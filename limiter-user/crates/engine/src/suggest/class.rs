@@ -1,4 +1,4 @@
-//! The kinds of traffic that get limits of their own.
+//! Divides traffic into the classes that get limits of their own.
 
 use std::fmt;
 
@@ -8,7 +8,8 @@ use limiter_common::{
 };
 use serde::{Serialize, Serializer, ser::SerializeStruct};
 
-pub fn opens(flags: u8) -> bool {
+/// Returns true for the TCP flags that open a connection.
+pub(super) fn is_syn(flags: u8) -> bool {
     flags & (SYN | ACK) == SYN
 }
 
@@ -18,28 +19,28 @@ pub struct Service {
     pub port: u16,
 }
 
-fn word(protocol: u8) -> &'static str {
+fn tcp_or_udp(protocol: u8) -> &'static str {
     if protocol == TCP { "tcp" } else { "udp" }
 }
 
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", word(self.protocol), self.port)
+        write!(f, "{}/{}", tcp_or_udp(self.protocol), self.port)
     }
 }
 
 impl Serialize for Service {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut fields = serializer.serialize_struct("Service", 2)?;
-        fields.serialize_field("protocol", word(self.protocol))?;
+        fields.serialize_field("protocol", tcp_or_udp(self.protocol))?;
         fields.serialize_field("port", &self.port)?;
         fields.end()
     }
 }
 
-/// A port of `None` stands for every port that is not a service's.
+/// A class of traffic. A port of `None` stands for every port that is not a service's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub(super) enum Class {
     Connections(Option<u16>),
     Packets(u8, Option<u16>),
     Pings,
@@ -66,7 +67,7 @@ impl Scope {
 }
 
 impl Class {
-    /// A packet is of three classes at most, with seven limits among them.
+    /// Lists every class. A packet is in at most three, which have at most seven limits together.
     pub fn all(services: &[Service]) -> Vec<Self> {
         let ports = services.iter().map(|service| (service.protocol, Some(service.port)));
         let mut all = Vec::new();
@@ -78,7 +79,7 @@ impl Class {
         all
     }
 
-    /// The classes whose [`keys`](Self::keys) match a packet.
+    /// Returns the classes whose [`keys`](Self::keys) match a packet.
     pub fn of(packet: &Packet, services: &[Service]) -> [Option<Self>; 3] {
         let Some(transport) = packet.kind.transport() else { return [None; 3] };
         let service = Service { protocol: transport.protocol(), port: packet.port() };
@@ -93,7 +94,7 @@ impl Class {
             _ => (transport.has_ports() && matches!(service.protocol, TCP | UDP))
                 .then_some(Self::Packets(service.protocol, port)),
         };
-        let opening = matches!(transport, Transport::Tcp { flags } if opens(flags));
+        let opening = matches!(transport, Transport::Tcp { flags } if is_syn(flags));
         [
             class,
             opening.then_some(Self::Connections(port)),
@@ -101,7 +102,7 @@ impl Class {
         ]
     }
 
-    /// The match keys of the class's limits, each on a line.
+    /// Returns the match keys of the class's limits as lines of TOML.
     pub fn keys(self, services: &[Service]) -> String {
         let ports = |protocol, port: Option<u16>| {
             let taken = services.iter().filter(|service| service.protocol == protocol);
@@ -111,7 +112,7 @@ impl Class {
                 None if taken.is_empty() => "port = \"0-65535\"".into(),
                 None => format!("except-port = {taken:?}"),
             };
-            format!("protocol = \"{}\"\n{ports}\n", word(protocol))
+            format!("protocol = \"{}\"\n{ports}\n", tcp_or_udp(protocol))
         };
         match self {
             Self::Connections(port) => ports(TCP, port) + "only = \"new-connections\"\n",
@@ -128,7 +129,7 @@ impl Class {
         let port = |port: Option<u16>| port.map_or("other".into(), |port| port.to_string());
         match self {
             Self::Connections(it) => format!("tcp-{}-connections", port(it)),
-            Self::Packets(protocol, it) => format!("{}-{}-packets", word(protocol), port(it)),
+            Self::Packets(protocol, it) => format!("{}-{}-packets", tcp_or_udp(protocol), port(it)),
             Self::Pings => "ping".into(),
             Self::IcmpErrors => "icmp-errors".into(),
             Self::Fragments => "fragments".into(),

@@ -1,6 +1,6 @@
-//! Tells whose traffic a capture holds.
+//! Finds out which addresses in a capture belong to the host.
 
-use std::{cmp::Reverse, collections::HashMap, net::IpAddr};
+use std::{cmp::Reverse, net::IpAddr};
 
 use anyhow::{Result, bail, ensure};
 use limiter_common::kind::{Transport, UDP};
@@ -8,16 +8,17 @@ use limiter_policy::Prefix;
 use serde::Serialize;
 
 use super::{
-    class::opens,
-    spool::{Sighting, Spool},
+    class::is_syn,
+    spool::{Spool, SpooledPacket},
 };
+use crate::sketch::HeavyHitters;
 
-/// The addresses counted at once. One that is in a fair share of the packets is never lost.
+/// How many addresses are counted at once. One that is in a fair share of the packets is kept.
 const TRACKED: usize = 1 << 14;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Host {
-    /// Empty when the capture marks what was sent: all else is then the host's.
+    /// Empty if the capture marks sent packets, since all others were then received by the host.
     pub addresses: Vec<Prefix>,
     pub basis: Basis,
 }
@@ -31,28 +32,28 @@ pub enum Basis {
 }
 
 impl Host {
-    pub(super) fn received(&self, sighting: &Sighting) -> bool {
-        !sighting.marked_sent() && (self.addresses.is_empty() || self.has(sighting.destination()))
+    pub(super) fn received(&self, spooled: &SpooledPacket) -> bool {
+        !spooled.marked_sent() && (self.addresses.is_empty() || self.has(spooled.destination()))
     }
 
-    pub(super) fn sent(&self, sighting: &Sighting) -> bool {
-        sighting.marked_sent() || self.has(sighting.source())
+    pub(super) fn sent(&self, spooled: &SpooledPacket) -> bool {
+        spooled.marked_sent() || self.has(spooled.source())
     }
 
     fn has(&self, address: IpAddr) -> bool {
         self.addresses.iter().any(|prefix| prefix.contains(address))
     }
 
-    /// The address of each family that most packets have at one end.
+    /// Picks, in each family, the address that most packets have at one end.
     pub(super) fn infer(spool: &mut Spool) -> Result<Self> {
-        let mut families = [Census::default(), Census::default()];
-        spool.walk(|sighting| families[sighting.packet.family()].count(sighting))?;
-        families.sort_by_key(|census| Reverse(census.packets));
+        let mut families = [AddressCounts::new(), AddressCounts::new()];
+        spool.walk(|spooled| families[spooled.packet.family()].count(spooled))?;
+        families.sort_by_key(|counts| Reverse(counts.packets));
         let [main, other] = families;
         let Some(address) = main.host() else {
             ensure!(main.packets > 0, "it holds only broadcasts and multicasts; pass --host");
-            let candidates = (main.ranked().into_iter().take(5)).map(|(address, part)| {
-                format!("\n  --host {address}  (received {} packets)", part.received)
+            let candidates = (main.ranked().into_iter().take(5)).map(|(address, share)| {
+                format!("\n  --host {address}  (received {} packets)", share.received)
             });
             bail!(
                 "cannot tell which address is the host's; name it, or each of them:{}",
@@ -66,60 +67,61 @@ impl Host {
     }
 }
 
-/// An address's part in the traffic.
+/// The packets that have one address at either end.
 #[derive(Clone, Copy, Default)]
-struct Part {
+struct Share {
     packets: u64,
     received: u64,
-    /// Whether it was sent what clients send to servers.
+    /// Whether the address received what clients send to servers.
     serves: bool,
 }
 
-#[derive(Default)]
-struct Census {
+/// The packets of one address family, by address.
+struct AddressCounts {
     packets: u64,
-    parts: HashMap<IpAddr, Part>,
+    shares: HeavyHitters<IpAddr, Share>,
 }
 
-impl Census {
-    fn count(&mut self, sighting: &Sighting) {
-        let (packet, destination) = (&sighting.packet, sighting.destination());
+impl AddressCounts {
+    fn new() -> Self {
+        Self { packets: 0, shares: HeavyHitters::new(TRACKED) }
+    }
+
+    fn count(&mut self, spooled: &SpooledPacket) {
+        let (packet, destination) = (&spooled.packet, spooled.destination());
         if destination.is_multicast() || destination == IpAddr::from([255; 4]) {
             return;
         }
-        if self.parts.len() >= TRACKED {
-            // At most half of the addresses can be in more packets than this.
-            let few = 4 * self.packets / TRACKED as u64;
-            self.parts.retain(|_, part| part.packets > few);
-        }
         self.packets += 1;
-        if sighting.source() != destination {
-            self.parts.entry(sighting.source()).or_default().packets += 1;
+        if spooled.source() != destination {
+            self.shares.add(spooled.source(), 1, |share| share.packets += 1);
         }
-        let part = self.parts.entry(destination).or_default();
-        part.packets += 1;
-        part.received += 1;
-        part.serves |= match packet.kind.transport() {
-            Some(Transport::Tcp { flags }) => opens(flags),
+        let serves = match packet.kind.transport() {
+            Some(Transport::Tcp { flags }) => is_syn(flags),
             Some(other) => other.protocol() == UDP && packet.port() < packet.source_port(),
             None => false,
         };
+        self.shares.add(destination, 1, |share| {
+            share.packets += 1;
+            share.received += 1;
+            share.serves |= serves;
+        });
     }
 
-    fn ranked(&self) -> Vec<(IpAddr, Part)> {
-        let parts = self.parts.iter().map(|(&address, &part)| (address, part));
-        let mut ranked: Vec<_> = parts.filter(|(_, part)| part.received > 0).collect();
-        ranked.sort_by_key(|&(address, part)| (Reverse(part.packets), address));
+    fn ranked(&self) -> Vec<(IpAddr, Share)> {
+        let shares = self.shares.iter().map(|(&address, &share)| (address, share));
+        let mut ranked: Vec<_> = shares.filter(|(_, share)| share.received > 0).collect();
+        ranked.sort_by_key(|&(address, share)| (Reverse(share.packets), address));
         ranked
     }
 
-    /// In a conversation of two, both are in every packet, and the host is the one that serves.
+    /// Returns the address that is in nearly every packet. If two are, it picks the server.
     fn host(&self) -> Option<IpAddr> {
         let mut leaders = self.ranked();
         let most = leaders.first()?.1.packets;
         leaders.retain(|(_, it)| it.packets * 3 >= self.packets * 2 && it.packets * 10 >= most * 9);
         if leaders.len() > 1 {
-            leaders.retain(|(_, part)| part.serves);
+            leaders.retain(|(_, share)| share.serves);
         }
         if let [(address, _)] = leaders[..] { Some(address) } else { None }
     }

@@ -1,13 +1,13 @@
 //! Derives a policy from a capture: finds the host and its services, measures their traffic,
-//! sizes a limit for each kind, and proves on the same capture that none drops a packet.
+//! sizes a limit for each kind, and verifies on the same capture that none drops a packet.
 
 mod class;
 mod host;
 mod measure;
-mod prove;
 mod services;
 mod size;
 mod spool;
+mod verify;
 mod write;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,22 +16,22 @@ pub use class::{Scope, Service};
 pub use host::{Basis, Host};
 use limiter_common::packet::{Packet, Unjudged, parse};
 use limiter_policy::{Prefix, SECOND};
-use measure::{Traffic, on_the_wire};
+use measure::{Traffic, wire_packets};
 use serde::Serialize;
 use size::FLOOD_SECONDS;
 pub use size::{Headroom, Limit};
-use spool::{Sighting, Spool};
+use spool::{Spool, SpooledPacket};
 use write::list;
 
 use crate::capture::{Direction, Reader};
 
-/// A capture with less than either is too short to judge from.
+/// A capture that is shorter than this, or has fewer packets, gets a warning.
 const ENOUGH_SECONDS: f64 = 60.0;
 const ENOUGH_PACKETS: u64 = 200;
-/// Quieter services share the limits on other ports.
+/// How many services get limits of their own. Quieter ones share the limits on other ports.
 const MAX_SERVICES: usize = 32;
 
-/// Prints as the policy.
+/// A suggested policy with the facts behind it. `Display` writes the policy file.
 #[derive(Debug, Serialize)]
 pub struct Suggestion {
     pub host: Host,
@@ -50,52 +50,56 @@ pub struct Suggestion {
 
 #[derive(Debug, Serialize)]
 pub struct Warning {
-    /// Stable, for scripts.
+    /// A stable identifier, for scripts.
     pub code: &'static str,
     pub message: String,
 }
 
-/// With no `hosts`, the host is inferred.
+/// Suggests a policy for what `hosts` received. If `hosts` is empty, the host is inferred.
 pub fn suggest(mut capture: Reader, hosts: Vec<Prefix>, headroom: Headroom) -> Result<Suggestion> {
-    let mut suggestion = (Study::of(&mut capture)?.suggest(hosts, headroom))
+    let mut suggestion = (SpooledCapture::of(&mut capture)?.suggest(hosts, headroom))
         .with_context(|| format!("cannot suggest a policy from {}", capture.name()))?;
     let oddities = capture.warnings().into_iter();
     suggestion.warnings.extend(oddities.map(|message| Warning { code: "capture", message }));
     Ok(suggestion)
 }
 
-/// What is kept of a capture.
-struct Study {
+/// The parsed headers of a whole capture.
+struct SpooledCapture {
     spool: Spool,
+    /// Whether the capture marks the packets that the host sent.
     marks_sent: bool,
     malformed: u64,
 }
 
-/// What the host received, in sum.
+/// Totals of the packets that the host received.
 #[derive(Default)]
-struct Intake {
+struct Received {
     packets: u64,
     first: Option<u64>,
     last: u64,
+    /// TCP segments that receive offload joined from several.
     joined: u64,
-    unclassed: u64,
+    /// Packets that belong to no [`Class`].
+    unclassified: u64,
+    /// Packets in the capture that were addressed to other hosts.
     for_others: u64,
 }
 
-impl Study {
+impl SpooledCapture {
     fn of(capture: &mut Reader) -> Result<Self> {
-        let mut study = Self { spool: Spool::new(), marks_sent: false, malformed: 0 };
+        let mut spooled = Self { spool: Spool::new(), marks_sent: false, malformed: 0 };
         let mut packet = Packet::default();
         while let Some(record) = capture.read()? {
             let sent = record.direction == Some(Direction::Sent);
             match parse(&record, &mut packet) {
-                Ok(()) => study.spool.push(&Sighting::new(packet, record.time, sent))?,
-                Err(Unjudged::Malformed) => study.malformed += u64::from(!sent),
+                Ok(()) => spooled.spool.push(&SpooledPacket::new(packet, record.time, sent))?,
+                Err(Unjudged::Malformed) => spooled.malformed += u64::from(!sent),
                 Err(Unjudged::Exempt) => {}
             }
-            study.marks_sent |= sent;
+            spooled.marks_sent |= sent;
         }
-        Ok(study)
+        Ok(spooled)
     }
 
     fn suggest(mut self, addresses: Vec<Prefix>, headroom: Headroom) -> Result<Suggestion> {
@@ -106,13 +110,13 @@ impl Study {
             [] => Host::infer(spool)?,
             _ => Host { addresses, basis: Basis::Given },
         };
-        let intake = Intake::of(spool, &host)?;
-        let Some(first) = intake.first else {
+        let received = Received::of(spool, &host)?;
+        let Some(first) = received.first else {
             let who =
                 if host.addresses.is_empty() { "the host".into() } else { list(&host.addresses) };
             bail!("{who} received no IP packet; check --host, or capture for longer");
         };
-        let seconds = intake.last.saturating_sub(first) as f64 / SECOND as f64;
+        let seconds = received.last.saturating_sub(first) as f64 / SECOND as f64;
 
         let mut services = services::find(spool, &host)?;
         let quieter = services.split_off(services.len().min(MAX_SERVICES)).len();
@@ -122,42 +126,42 @@ impl Study {
         let mut suggestion = Suggestion {
             limits: size::limits(&traffic.measure()?, traffic.seconds, headroom),
             host,
-            packets: intake.packets,
+            packets: received.packets,
             seconds,
             headroom,
             // A capture of one minute has its first and last packets a little closer than that.
-            too_short: seconds < ENOUGH_SECONDS - 2.0 || intake.packets < ENOUGH_PACKETS,
+            too_short: seconds < ENOUGH_SECONDS - 2.0 || received.packets < ENOUGH_PACKETS,
             services,
             warnings: Vec::new(),
-            names_host: intake.for_others > 0,
+            names_host: received.for_others > 0,
         };
-        prove::prove(&mut suggestion, spool)?;
-        suggestion.warnings = suggestion.caveats(&intake, self.malformed, quieter);
+        verify::widen_bursts(&mut suggestion, spool)?;
+        suggestion.warnings = suggestion.caveats(&received, self.malformed, quieter);
         Ok(suggestion)
     }
 }
 
-impl Intake {
+impl Received {
     fn of(spool: &mut Spool, host: &Host) -> Result<Self> {
-        let mut intake = Self::default();
-        spool.walk(|sighting| {
-            if !host.received(sighting) {
-                return intake.for_others += u64::from(!sighting.marked_sent());
+        let mut received = Self::default();
+        spool.walk(|spooled| {
+            if !host.received(spooled) {
+                return received.for_others += u64::from(!spooled.marked_sent());
             }
-            intake.packets += 1;
-            intake.first.get_or_insert(sighting.time());
-            intake.last = sighting.time();
-            intake.joined += u64::from(on_the_wire(sighting) > 1);
-            intake.unclassed += u64::from(Class::of(&sighting.packet, &[]) == [None; 3]);
+            received.packets += 1;
+            received.first.get_or_insert(spooled.time());
+            received.last = spooled.time();
+            received.joined += u64::from(wire_packets(spooled) > 1);
+            received.unclassified += u64::from(Class::of(&spooled.packet, &[]) == [None; 3]);
         })?;
-        Ok(intake)
+        Ok(received)
     }
 }
 
 impl Suggestion {
-    fn caveats(&self, intake: &Intake, malformed: u64, quieter: usize) -> Vec<Warning> {
+    fn caveats(&self, received: &Received, malformed: u64, quieter: usize) -> Vec<Warning> {
         let Self { packets, seconds, .. } = self;
-        let Intake { joined, unclassed, .. } = intake;
+        let Received { joined, unclassified, .. } = received;
         let loose = self.limits.iter().filter(|limit| {
             let hundredfold = 100.0 * limit.packets as f64 / seconds.max(1.0);
             limit.class.is_service()
@@ -197,9 +201,9 @@ impl Suggestion {
             ),
             (
                 "unlimited",
-                *unclassed > 0,
+                *unclassified > 0,
                 format!(
-                    "{unclassed} packets match no limit, since only TCP, UDP, pings, ICMP errors and \
+                    "{unclassified} packets match no limit, since only TCP, UDP, pings, ICMP errors and \
                  fragments get one"
                 ),
             ),

@@ -13,36 +13,36 @@ use limiter_common::{
 };
 
 use super::{
-    class::{Service, opens},
+    class::{Service, is_syn},
     host::Host,
     spool::Spool,
 };
 
-/// A flow is forgotten when another takes its place, and is then judged as if newly seen.
+/// The size of the flow table. A flow that is lost to a hash collision counts as new again.
 const FLOWS: usize = 1 << 20;
 const FIRST_UNPRIVILEGED: u16 = 1024;
 const FIRST_EPHEMERAL: u16 = 32768;
 
-/// The host's services, busiest first.
-pub fn find(spool: &mut Spool, host: &Host) -> Result<Vec<Service>> {
-    let mut survey = Survey {
+/// Returns the host's services, busiest first.
+pub(super) fn find(spool: &mut Spool, host: &Host) -> Result<Vec<Service>> {
+    let mut tracker = FlowTracker {
         flows: vec![(0, Flow::Unknown); FLOWS],
         ports: BTreeMap::new(),
-        last_asked: None,
+        last_datagram: None,
         sees_tcp_sent: false,
     };
-    spool.walk(|sighting| {
-        if host.received(sighting) {
-            survey.see(&sighting.packet, Way::In);
-        } else if host.sent(sighting) {
-            survey.see(&sighting.packet, Way::Out);
+    spool.walk(|spooled| {
+        if host.received(spooled) {
+            tracker.see(&spooled.packet, Direction::In);
+        } else if host.sent(spooled) {
+            tracker.see(&spooled.packet, Direction::Out);
         }
     })?;
-    Ok(survey.services())
+    Ok(tracker.services())
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum Direction {
     In,
     Out,
 }
@@ -50,16 +50,17 @@ enum Way {
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
     Unknown,
-    /// A peer opened it.
-    Theirs,
-    /// It began before the capture did, and the host's end looks like the server's.
-    Joined,
-    Ours,
+    /// A peer opened the flow.
+    Inbound,
+    /// The flow began before the capture did, and the host's end looks like the server's.
+    MidStream,
+    /// The host opened the flow.
+    Outbound,
 }
 
 #[derive(Default)]
 struct Evidence {
-    /// What peers sent on flows that the host did not open.
+    /// The packets that peers sent on flows that the host did not open.
     packets: u64,
     served: bool,
     refused: bool,
@@ -67,73 +68,77 @@ struct Evidence {
     talked: bool,
 }
 
-struct Survey {
+struct FlowTracker {
+    /// Each flow, with a fingerprint of its hash.
     flows: Vec<(u32, Flow)>,
     ports: BTreeMap<Service, Evidence>,
     /// The latest datagram, which an ICMP error to its sender most likely answers.
-    last_asked: Option<(Address, Service)>,
+    last_datagram: Option<(Address, Service)>,
     sees_tcp_sent: bool,
 }
 
-/// Whether, between these two ports, `port` is the client's.
+/// Returns true if `port` looks like the client's port and `other` like the server's.
 fn is_client(port: u16, other: u16) -> bool {
     [FIRST_UNPRIVILEGED, FIRST_EPHEMERAL].iter().any(|&edge| other < edge && edge <= port)
 }
 
-impl Survey {
-    fn see(&mut self, packet: &Packet, way: Way) {
-        let (peer, port, peer_port) = match way {
-            Way::In => (packet.source, packet.port(), packet.source_port()),
-            Way::Out => (packet.destination, packet.source_port(), packet.port()),
+impl FlowTracker {
+    fn see(&mut self, packet: &Packet, direction: Direction) {
+        let (peer, port, peer_port) = match direction {
+            Direction::In => (packet.source, packet.port(), packet.source_port()),
+            Direction::Out => (packet.destination, packet.source_port(), packet.port()),
         };
         let (protocol, flags) = match packet.kind.transport() {
             Some(Transport::Tcp { flags }) => (TCP, flags),
             Some(Transport::Ports(UDP) | Transport::QuicInitial) => (UDP, 0),
             Some(Transport::Icmp { message: 3 } | Transport::Icmpv6 { message: 1 }) => {
-                if let Some((_, service)) = self.last_asked.filter(|it| it.0 == peer) {
-                    self.ports.entry(service).or_default().refused |= way == Way::Out;
+                if let Some((_, service)) = self.last_datagram.filter(|it| it.0 == peer) {
+                    self.ports.entry(service).or_default().refused |= direction == Direction::Out;
                 }
                 return;
             }
             _ => return,
         };
         let service = Service { protocol, port };
-        self.sees_tcp_sent |= protocol == TCP && way == Way::Out;
+        self.sees_tcp_sent |= protocol == TCP && direction == Direction::Out;
 
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((service, peer, peer_port));
-        let (mark, place) = ((hash >> 32) as u32, &mut self.flows[hash as usize % FLOWS]);
-        let before = if place.0 == mark { place.1 } else { Flow::Unknown };
-        let flow = match (protocol, before, way) {
-            (TCP, _, _) if flags & SYN != 0 && opens(flags) == (way == Way::In) => Flow::Theirs,
-            (TCP, _, _) if flags & SYN != 0 => Flow::Ours,
-            (TCP, Flow::Unknown, _) if is_client(peer_port, port) => Flow::Joined,
-            (TCP, Flow::Unknown, _) => Flow::Ours,
-            (_, Flow::Unknown, Way::In) if !is_client(port, peer_port) => Flow::Theirs,
-            // The question may have come just before the capture began.
-            (_, Flow::Unknown, Way::Out) if is_client(peer_port, port) => Flow::Joined,
-            (_, Flow::Unknown, _) => Flow::Ours,
+        let (fingerprint, place) = ((hash >> 32) as u32, &mut self.flows[hash as usize % FLOWS]);
+        let before = if place.0 == fingerprint { place.1 } else { Flow::Unknown };
+        let flow = match (protocol, before, direction) {
+            (TCP, _, _) if flags & SYN != 0 && is_syn(flags) == (direction == Direction::In) => {
+                Flow::Inbound
+            }
+            (TCP, _, _) if flags & SYN != 0 => Flow::Outbound,
+            (TCP, Flow::Unknown, _) if is_client(peer_port, port) => Flow::MidStream,
+            (TCP, Flow::Unknown, _) => Flow::Outbound,
+            (_, Flow::Unknown, Direction::In) if !is_client(port, peer_port) => Flow::Inbound,
+            // The request may have come just before the capture began.
+            (_, Flow::Unknown, Direction::Out) if is_client(peer_port, port) => Flow::MidStream,
+            (_, Flow::Unknown, _) => Flow::Outbound,
             _ => before,
         };
-        *place = (mark, flow);
-        if flow == Flow::Ours {
+        *place = (fingerprint, flow);
+        if flow == Flow::Outbound {
             return;
         }
 
         let evidence = self.ports.entry(service).or_default();
-        match way {
-            Way::Out if flags & RST != 0 => evidence.refused = true,
-            Way::Out => evidence.served |= protocol == TCP || before != Flow::Unknown,
-            Way::In => {
+        match direction {
+            Direction::Out if flags & RST != 0 => evidence.refused = true,
+            Direction::Out => evidence.served |= protocol == TCP || before != Flow::Unknown,
+            Direction::In => {
                 evidence.packets += 1;
                 evidence.talked |= flags & (SYN | ACK | RST) == ACK && before != Flow::Unknown;
                 if protocol == UDP {
-                    self.last_asked = Some((peer, service));
+                    self.last_datagram = Some((peer, service));
                 }
             }
         }
     }
 
-    /// An answer proves a service. Where none can be expected, the peers' behaviour has to do.
+    /// A port is a service if the host answered on it. If the capture cannot show an answer, the
+    /// peers' packets decide.
     fn services(&self) -> Vec<Service> {
         let received = |protocol| -> u64 {
             let ports = self.ports.iter().filter(|(service, _)| service.protocol == protocol);

@@ -6,19 +6,19 @@ use serde::Serialize;
 
 use super::{
     class::{Class, Scope},
-    measure::{Gauge, SPANS},
+    measure::{Measurement, SPANS},
 };
 
 /// A total aims to pass at most this many times its class's mean rate. That is 5% of a flood of a
 /// hundred times the mean, less a margin for a mean that the capture overstates.
 const AIM: f64 = 4.5;
-/// The flood that it aims to stop lasts this many seconds; failing that, [`FLOOD_SECONDS`].
+/// A total aims to stop a flood of this many seconds or, failing that, of [`FLOOD_SECONDS`].
 const BRIEF_FLOOD_SECONDS: f64 = 2.0;
-pub const FLOOD_SECONDS: f64 = 5.0;
-/// Before headroom. A browser opens six connections at once.
+pub(super) const FLOOD_SECONDS: f64 = 5.0;
+/// The least burst before headroom is added. A browser opens six connections at once.
 const LEAST_BURST: f64 = 6.0;
 /// The greatest rate and burst that a policy can hold.
-pub const MOST: u64 = 1_000_000_000;
+pub(super) const MAX_AMOUNT: u64 = 1_000_000_000;
 
 /// How many times the captured traffic the limits make room for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -40,48 +40,56 @@ pub struct Limit {
     #[serde(skip)]
     pub(super) class: Class,
     pub per: Scope,
-    /// Packets a second, as is `peak`.
+    /// The rate in packets a second.
     pub rate: u64,
-    /// In any bucket's busiest second.
+    /// The most packets that any one bucket saw in a second.
     pub peak: u64,
     pub burst: u64,
-    /// The packets that it matched.
+    /// The packets of the capture that the limit matched.
     pub packets: u64,
-    /// The seconds whose busiest run set the rate, unless a floor did.
+    /// The rate follows the busiest span of this many seconds. `None` if the rate is a floor.
     pub span: Option<u64>,
 }
 
 impl Limit {
-    /// The slowest flood, in packets a second, of which this drops 95% within [`FLOOD_SECONDS`].
+    /// Returns the least packet rate of a five-second flood of which the limit drops 95%.
     pub fn stops(&self) -> u64 {
         (20.0 * self.passes(FLOOD_SECONDS)).ceil() as u64
     }
 
+    /// Returns the mean packet rate that the limit admits during a flood of this length.
     fn passes(&self, flood_seconds: f64) -> f64 {
         self.rate as f64 + self.burst as f64 / flood_seconds
     }
 }
 
-pub fn limits(gauges: &[Gauge], seconds: f64, Headroom(headroom): Headroom) -> Vec<Limit> {
-    let mean = |gauge: &Gauge| gauge.packets as f64 / seconds;
+pub(super) fn limits(
+    measurements: &[Measurement],
+    seconds: f64,
+    Headroom(headroom): Headroom,
+) -> Vec<Limit> {
+    let mean = |measurement: &Measurement| measurement.packets as f64 / seconds;
     let host_mean = |connections: bool| -> f64 {
-        let totals = gauges.iter().filter(|gauge| gauge.scope == Scope::Total);
-        let alike = |gauge: &&Gauge| matches!(gauge.class, Class::Connections(_)) == connections;
+        let totals = measurements.iter().filter(|measurement| measurement.scope == Scope::Total);
+        let alike = |measurement: &&Measurement| {
+            matches!(measurement.class, Class::Connections(_)) == connections
+        };
         totals.filter(alike).map(mean).sum()
     };
     let mut limits = Vec::new();
-    for gauges in gauges.chunk_by(|a, b| a.class == b.class) {
-        let [narrow @ .., total] = gauges else { continue };
-        // A capture says little of what is not a service, so that may grow as big as the whole.
+    for measurements in measurements.chunk_by(|a, b| a.class == b.class) {
+        let [narrow @ .., total] = measurements else { continue };
+        // A capture says little about traffic outside the services, so that gets as much room as
+        // all of the host's traffic.
         let usual = match total.class {
             class if class.is_service() => 0.0,
             class => host_mean(matches!(class, Class::Connections(_))),
         };
         let aim = AIM * mean(total).max(usual);
         let total = choose(total, usual, headroom, |it| it.passes(BRIEF_FLOOD_SECONDS) <= aim);
-        for gauge in narrow {
+        for measurement in narrow {
             // One source at its limit should leave the others half of the total.
-            limits.push(choose(gauge, usual / 2.0, headroom, |it| it.rate * 2 <= total.rate));
+            limits.push(choose(measurement, usual / 2.0, headroom, |it| it.rate * 2 <= total.rate));
         }
         limits.push(total);
     }
@@ -90,20 +98,28 @@ pub fn limits(gauges: &[Gauge], seconds: f64, Headroom(headroom): Headroom) -> V
 
 /// A short span gives a high rate and a small burst. This takes the shortest that `fits`, or else
 /// the one that passes least of a flood.
-fn choose(gauge: &Gauge, floor: f64, headroom: f64, fits: impl Fn(&Limit) -> bool) -> Limit {
-    let roomy = |figure: f64| ((figure * headroom).ceil() as u64).min(MOST);
+fn choose(
+    measurement: &Measurement,
+    floor: f64,
+    headroom: f64,
+    fits: impl Fn(&Limit) -> bool,
+) -> Limit {
+    let with_headroom = |figure: f64| ((figure * headroom).ceil() as u64).min(MAX_AMOUNT);
     let [first, second, third] = std::array::from_fn(|index| Limit {
-        name: format!("{}-{}", gauge.class.name(), gauge.scope.word()),
-        class: gauge.class,
-        per: gauge.scope,
-        rate: roomy(gauge.rates[index].max(floor)),
-        peak: gauge.busiest[0],
-        packets: gauge.packets,
+        name: format!("{}-{}", measurement.class.name(), measurement.scope.word()),
+        class: measurement.class,
+        per: measurement.scope,
+        rate: with_headroom(measurement.rates[index].max(floor)),
+        peak: measurement.busiest[0],
+        packets: measurement.packets,
         // The kernel's clock may lag by a hundredth of a second; a tenth covers that well.
-        burst: roomy(
-            gauge.bursts[index].max(gauge.rates[index] / 10.0).max(LEAST_BURST).max(floor),
+        burst: with_headroom(
+            measurement.bursts[index]
+                .max(measurement.rates[index] / 10.0)
+                .max(LEAST_BURST)
+                .max(floor),
         ),
-        span: (gauge.rates[index] > floor.max(1.0)).then_some(SPANS[index]),
+        span: (measurement.rates[index] > floor.max(1.0)).then_some(SPANS[index]),
     });
     let better = |best: Limit, next: Limit| {
         let tighter = next.passes(FLOOD_SECONDS) < best.passes(FLOOD_SECONDS);

@@ -12,7 +12,7 @@ use tempfile::SpooledTempFile;
 
 use crate::compile::trie::Family;
 
-/// Past this, the spool moves to a nameless temporary file.
+/// Past this many bytes, the spool moves to an unnamed temporary file.
 const IN_MEMORY: usize = 16 << 20;
 const BUFFER: usize = 1 << 18;
 const NO_ROOM: &str = "cannot keep the capture's headers in a temporary file; set TMPDIR to a \
@@ -20,13 +20,13 @@ const NO_ROOM: &str = "cannot keep the capture's headers in a temporary file; se
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Sighting {
+pub(super) struct SpooledPacket {
     pub packet: Packet,
-    /// Nanoseconds since the capture began, above a bit that the capture sets on what was sent.
+    /// Nanoseconds since the capture began, shifted left by one. The low bit marks a sent packet.
     stamp: u64,
 }
 
-impl Sighting {
+impl SpooledPacket {
     pub fn new(packet: Packet, time: u64, marked_sent: bool) -> Self {
         Self { packet, stamp: time.min(u64::MAX >> 1) << 1 | u64::from(marked_sent) }
     }
@@ -52,7 +52,7 @@ impl Sighting {
     }
 }
 
-pub struct Spool {
+pub(super) struct Spool {
     file: BufWriter<SpooledTempFile>,
     length: u64,
 }
@@ -66,19 +66,19 @@ impl Spool {
         self.length == 0
     }
 
-    pub fn push(&mut self, sighting: &Sighting) -> Result<()> {
+    pub fn push(&mut self, spooled: &SpooledPacket) -> Result<()> {
         self.length += 1;
-        self.file.write_all(bytemuck::bytes_of(sighting)).context(NO_ROOM)
+        self.file.write_all(bytemuck::bytes_of(spooled)).context(NO_ROOM)
     }
 
-    pub fn walk(&mut self, mut visit: impl FnMut(&Sighting)) -> Result<()> {
+    pub fn walk(&mut self, mut visit: impl FnMut(&SpooledPacket)) -> Result<()> {
         let mut walk = || -> io::Result<()> {
             self.file.rewind()?;
             let mut reader = BufReader::with_capacity(BUFFER, self.file.get_mut());
-            let mut sighting = Sighting::zeroed();
+            let mut spooled = SpooledPacket::zeroed();
             for _ in 0..self.length {
-                reader.read_exact(bytemuck::bytes_of_mut(&mut sighting))?;
-                visit(&sighting);
+                reader.read_exact(bytemuck::bytes_of_mut(&mut spooled))?;
+                visit(&spooled);
             }
             Ok(())
         };

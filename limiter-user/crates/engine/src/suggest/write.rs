@@ -47,7 +47,7 @@ impl Display for Suggestion {
 }
 
 impl Suggestion {
-    /// A sentence on who the host is, and how that is known.
+    /// Returns a sentence that says which host was measured, and how it was identified.
     pub fn whose(&self) -> String {
         let addresses = list(&self.host.addresses);
         match self.host.basis {
@@ -106,7 +106,7 @@ fn heading(class: Class) -> String {
         ),
         Class::Pings => "Pings.".into(),
         Class::IcmpErrors => {
-            "ICMP errors, kept apart so that pings cannot starve path-MTU discovery.".into()
+            "ICMP errors, limited separately so that pings cannot starve path-MTU discovery.".into()
         }
         Class::Fragments => {
             "Fragments. Later ones have no ports, so no limit above sees them.".into()
@@ -114,7 +114,7 @@ fn heading(class: Class) -> String {
     }
 }
 
-pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+pub(super) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 

@@ -1,60 +1,49 @@
-//! Finds the heaviest keys of a weighted stream in fixed memory, after Misra and Gries.
+//! Ranks the keys of sampled packets, and names only those that stand out from sampling noise.
 
-use std::{collections::HashMap, fmt::Display, hash::Hash};
+use std::{fmt::Display, hash::Hash};
+
+use limiter_engine::sketch::HeavyHitters;
 
 use crate::report::{Heavy, Ranking, Volume};
 
-/// No key is undercounted by more than two parts in this many of the whole stream.
+/// The capacity of the sketch.
 const KEYS: usize = 2048;
-/// A key stands out if it has one part in this many.
-const PARTS: u64 = 100;
+/// A key stands out if it has at least this percentage of the packets.
+const MIN_PERCENT: u64 = 1;
 /// A sample stands for many packets, so in a short flood a single one can look heavy.
-const WITNESSES: u64 = 8;
+const MIN_SAMPLES: u64 = 8;
 
 #[derive(Default)]
 struct Counter {
     volume: Volume,
     samples: u64,
-    /// Its packets, less what each clearing has taken from every key.
-    lead: u64,
 }
 
-pub struct Heaviest<K> {
-    counters: HashMap<K, Counter>,
+pub(super) struct Heaviest<K> {
+    counters: HeavyHitters<K, Counter>,
     total: Volume,
 }
 
-impl<K> Default for Heaviest<K> {
+impl<K: Hash + Eq> Default for Heaviest<K> {
     fn default() -> Self {
-        Self { counters: HashMap::new(), total: Volume::default() }
+        Self { counters: HeavyHitters::new(KEYS), total: Volume::default() }
     }
 }
 
 impl<K: Hash + Eq + Display> Heaviest<K> {
     pub fn add(&mut self, key: K, volume: Volume) {
-        if self.counters.len() == KEYS {
-            self.clear_lighter_half();
-        }
-        let counter = self.counters.entry(key).or_default();
-        counter.volume += volume;
-        counter.samples += 1;
-        counter.lead += volume.packets;
         self.total += volume;
-    }
-
-    fn clear_lighter_half(&mut self) {
-        let mut leads: Vec<_> = self.counters.values().map(|counter| counter.lead).collect();
-        let median = *leads.select_nth_unstable(KEYS / 2).1;
-        self.counters.retain(|_, counter| {
-            counter.lead = counter.lead.saturating_sub(median);
-            counter.lead > 0
+        self.counters.add(key, volume.packets, |counter| {
+            counter.volume += volume;
+            counter.samples += 1;
         });
     }
 
     pub fn ranking(&self) -> Ranking {
         let stands_out = |&Counter { volume, samples, .. }: &Counter| {
             let exact = samples == volume.packets;
-            volume.packets * PARTS >= self.total.packets && (exact || samples >= WITNESSES)
+            volume.packets * 100 >= self.total.packets * MIN_PERCENT
+                && (exact || samples >= MIN_SAMPLES)
         };
         let (mut top, mut scattered) = (Vec::new(), self.total);
         for (key, counter) in self.counters.iter().filter(|(_, counter)| stands_out(counter)) {
@@ -81,7 +70,6 @@ mod tests {
             let (heavy, weight) = (index > 100_000 && rng.u8(..25) == 0, rng.u64(1..1000));
             heaviest.add(if heavy { 0 } else { rng.u32(1..) }, packets(weight));
             truth += u64::from(heavy) * weight;
-            assert!(heaviest.counters.len() <= KEYS);
         }
         let Ranking { top, scattered, .. } = heaviest.ranking();
         let [found] = &top[..] else { panic!("{top:?}") };

@@ -1,4 +1,4 @@
-//! Watches the samples for a while, and sums up what they were. No frame's bytes leave here.
+//! Reads the packet samples for a while and ranks them for `top`. The report holds no frame bytes.
 
 use std::{
     fmt, thread,
@@ -22,13 +22,13 @@ use crate::{
 
 /// How often to read the samples. At 1000 ticks a second, a CPU laps its ring in about 30 ms.
 pub const POLL: Duration = Duration::from_millis(20);
-/// One query holds a thread of the daemon, and delays its exit, for no longer than this.
+/// The longest that one query may hold a thread of the daemon, and so delay its exit.
 pub const LONGEST_WATCH: Duration = Duration::from_secs(1);
 
 pub fn watch(pins: &Pins, span: Duration, daemon: bool) -> Result<Traffic> {
     let span = span.clamp(POLL, LONGEST_WATCH);
     let (_, state) = pins.live()?;
-    let (mut cursor, mut views) = (Vec::new(), Views::<Census>::default());
+    let (mut cursor, mut views) = (Vec::new(), Views::<Sketches>::default());
     let (before, start) = (status(pins, daemon)?.tally, Instant::now());
     state.samples(&mut cursor);
     while let Some(left) = span.checked_sub(start.elapsed()) {
@@ -55,7 +55,7 @@ pub fn watch(pins: &Pins, span: Duration, daemon: bool) -> Result<Traffic> {
 }
 
 #[derive(Default)]
-struct Census {
+struct Sketches {
     sources: Heaviest<Prefix>,
     prefixes: Heaviest<Prefix>,
     ports: Heaviest<Port>,
@@ -63,7 +63,7 @@ struct Census {
     lengths: Heaviest<u32>,
 }
 
-impl Census {
+impl Sketches {
     fn add(&mut self, sample: &Sample) {
         let packet = &sample.packet;
         let volume =

@@ -1,4 +1,4 @@
-//! The report of `top`: what the traffic of one interval was made of.
+//! Defines the report of `top`, which says what the traffic of one interval was made of.
 
 use std::{cmp::Reverse, fmt};
 
@@ -13,7 +13,7 @@ pub struct Traffic {
     /// When the interval ended.
     pub time: Timestamp,
     pub seconds: f64,
-    /// The state at its end, with the counts of the interval alone.
+    /// The status at the interval's end, with counters that cover only the interval.
     #[serde(flatten)]
     pub status: Status,
     pub heaviest: Views<Facets<Ranking>>,
@@ -23,9 +23,9 @@ pub struct Traffic {
 pub enum View {
     #[default]
     All,
-    /// With what would be dropped, were nothing in shadow or disabled
+    /// Dropped packets, and those that only shadow mode or `disable` let through
     Dropped,
-    /// What no rule refused
+    /// Packets that no rule refused
     Passed,
 }
 
@@ -45,14 +45,14 @@ pub struct Facets<T> {
     pub lengths: T,
 }
 
-/// Estimates, from samples.
+/// The heaviest keys of one facet. All volumes are estimated from samples.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ranking {
-    /// Heaviest first.
+    /// The named keys, heaviest first.
     pub top: Vec<Heavy>,
     /// Keys that stand out from the noise, for which `top` has no room.
     pub others: Volume,
-    /// All that is spread over keys too light to tell from noise, as forged sources are.
+    /// Traffic that is spread over keys too light to tell from noise, as forged sources are.
     pub scattered: Volume,
 }
 
@@ -115,7 +115,7 @@ impl<T> Facets<T> {
 }
 
 impl Ranking {
-    pub const LONGEST: usize = 32;
+    const LONGEST: usize = 32;
 
     pub fn new(mut top: Vec<Heavy>, scattered: Volume) -> Self {
         top.sort_by(|a, b| b.volume.packets.cmp(&a.volume.packets).then(a.key.cmp(&b.key)));
@@ -139,8 +139,8 @@ impl Ranking {
         self.scattered += later.scattered;
     }
 
-    /// At most `most` rows of key, packets and bits per second, and share. What is scattered
-    /// takes its place by weight, so a spoofed flood heads the list under that name.
+    /// Returns up to `most` rows of key, packets a second, bits a second and share. Scattered
+    /// traffic is sorted like a key, so a spoofed flood heads the list as "(scattered)".
     pub fn rows(&self, most: usize, seconds: f64) -> Vec<[String; 4]> {
         let mut rows: Vec<_> = self.top.iter().map(|heavy| (&*heavy.key, heavy.volume)).collect();
         rows.push(("(scattered)", self.scattered));
@@ -158,7 +158,7 @@ impl Ranking {
 }
 
 impl Traffic {
-    /// Lengthens the interval by the one that followed it.
+    /// Merges in the report of the interval that followed this one.
     pub fn absorb(&mut self, mut later: Self) {
         for (ours, theirs) in self.heaviest.each_mut().into_iter().zip(later.heaviest.each_mut()) {
             for (ours, theirs) in ours.each_mut().into_iter().zip(theirs.each_mut()) {
@@ -174,18 +174,18 @@ impl Traffic {
         scaled(count as f64 / self.seconds)
     }
 
-    /// `1.2M pkt/s, 614M bit/s`
+    /// Formats two counts as rates: `1.2M pkt/s, 614M bit/s`.
     pub fn rates(&self, packets: u64, bytes: u64) -> String {
         format!("{} pkt/s, {} bit/s", self.per_second(packets), self.per_second(8 * bytes))
     }
 
-    /// `policy 3 on eth0 (native XDP)`
+    /// Returns a title such as `policy 3 on eth0 (native XDP)`.
     pub fn title(&self) -> String {
         let interfaces: Vec<_> = self.status.interfaces.iter().map(ToString::to_string).collect();
         format!("policy {} on {}", self.status.policy_version, interfaces.join(", "))
     }
 
-    /// All that is not as usual.
+    /// Returns a line for each unusual condition, such as shadow mode or a missing daemon.
     pub fn notices(&self) -> Vec<String> {
         let status = &self.status;
         let unconfirmed = status.confirm_within.map(|seconds| match seconds.ceil() {
@@ -205,7 +205,7 @@ impl Traffic {
     pub const RULE_HEADINGS: [&str; 6] =
         ["RULE", "KIND", ">MATCHED/S", ">DROPPED/S", ">DROPPED BIT/S", ">WOULD DROP/S"];
 
-    /// The busiest first, with the drops that are no rule's among them.
+    /// Returns a row for each rule, and for malformed and manually banned packets, busiest first.
     pub fn rule_rows(&self) -> Vec<[String; 6]> {
         let tally = &self.status.tally;
         let by_hand = tally.banned_by_hand();
@@ -230,7 +230,7 @@ impl Traffic {
         cells.collect()
     }
 
-    /// As text, with the heaviest keys of one view.
+    /// Formats the report as text, with the heaviest keys of one view.
     pub fn text(&self, view: View) -> impl fmt::Display {
         const ROWS: usize = 10;
         fmt::from_fn(move |f| {

@@ -17,6 +17,9 @@ pub fn as_saved(text: &str) -> Vec<Vec<u8>> {
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         marked.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
+        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        text.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect(),
+        format!("\u{feff}{marked}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.into(),
     ]
 }

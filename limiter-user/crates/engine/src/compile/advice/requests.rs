@@ -1,4 +1,4 @@
-//! Warnings about request rules that load, and probably do not do what their author meant.
+//! Warns about request rules that load, but probably do not do what their author meant.
 
 use std::time::Duration;
 
@@ -10,9 +10,9 @@ use limiter_policy::{
 use super::Warning;
 
 /// The `proxy_read_timeout` in `contrib/nginx/limiter.conf`.
-const NGINX_PATIENCE: Duration = Duration::from_secs(2);
+const NGINX_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub fn advise(requests: &Requests) -> Vec<Warning> {
+pub(super) fn advise(requests: &Requests) -> Vec<Warning> {
     let mut warnings = Vec::new();
     for rule in &requests.rules {
         let mut warn = |code, fault: &str, remedy: &str| {
@@ -25,7 +25,8 @@ pub fn advise(requests: &Requests) -> Vec<Warning> {
                 remedy,
             });
         };
-        if matches!(rule.per, Holder::Header(_)) && !requests.rules.iter().any(|it| backs(it, rule))
+        if matches!(rule.per, Holder::Header(_))
+            && !requests.rules.iter().any(|it| backs_up(it, rule))
         {
             warn(
                 "invented-keys",
@@ -33,7 +34,7 @@ pub fn advise(requests: &Requests) -> Vec<Warning> {
                 "add a [[request]] rule on the same paths with per = \"source\"",
             );
         }
-        if rule.queue.is_some_and(|queue| queue.length > 0 && queue.wait >= NGINX_PATIENCE) {
+        if rule.queue.is_some_and(|queue| queue.length > 0 && queue.wait >= NGINX_TIMEOUT) {
             warn(
                 "long-wait",
                 "can hold a request for longer than the nginx snippet waits for an answer",
@@ -44,8 +45,8 @@ pub fn advise(requests: &Requests) -> Vec<Warning> {
     warnings
 }
 
-/// Whether `other` limits all that `rule` does, by something that a client cannot choose.
-fn backs(other: &RequestRule, rule: &RequestRule) -> bool {
+/// Returns true if `other` limits all that `rule` does, by something that a client cannot choose.
+fn backs_up(other: &RequestRule, rule: &RequestRule) -> bool {
     let (RequestMatch { methods, paths, from, .. }, asked) = (&other.matches, &rule.matches);
     let has_methods =
         !asked.methods.is_empty() && asked.methods.iter().all(|it| methods.contains(it));

@@ -1,4 +1,4 @@
-//! What a policy would have done to a capture.
+//! Defines the report of `replay`, which says what a policy would have done to a capture.
 
 use std::{fmt, time::Duration};
 
@@ -6,12 +6,14 @@ use jiff::Timestamp;
 use limiter_policy::{Prefix, RuleName, printable};
 use serde::Serialize;
 
-use super::{
-    Tally,
-    figures::{counted, grouped, scaled},
-    table::Table,
+use crate::{
+    capture::LeftOut,
+    report::{
+        Tally,
+        figures::{counted, grouped, scaled},
+        table::Table,
+    },
 };
-use crate::capture::LeftOut;
 
 /// The width of the timeline's longest bar.
 const BAR: u64 = 32;
@@ -28,7 +30,7 @@ pub struct Replay {
     pub timeline: Timeline,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compare: Option<Comparison>,
-    /// They go to stderr, and so are no part of the table.
+    /// Warnings go to stderr, so `Display` leaves them out.
     pub warnings: Vec<String>,
 }
 
@@ -37,7 +39,7 @@ pub struct Replay {
 pub struct HardestHit {
     /// `None` for malformed packets.
     pub rule: Option<RuleName>,
-    /// How many it hit. With an `undercount`, at least this many.
+    /// How many sources the rule hit. This is a lower bound if `undercount` is not zero.
     pub sources: u64,
     /// The most by which a count may be too low, when there were too many sources to count all.
     pub undercount: u64,
@@ -53,17 +55,17 @@ pub struct Hit {
 #[derive(Clone, Debug, Serialize)]
 pub struct Timeline {
     pub interval_ms: u64,
-    /// Those that have packets.
+    /// Only the intervals that hold packets are listed.
     pub intervals: Vec<Interval>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Interval {
-    /// It starts this many intervals after the first packet.
+    /// The interval starts this many intervals after the first packet.
     pub index: u64,
     pub passed: u64,
     pub dropped: u64,
-    /// Of the passed.
+    /// The passed packets that a shadow rule would have dropped.
     pub would_drop: u64,
 }
 
@@ -75,7 +77,7 @@ pub struct Comparison {
     pub tally: Tally,
     pub newly_refused: u64,
     pub newly_passed: u64,
-    /// As in [`HardestHit`].
+    /// See [`HardestHit::undercount`].
     pub undercount: u64,
     pub sources_worse_off: u64,
     pub sources_better_off: u64,
@@ -197,7 +199,7 @@ fn undercount(f: &mut fmt::Formatter<'_>, most: u64) -> fmt::Result {
     writeln!(f, "(too many sources to count all: each may have up to {} more)", grouped(most))
 }
 
-/// `0.25s`, `1h 30min`
+/// Formats a time as `0.25s` or `1h 30min`.
 fn span(milliseconds: u64) -> String {
     let (mut parts, mut rest) = (Vec::new(), milliseconds);
     for (unit, size) in [("d", 86_400_000), ("h", 3_600_000), ("min", 60_000)] {

@@ -1,20 +1,20 @@
 //! Runs the capture through the suggested policy, and widens any burst that falls short.
 //!
-//! Measuring gives each source a bucket to itself. In the decision a newcomer starts from a cell
-//! that it may share with a busy source, and only the decision can tell where that happens.
+//! Measuring gives each source a bucket to itself. In the real decision a new source starts from a
+//! cell that it may share with a busy one, and only running the decision shows where that happens.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use limiter_common::decide::{Action, decide};
 
-use super::{Suggestion, size::MOST, spool::Spool};
+use super::{Suggestion, size::MAX_AMOUNT, spool::Spool};
 use crate::{
     compile::{Compiled, TableSize},
     model::Model,
 };
 
-pub fn prove(suggestion: &mut Suggestion, spool: &mut Spool) -> Result<()> {
+pub(super) fn widen_bursts(suggestion: &mut Suggestion, spool: &mut Spool) -> Result<()> {
     loop {
         let short = refusing(suggestion, spool)?;
         if short.is_empty() {
@@ -22,25 +22,25 @@ pub fn prove(suggestion: &mut Suggestion, spool: &mut Spool) -> Result<()> {
         }
         for index in short {
             let limit = &mut suggestion.limits[index];
-            if limit.burst == MOST {
+            if limit.burst == MAX_AMOUNT {
                 bail!("no burst lets \"{}\" pass this capture", limit.name);
             }
-            limit.burst = (limit.burst * 3).div_ceil(2).min(MOST);
+            limit.burst = (limit.burst * 3).div_ceil(2).min(MAX_AMOUNT);
         }
     }
 }
 
-/// The positions of the limits that would drop a packet.
+/// Returns the indexes of the limits that would drop a packet.
 fn refusing(suggestion: &Suggestion, spool: &mut Spool) -> Result<Vec<usize>> {
     let compiled = Compiled::new(suggestion.to_string().parse()?)?;
     let (model, mut cpu) = (Model::new(&compiled, TableSize::default(), 0), Model::cpu());
     let mut slots = BTreeSet::new();
-    spool.walk(|sighting| {
-        if sighting.marked_sent() {
+    spool.walk(|spooled| {
+        if spooled.marked_sent() {
             return;
         }
-        model.set_time(sighting.time());
-        cpu.desk.packet = sighting.packet;
+        model.set_time(spooled.time());
+        cpu.desk.packet = spooled.packet;
         let verdict = decide(&model, &mut cpu, &[0_u8; 0][..], Ok(()));
         if verdict.action != Action::Pass {
             slots.extend(verdict.reason.slot());

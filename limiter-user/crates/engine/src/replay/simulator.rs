@@ -1,4 +1,4 @@
-//! One policy on trial: its verdicts, and whom each of its rules refused.
+//! Runs one policy in the model, and counts the sources that each of its rules refused.
 
 use limiter_common::{
     decide::{Action, Reason, Verdict},
@@ -9,72 +9,73 @@ use limiter_policy::RuleName;
 
 use super::{
     batch::{Arrival, Original},
-    ranking::{Ranking, Source},
+    report::{HardestHit, Hit},
+    source::{MAX_SOURCES, Source, rank},
 };
 use crate::{
     compile::{Compiled, Manifest, TableSize},
     model::Model,
-    report::{
-        Tally,
-        replay::{HardestHit, Hit},
-    },
+    report::Tally,
+    sketch::HeavyHitters,
 };
 
-/// Sources remembered for all rules together.
-const SOURCES: usize = 1 << 19;
+/// How many sources are counted, for all rules together.
+const TOTAL_SOURCES: usize = 1 << 19;
 
-pub struct Trial {
+pub(super) struct Simulator {
     model: Model,
     has_begun: bool,
     cpu: Box<Cpu>,
-    /// By slot. Each rule has its own, so that a flood against one hides nobody under another.
+    /// Indexed by counter slot. Each rule has its own sketch, so that a flood against one rule
+    /// cannot evict another rule's sources.
     refusals: Vec<Refusals>,
     malformed: Refusals,
 }
 
 struct Refusals {
     rule: Option<RuleName>,
-    sources: Ranking<1>,
+    sources: HeavyHitters<Source, u64>,
+    /// The comments on saved packets.
     dropped: String,
     would_drop: String,
 }
 
 impl Refusals {
-    fn new(rule: Option<&RuleName>, room: usize) -> Self {
+    fn new(rule: Option<&RuleName>, capacity: usize) -> Self {
         let cause = rule.map_or("as malformed".into(), |rule| format!("by {rule}"));
         Self {
             rule: rule.cloned(),
-            sources: Ranking::new(room),
+            sources: HeavyHitters::new(capacity.min(MAX_SOURCES)),
             dropped: format!("dropped {cause}"),
             would_drop: format!("would be dropped {cause}"),
         }
     }
 }
 
-impl Trial {
+impl Simulator {
     pub fn new(compiled: &Compiled, table_size: TableSize) -> Self {
         let model = Model::new(compiled, table_size, 0);
         let rules = &model.manifest.rules;
-        let room = SOURCES / (rules.len() + 1);
+        let capacity = TOTAL_SOURCES / (rules.len() + 1);
         let slots = rules.iter().map(|rule| rule.slot + 1).max().unwrap_or(0);
         let name = |slot| rules.iter().find(|rule| rule.slot == slot).map(|rule| &rule.name);
-        let refusals = (0..slots).map(|slot| Refusals::new(name(slot), room)).collect();
+        let refusals = (0..slots).map(|slot| Refusals::new(name(slot), capacity)).collect();
         Self {
             model,
             has_begun: false,
             cpu: Model::cpu(),
             refusals,
-            malformed: Refusals::new(None, room),
+            malformed: Refusals::new(None, capacity),
         }
     }
 
-    /// Prepares for a packet that is soon to be judged.
+    /// Starts loading the buckets of a packet that will soon be decided.
     #[inline]
-    pub fn expect(&self, packet: &Packet) {
+    pub fn prefetch(&self, packet: &Packet) {
         self.model.prefetch(packet);
     }
 
-    pub fn judge(&mut self, arrival: &Arrival, original: &Original) -> Verdict {
+    pub fn decide(&mut self, arrival: &Arrival, original: &Original) -> Verdict {
         self.model.set_time(arrival.time);
         if !self.has_begun {
             self.has_begun = true;
@@ -86,9 +87,9 @@ impl Trial {
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {
                 let source = Source::of_packet(&arrival.packet);
-                self.refusals[slot as usize].sources.count(source, 0);
+                self.refusals[slot as usize].sources.add(source, 1, |count| *count += 1);
             } else if let Some(source) = Source::of_record(&original.record()) {
-                self.malformed.sources.count(source, 0);
+                self.malformed.sources.add(source, 1, |count| *count += 1);
             }
         }
         verdict
@@ -98,6 +99,7 @@ impl Trial {
         &self.model.manifest
     }
 
+    /// Returns the comment for a saved packet, which is empty if it passed.
     pub fn comment(&self, Verdict { action, reason, .. }: Verdict) -> &str {
         match action {
             Action::Drop => &self.refusals(reason).dropped,
@@ -114,17 +116,16 @@ impl Trial {
         Tally::of(&self.model.manifest, &self.model.switches, &self.cpu.counters)
     }
 
-    /// For each rule that refused anybody, in the policy's order.
+    /// Lists the `top` sources of each rule that refused any, in the policy's order.
     pub fn hardest_hit(&self, top: usize) -> Vec<HardestHit> {
         let rules = self.manifest().written().map(|rule| &self.refusals[rule.slot as usize]);
         let list = |Refusals { rule, sources, .. }: &Refusals| {
-            let ranked = sources.ranked(|[refused]| refused);
-            let hit =
-                |&(source, [refused]): &(Source, [u64; 1])| Hit { source: source.into(), refused };
-            (sources.undercount() > 0 || !ranked.is_empty()).then(|| HardestHit {
+            let ranked = rank(sources, |refused| refused);
+            let hit = |&(source, refused): &(Source, u64)| Hit { source: source.into(), refused };
+            (sources.max_error() > 0 || !ranked.is_empty()).then(|| HardestHit {
                 rule: rule.clone(),
-                sources: sources.seen() as u64,
-                undercount: sources.undercount(),
+                sources: sources.distinct_keys() as u64,
+                undercount: sources.max_error(),
                 top: ranked.iter().take(top).map(hit).collect(),
             })
         };

@@ -1,37 +1,38 @@
-//! Puts each packet before the policies on trial, and keeps all that the report will say.
+//! Runs each packet through the one or two policies of a replay, and gathers the report.
 
 use anyhow::Result;
 use jiff::Timestamp;
 use limiter_common::decide::Action;
 
 use super::{
-    Options, Saving, batch::Batch, caveats::Caveats, difference::Difference, timeline::Timeline,
-    trial::Trial,
+    Options, Saving, batch::Batch, caveats::Caveats, difference::Difference, report::Replay,
+    simulator::Simulator, timeline::Timeline,
 };
-use crate::{capture::Reader, compile::Compiled, report::replay::Replay};
+use crate::{capture::Reader, compile::Compiled};
 
-/// Judging this many packets takes longer than a load from memory.
-const AHEAD: usize = 8;
+/// How many packets ahead to prefetch. Deciding this many takes longer than a load from memory.
+const PREFETCH_DISTANCE: usize = 8;
 
-pub struct Hearing {
-    trial: Trial,
-    other: Option<(Trial, Difference)>,
+pub(super) struct Replayer {
+    simulator: Simulator,
+    other: Option<(Simulator, Difference)>,
     timeline: Timeline,
     dropped: Option<Saving>,
     passed: Option<Saving>,
     top: usize,
-    /// The first record's time and stamp, and the last one's time since then.
+    /// The first record's `time` and `stamp`.
     first: Option<(u64, u64)>,
+    /// The time from the first record to the latest.
     last: u64,
 }
 
-impl Hearing {
+impl Replayer {
     pub fn new(compiled: &Compiled, options: Options) -> Self {
         let Options { table_size, top, compare, dropped, passed, .. } = options;
         Self {
-            trial: Trial::new(compiled, table_size),
+            simulator: Simulator::new(compiled, table_size),
             other: compare
-                .map(|(other, name)| (Trial::new(other, table_size), Difference::new(name))),
+                .map(|(other, name)| (Simulator::new(other, table_size), Difference::new(name))),
             timeline: Timeline::default(),
             dropped,
             passed,
@@ -41,43 +42,47 @@ impl Hearing {
         }
     }
 
-    pub fn hear(&mut self, batch: &Batch) -> Result<()> {
+    pub fn process(&mut self, batch: &Batch) -> Result<()> {
         for (index, arrival) in batch.arrivals().iter().enumerate() {
-            if let Some(coming) = batch.arrivals().get(index + AHEAD) {
-                self.trial.expect(&coming.packet);
+            if let Some(coming) = batch.arrivals().get(index + PREFETCH_DISTANCE) {
+                self.simulator.prefetch(&coming.packet);
             }
             let original = batch.original(index);
             let first = || (arrival.time, original.record().stamp);
             self.last = arrival.time - self.first.get_or_insert_with(first).0;
-            let verdict = self.trial.judge(arrival, &original);
+            let verdict = self.simulator.decide(arrival, &original);
             self.timeline.count(self.last, verdict.action);
             if let Some((other, difference)) = &mut self.other {
-                difference.count(&original, verdict.action, other.judge(arrival, &original).action);
+                difference.count(
+                    &original,
+                    verdict.action,
+                    other.decide(arrival, &original).action,
+                );
             }
             let saving =
                 if verdict.action == Action::Drop { &mut self.dropped } else { &mut self.passed };
             if let Some(saving) = saving {
-                saving.write(&original.record(), self.trial.comment(verdict))?;
+                saving.write(&original.record(), self.simulator.comment(verdict))?;
             }
         }
         Ok(())
     }
 
     pub fn finish(self, reader: &Reader, caveats: &Caveats) -> Result<Replay> {
-        let Self { trial, other, timeline, dropped, passed, top, first, last } = self;
+        let Self { simulator, other, timeline, dropped, passed, top, first, last } = self;
         [dropped, passed].into_iter().flatten().try_for_each(Saving::finish)?;
 
         let mut warnings = reader.warnings();
-        warnings.extend(caveats.warnings(trial.manifest()));
+        warnings.extend(caveats.warnings(simulator.manifest()));
         if first.is_none() && reader.left_out().elsewhere > 0 {
             warnings.push("no packet is addressed to a --host; check the address".into());
         }
         Ok(Replay {
-            tally: trial.tally(),
+            tally: simulator.tally(),
             start: first.and_then(|(_, stamp)| Timestamp::from_nanosecond(stamp.into()).ok()),
             seconds: last as f64 / 1e9,
             left_out: reader.left_out(),
-            hardest_hit: trial.hardest_hit(top),
+            hardest_hit: simulator.hardest_hit(top),
             timeline: timeline.finish(),
             compare: other.map(|(other, difference)| difference.finish(other.tally(), top)),
             warnings,

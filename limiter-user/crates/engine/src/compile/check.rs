@@ -1,19 +1,19 @@
-//! The report of `check`: a policy in plain words.
+//! Builds the report of `check`: each rule in plain words, and warnings about the policy.
 
 use std::fmt;
 
 use limiter_policy::{Bundle, RuleName, printable};
 use serde::Serialize;
 
-use super::figures::{counted, scaled};
-use crate::compile::{Compiled, Manifest, TableSize, Warning, advise, newcomer_capacity};
+use super::{Compiled, Manifest, TableSize, Warning, advise, newcomer_capacity};
+use crate::report::figures::{counted, scaled};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Check {
     pub valid: bool,
     pub file: String,
     pub rules: Vec<CheckedRule>,
-    /// The memory of the limits' cells, which comes on top of the tables'.
+    /// The memory that the limits' cells take, in addition to the bucket tables.
     pub cell_bytes: u64,
     pub warnings: Vec<Warning>,
 }
@@ -25,7 +25,7 @@ pub struct CheckedRule {
     pub kind: &'static str,
     pub line: usize,
     pub description: String,
-    /// Packets a second from ever new keys, past which the rule turns 1% of newcomers away.
+    /// The packet rate at which a flood of new keys makes the rule drop 1% of new clients.
     pub newcomers_per_second: Option<u64>,
 }
 
@@ -42,7 +42,7 @@ impl Check {
                     .map(|buckets| newcomer_capacity(&buckets.gauge, buckets.cells)),
             })
             .collect();
-        // The order in which they decide, which is that of the alphabet.
+        // Rules decide in the order allow, deny, limit, which happens to be alphabetical.
         rules.sort_by_key(|rule| rule.kind);
         rules.extend(compiled.policy.requests.rules.iter().map(|rule| CheckedRule {
             name: rule.name.clone(),

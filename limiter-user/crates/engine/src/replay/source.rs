@@ -1,0 +1,63 @@
+//! Identifies the sender of a packet, and ranks senders for the report.
+
+use std::{
+    cmp::Reverse,
+    hash::{Hash, Hasher},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use limiter_common::packet::Packet;
+use limiter_policy::Prefix;
+
+use crate::{capture::Record, sketch::HeavyHitters};
+
+/// The capacity of one ranking. With more, a spoofed flood would miss the CPU's cache on every
+/// packet.
+pub(super) const MAX_SOURCES: usize = 25_000;
+
+/// An IPv4 address or an IPv6 /64, which is what `per = "source"` counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Source {
+    ipv6: bool,
+    bits: u64,
+}
+
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.bits);
+    }
+}
+
+impl Source {
+    pub fn of_packet(packet: &Packet) -> Self {
+        Self { ipv6: packet.family() == 1, bits: packet.source[0] }
+    }
+
+    /// Reads the source from the frame's bytes, which works for a malformed packet too.
+    pub fn of_record(record: &Record) -> Option<Self> {
+        Some(match record.addresses()?.0 {
+            IpAddr::V4(v4) => Self { ipv6: false, bits: u64::from(v4.to_bits()) << 32 },
+            IpAddr::V6(v6) => Self { ipv6: true, bits: (v6.to_bits() >> 64) as u64 },
+        })
+    }
+}
+
+impl From<Source> for Prefix {
+    fn from(Source { ipv6, bits }: Source) -> Self {
+        match ipv6 {
+            true => Self::new(Ipv6Addr::from(u128::from(bits) << 64).into(), 64),
+            false => Self::new(Ipv4Addr::from((bits >> 32) as u32).into(), 32),
+        }
+    }
+}
+
+/// Returns the sources whose `weight` is not zero, heaviest first.
+pub(super) fn rank<V: Copy + Default>(
+    sources: &HeavyHitters<Source, V>,
+    weight: impl Fn(V) -> u64,
+) -> Vec<(Source, V)> {
+    let sources = sources.iter().map(|(&source, &counts)| (source, counts));
+    let mut ranked: Vec<_> = sources.filter(|&(_, counts)| weight(counts) > 0).collect();
+    ranked.sort_unstable_by_key(|&(source, counts)| (Reverse(weight(counts)), source));
+    ranked
+}
