@@ -1,4 +1,4 @@
-//! The capture reader: time never steps back, and what it reads survives being saved.
+//! Fuzzes the capture reader: time never steps back, and what it reads survives being saved.
 #![no_main]
 
 use std::{io::Write, os::fd::AsRawFd, path::Path};
@@ -8,7 +8,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 type Saved = (u64, u32, Option<Direction>, Vec<u8>);
 
-/// The records before the first fault, and a pcapng file of them.
+/// Returns the records before the first fault, and a pcapng file of them.
 fn read(capture: &[u8]) -> (Vec<Saved>, Vec<u8>) {
     let mut file = std::fs::File::from(memfd_create("capture", MFdFlags::empty()).unwrap());
     file.write_all(capture).unwrap();

@@ -1,4 +1,4 @@
-//! The list reader: what it reads can be written out and read again, and what it refuses is
+//! Fuzzes the list reader: what it reads can be written and read again, and what it refuses is
 //! refused in words that are safe to print.
 #![no_main]
 

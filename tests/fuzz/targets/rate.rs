@@ -1,4 +1,4 @@
-//! The rate syntax: a rate that is accepted is in range, and survives being printed.
+//! Fuzzes the rate parser: a rate that is accepted is in range, and survives being printed.
 #![no_main]
 
 use limiter_policy::{Rate, Unit};

@@ -3,10 +3,10 @@
 use limiter_tests::scene::rules::{allow, deny, limit};
 use serde_json::Value;
 
-use crate::desk::Desk;
+use crate::fixtures::Workdir;
 
 fn check(policy: &str) -> Value {
-    Desk::new(policy).shell("\"$0\" check policy.toml --json").json()
+    Workdir::new(policy).shell("\"$0\" check policy.toml --json").json()
 }
 
 fn warnings<'a>(report: &'a Value, code: &str) -> Vec<&'a Value> {
@@ -16,7 +16,7 @@ fn warnings<'a>(report: &'a Value, code: &str) -> Vec<&'a Value> {
 #[test]
 fn a_size_copied_from_nftables_keeps_its_meaning_and_is_offered_both_spellings() {
     let policy = limit("it", "per = 'total'; rate = '512 kbytes/second'");
-    let outcome = Desk::new(&policy).shell("\"$0\" check policy.toml");
+    let outcome = Workdir::new(&policy).shell("\"$0\" check policy.toml");
     let said = &outcome.stderr;
     assert!(said.contains("\"512KiB/s\"") && said.contains("\"512kB/s\""), "{said}");
     let decimal = limit("it", "per = 'total'; rate = '512kB/s'");

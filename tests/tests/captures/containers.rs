@@ -1,27 +1,27 @@
-//! The same packets read alike, whatever they are saved in.
+//! Tests that the same packets read alike in every file format and link type.
 
 use limiter_engine::capture::Direction;
 use limiter_lab::packet::{syn, udp};
 
 use crate::{
     EPOCH, SECOND, TEN_PER_SOURCE,
-    desk::{Desk, Order, each, pcap, stamped, train, warns},
+    fixtures::{ByteOrder, Workdir, map_records, packet_train, pcap, stamped, warns},
 };
 
 #[test]
 fn pcap_reads_in_either_byte_order_and_resolution() {
-    let (desk, packets) = (Desk::new(""), train(udp().length(999), 500));
-    for order in [Order::Little, Order::Big] {
+    let (dir, packets) = (Workdir::new(""), packet_train(udp().length(999), 500));
+    for order in [ByteOrder::Little, ByteOrder::Big] {
         for unit in [1, 1000] {
-            assert_eq!(stamped(&desk.write("in", order.pcap(1, unit, &packets))), packets);
+            assert_eq!(stamped(&dir.write("in", order.pcap(1, unit, &packets))), packets);
         }
     }
 }
 
 #[test]
 fn what_the_usual_tools_save_gives_the_same_report() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    let expected = desk.replay(pcap(&train(syn().length(700), 400)), "");
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    let expected = dir.replay(pcap(&packet_train(syn().length(700), 400)), "");
     assert_eq!([&expected["passed"], &expected["dropped_bytes"]], [10, 390 * 700]);
     for tool in [
         "cat in",
@@ -39,15 +39,15 @@ fn what_the_usual_tools_save_gives_the_same_report() {
         for script in
             [format!("({tool}) >out; replay out --json"), format!("({tool}) | replay - --json")]
         {
-            assert_eq!(desk.shell(&script).json(), expected, "{script}");
+            assert_eq!(dir.shell(&script).json(), expected, "{script}");
         }
     }
 }
 
 #[test]
 fn each_pcapng_interface_has_its_own_link_type_and_clock() {
-    let (desk, frame) = (Desk::new(""), udp().length(100).build());
-    for order in [Order::Little, Order::Big] {
+    let (dir, frame) = (Workdir::new(""), udp().length(100).build());
+    for order in [ByteOrder::Little, ByteOrder::Big] {
         let file = [
             order.section(),
             order.interface(1, &[]),
@@ -61,7 +61,7 @@ fn each_pcapng_interface_has_its_own_link_type_and_clock() {
             order.block(3, &[(100, 4)], &frame, &[]),
             order.block(2, &[(0, 2), (9, 2), (0, 4), (5, 4), (100, 4), (100, 4)], &frame, &[]),
         ];
-        let read = each(&desk.write("in", file.concat()), |record| {
+        let read = map_records(&dir.write("in", file.concat()), |record| {
             assert_eq!((record.length, &record.bytes[12..]), (100, &frame[12..]));
             (record.stamp, record.direction)
         });
@@ -79,7 +79,7 @@ fn each_pcapng_interface_has_its_own_link_type_and_clock() {
 
 #[test]
 fn every_link_type_becomes_the_same_ethernet_frame() {
-    let desk = Desk::new("");
+    let dir = Workdir::new("");
     for (source, family) in [("192.0.2.1", 2), ("2001:db8::1", 30)] {
         let frame = udp().from(source).length(100).build();
         let ether_type = &frame[12..14];
@@ -92,9 +92,10 @@ fn every_link_type_becomes_the_same_ethernet_frame() {
             (108, vec![0, 0, 0, family]),
         ] {
             let packets = vec![(EPOCH, [&header, &frame[14..]].concat()); 3000];
-            let path = desk.write("in", Order::Little.pcap(link, 1, &packets));
-            let same =
-                each(&path, |record| record.length == 100 && record.bytes[12..] == frame[12..]);
+            let path = dir.write("in", ByteOrder::Little.pcap(link, 1, &packets));
+            let same = map_records(&path, |record| {
+                record.length == 100 && record.bytes[12..] == frame[12..]
+            });
             assert_eq!(same.unwrap(), [true; 3000], "link type {link}");
         }
     }
@@ -102,31 +103,31 @@ fn every_link_type_becomes_the_same_ethernet_frame() {
 
 #[test]
 fn a_file_cut_short_is_reported_as_far_as_it_goes() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    desk.write("in", pcap(&train(udp(), 20)));
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    dir.write("in", pcap(&packet_train(udp(), 20)));
     for (cut, packets) in
         [("head -c -5 in", 19), ("editcap in - | head -c -5", 19), ("gzip <in | head -c -5", 20)]
     {
-        let outcome = desk.shell(&format!("{cut} | replay - --json"));
+        let outcome = dir.shell(&format!("{cut} | replay - --json"));
         assert!(outcome.stderr.contains("warning: standard input: the file is cut short"), "{cut}");
         assert_eq!(outcome.json()["packets"], packets, "{cut}");
     }
-    let zeroed = desk.shell("(cat in; head -c 4096 /dev/zero) | replay - --json").json();
+    let zeroed = dir.shell("(cat in; head -c 4096 /dev/zero) | replay - --json").json();
     assert!(zeroed["packets"] == 20 && warns(&zeroed, "no length"));
 }
 
 #[test]
 fn what_cannot_be_read_is_refused_by_name() {
-    let desk = Desk::new(TEN_PER_SOURCE);
+    let dir = Workdir::new(TEN_PER_SOURCE);
     for (contents, complaint) in [
         (vec![], "empty"),
         (TEN_PER_SOURCE.into(), "not a pcap"),
         (vec![0x28, 0xb5, 0x2f, 0xfd], "zstd -dc"),
-        (Order::Big.pcap(239, 1, &[]), "NFLOG"),
-        ([pcap(&train(udp(), 3)), vec![0xff; 99]].concat(), "damaged after packet 3"),
+        (ByteOrder::Big.pcap(239, 1, &[]), "NFLOG"),
+        ([pcap(&packet_train(udp(), 3)), vec![0xff; 99]].concat(), "damaged after packet 3"),
     ] {
-        desk.write("odd.cap", contents);
-        let error = desk.shell("replay odd.cap").failure();
+        dir.write("odd.cap", contents);
+        let error = dir.shell("replay odd.cap").failure();
         assert!(error.contains("odd.cap") && error.contains(complaint), "{error}");
     }
 }

@@ -1,8 +1,8 @@
-//! Captures, public and home-made, through the reader and through `limiter replay`.
+//! Tests the commands that need no kernel: `check`, and `replay` on public and generated captures.
 
 mod check;
 mod containers;
-mod desk;
+mod fixtures;
 mod interruption;
 mod mutation;
 mod outcomes;
@@ -15,5 +15,5 @@ use limiter_policy::SECOND;
 
 /// No token comes back within a capture, so every count is exact.
 const TEN_PER_SOURCE: &str = "[[limit]]\nname = 'ten'\nper = 'source'\nrate = '1/h'\nburst = 10\n";
-/// In 2023.
+/// The time at which generated captures start, in 2023.
 const EPOCH: u64 = 1_700_000_000 * SECOND;

@@ -1,26 +1,28 @@
-//! Damaged captures end in an error or a warning, never in a panic, a hang or a huge record.
+//! Tests that a damaged capture gives an error or a warning, never a panic, hang or huge record.
 
 use std::fs;
 
 use limiter_common::packet::{Packet, parse};
 use limiter_lab::packet::{syn, udp};
 
-use crate::desk::{Desk, Order, each, pcap, train};
+use crate::fixtures::{ByteOrder, Workdir, map_records, packet_train, pcap};
 
 #[test]
 fn the_reader_survives_any_damage() {
-    let desk = Desk::new("");
-    let packets = [train(syn(), 3), train(udp().from("2001:db8::1").vlan(1), 3)].concat();
-    let mut seeds = Vec::from([0, 1, 101, 113, 276].map(|link| Order::Big.pcap(link, 1, &packets)));
-    for order in [Order::Little, Order::Big] {
+    let dir = Workdir::new("");
+    let packets =
+        [packet_train(syn(), 3), packet_train(udp().from("2001:db8::1").vlan(1), 3)].concat();
+    let mut seeds =
+        Vec::from([0, 1, 101, 113, 276].map(|link| ByteOrder::Big.pcap(link, 1, &packets)));
+    for order in [ByteOrder::Little, ByteOrder::Big] {
         let interface = order.interface(101, &[(9, 9, 1), (14, 5, 8), (13, 4, 1)]);
         let packet = order.packet(0, 1, 1, &packets[0].1[14..]);
         let simple = order.block(3, &[(8, 4)], &[0x45; 8], &[]);
         seeds.push([order.section(), interface, packet.repeat(3), simple].concat());
     }
-    desk.write("in", pcap(&packets));
-    desk.shell("gzip -n in").success();
-    seeds.push(fs::read(desk.path("in.gz")).unwrap());
+    dir.write("in", pcap(&packets));
+    dir.shell("gzip -n in").success();
+    seeds.push(fs::read(dir.path("in.gz")).unwrap());
 
     let (mut rng, mut read) = (fastrand::Rng::with_seed(1), 0);
     for round in 0..8000 {
@@ -35,8 +37,8 @@ fn the_reader_survives_any_damage() {
                 _ => file[at] = rng.u8(..),
             }
         }
-        let (path, mut time) = (desk.write("in", &file), 0);
-        let outcome = each(&path, |record| {
+        let (path, mut time) = (dir.write("in", &file), 0);
+        let outcome = map_records(&path, |record| {
             assert!(record.time >= time && record.bytes.len() <= record.length as usize);
             assert!(record.bytes.len() < 1000);
             time = record.time;

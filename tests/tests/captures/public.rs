@@ -22,9 +22,9 @@ use limiter_tests::{
     },
 };
 
-use crate::desk::{Desk, each};
+use crate::fixtures::{Workdir, map_records};
 
-/// All but the one of Wi-Fi frames, which must be refused.
+/// Returns all public captures but the one of Wi-Fi frames, and checks that it is refused.
 fn captures() -> Vec<PathBuf> {
     let (wifi, rest): (Vec<_>, Vec<_>) = public::captures()
         .into_iter()
@@ -62,7 +62,7 @@ const FIELDS: &str = "frame.protocols ip.src ip.dst ip.proto ipv6.src ipv6.dst i
     ipv6.hopopts.nxt ipv6.routing.nxt ipv6.fraghdr.nxt ipv6.dstopts.nxt ah.next_header \
     tcp.srcport tcp.dstport udp.srcport udp.dstport sctp.srcport sctp.dstport icmpv6.type ipv6.hlim";
 
-/// What the parser should make of the packet on one line of tshark's output.
+/// Returns what the parser should make of the packet on one line of tshark's output.
 fn expectation(line: &str) -> Result<Outer, Unjudged> {
     let all = |name: &str| {
         let column = FIELDS.split(' ').position(|field| field == name).unwrap();
@@ -125,7 +125,7 @@ fn the_parser_agrees_with_tshark_on_outer_headers() {
         tshark.args("-n -o ip.defragment:false -o ipv6.defragment:false -T fields".split(' '));
         tshark.args(FIELDS.split(' ').flat_map(|field| ["-e", field])).arg("-r").arg(&path);
         let theirs = output_of(&mut tshark).unwrap();
-        let ours = each(&path, |record| {
+        let ours = map_records(&path, |record| {
             let mut packet = Packet::default();
             parse(&record, &mut packet).map(|()| Outer::of(&packet))
         });
@@ -160,11 +160,11 @@ fn replay_agrees_with_the_kernel() {
         limit("tcp", "protocol = 'tcp'; per = 'source'; rate = '1000k/s'"),
     ]
     .concat();
-    let (desk, scene) = (Desk::new(&policy), Backend::Kernel.scene(&policy));
+    let (dir, scene) = (Workdir::new(&policy), Backend::Kernel.scene(&policy));
     for path in captures() {
         let (before, mut left_out, mut dropped) = (scene.tally(), Vec::new(), Vec::new());
         let mut number = 0;
-        each(&path, |record| {
+        map_records(&path, |record| {
             number += 1;
             let mut frame = record.bytes.to_vec();
             frame.resize(record.length as usize, 0);
@@ -179,10 +179,14 @@ fn replay_agrees_with_the_kernel() {
             "" => format!("cat {path:?}"),
             numbers => format!("editcap {path:?} - {numbers}"),
         };
-        let report = desk.shell(&format!("{source} | replay - --json --write-dropped out")).json();
+        let report = dir.shell(&format!("{source} | replay - --json --write-dropped out")).json();
         let replayed: Tally = serde_json::from_value(report).unwrap();
         assert_eq!(replayed, scene.tally().since(&before), "{path:?}");
-        assert_eq!(each(&desk.path("out"), |record| record.stamp).unwrap(), dropped, "{path:?}");
+        assert_eq!(
+            map_records(&dir.path("out"), |record| record.stamp).unwrap(),
+            dropped,
+            "{path:?}"
+        );
     }
     assert!(scene.tally().rules.iter().all(|rule| rule.matched > 0));
 }

@@ -1,4 +1,4 @@
-//! What `replay` says and saves.
+//! Tests what `replay` reports and saves.
 
 use std::{fs, net::Ipv4Addr};
 
@@ -8,20 +8,20 @@ use serde_json::json;
 
 use crate::{
     EPOCH, TEN_PER_SOURCE,
-    desk::{Desk, Stamped, pcap, stamped, train},
+    fixtures::{Stamped, Workdir, packet_train, pcap, stamped},
 };
 
 fn three_clients() -> Vec<Stamped> {
     let clients = [("192.0.2.1", 100), ("2001:db8::1", 30), ("192.0.2.3", 8)];
-    let mut packets = clients.map(|(from, count)| train(udp().from(from), count)).concat();
+    let mut packets = clients.map(|(from, count)| packet_train(udp().from(from), count)).concat();
     packets.sort();
     packets
 }
 
 #[test]
 fn the_report_says_who_was_hit_and_when() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    let report = desk.replay(pcap(&three_clients()), "");
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    let report = dir.replay(pcap(&three_clients()), "");
     let top =
         json!([{"source": "192.0.2.1", "refused": 90}, {"source": "2001:db8::/64", "refused": 20}]);
     assert_eq!(
@@ -31,7 +31,7 @@ fn the_report_says_who_was_hit_and_when() {
     assert_eq!(report["timeline"]["interval_ms"], 5);
     let third = json!({"index": 2, "passed": 0, "dropped": 10, "would_drop": 0});
     assert_eq!(report["timeline"]["intervals"][2], third);
-    let text = desk.shell("replay in").success();
+    let text = dir.shell("replay in").success();
     assert!(
         ["28 passed", "192.0.2.1", "+0.095s", "░░"].iter().all(|part| text.contains(part)),
         "{text}"
@@ -40,22 +40,22 @@ fn the_report_says_who_was_hit_and_when() {
 
 #[test]
 fn a_heavy_source_stands_out_of_a_spoofed_flood_on_every_run_alike() {
-    let desk = Desk::new(&limit("all", "per = 'total'; rate = '1/h'"));
+    let dir = Workdir::new(&limit("all", "per = 'total'; rate = '1/h'"));
     let source =
         |n: u32| Ipv4Addr::from(if n > 90_000 && n.is_multiple_of(10) { 7 } else { n << 8 });
     let capture =
         pcap(&Vec::from_iter((0..100_000).map(|n| (EPOCH, udp().from(source(n)).build()))));
-    let report = desk.replay(&capture, "");
+    let report = dir.replay(&capture, "");
     assert_eq!(report["hardest_hit"][0]["top"][0], json!({"source": "0.0.0.7", "refused": 999}));
     assert_ne!(report["hardest_hit"][0]["undercount"], 0);
-    assert_eq!(desk.replay(&capture, ""), report);
+    assert_eq!(dir.replay(&capture, ""), report);
 }
 
 #[test]
 fn a_comparison_names_who_is_better_and_worse_off() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    desk.write("other.toml", limit("five", "from = '192.0.2.3'; per = 'source'; rate = '5/h'"));
-    let compare = &desk.replay(pcap(&three_clients()), "--compare other.toml")["compare"];
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    dir.write("other.toml", limit("five", "from = '192.0.2.3'; per = 'source'; rate = '5/h'"));
+    let compare = &dir.replay(pcap(&three_clients()), "--compare other.toml")["compare"];
     assert_eq!(["dropped", "newly_refused", "newly_passed"].map(|key| &compare[key]), [3, 3, 110]);
     assert_eq!(
         compare["worse_off"],
@@ -66,21 +66,21 @@ fn a_comparison_names_who_is_better_and_worse_off() {
 
 #[test]
 fn saved_captures_hold_every_packet_once_and_other_tools_read_them() {
-    let (desk, packets) = (Desk::new(TEN_PER_SOURCE), three_clients());
-    desk.replay(pcap(&packets), "--write-dropped d.pcapng --write-passed p.pcap");
-    let mut saved = [stamped(&desk.path("d.pcapng")), stamped(&desk.path("p.pcap"))].concat();
+    let (dir, packets) = (Workdir::new(TEN_PER_SOURCE), three_clients());
+    dir.replay(pcap(&packets), "--write-dropped d.pcapng --write-passed p.pcap");
+    let mut saved = [stamped(&dir.path("d.pcapng")), stamped(&dir.path("p.pcap"))].concat();
     saved.sort();
     assert_eq!(saved, packets);
-    let comments = desk.shell("tshark -r d.pcapng -T fields -e frame.comment").success();
+    let comments = dir.shell("tshark -r d.pcapng -T fields -e frame.comment").success();
     assert_eq!(comments, "dropped by ten\n".repeat(110));
-    assert_eq!(desk.shell("tcpdump -qnr - <p.pcap").success().lines().count(), 28);
+    assert_eq!(dir.shell("tcpdump -qnr - <p.pcap").success().lines().count(), 28);
 }
 
 #[test]
 fn saving_destroys_nothing() {
-    let (desk, capture) = (Desk::new(TEN_PER_SOURCE), pcap(&three_clients()));
-    desk.write("in", &capture);
-    desk.shell("ln in hard; ln -s in soft; printf kept >old").success();
+    let (dir, capture) = (Workdir::new(TEN_PER_SOURCE), pcap(&three_clients()));
+    dir.write("in", &capture);
+    dir.shell("ln in hard; ln -s in soft; printf kept >old").success();
     for script in [
         "replay in --write-dropped ./in",
         "replay in --write-dropped hard",
@@ -91,27 +91,27 @@ fn saving_destroys_nothing() {
         "replay in --write-passed old --write-dropped old",
         "(cat in; yes | head -c 99) | replay - --write-passed old",
     ] {
-        desk.shell(script).failure();
+        dir.shell(script).failure();
     }
-    assert_eq!(fs::read(desk.path("in")).unwrap(), capture);
-    let left = desk.shell("ls -A; cat old").success();
+    assert_eq!(fs::read(dir.path("in")).unwrap(), capture);
+    let left = dir.shell("ls -A; cat old").success();
     assert_eq!(left, "hard\nin\nold\npolicy.toml\nsoft\nkept");
 }
 
 #[test]
 fn only_a_terminal_gets_a_progress_bar() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    desk.write("in", pcap(&train(udp(), 5000)));
-    assert_eq!(desk.shell("replay in").stderr, "");
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    dir.write("in", pcap(&packet_train(udp(), 5000)));
+    assert_eq!(dir.shell("replay in").stderr, "");
     let script = "TERM=xterm script -qec \"'$0' replay in --policy policy.toml\" /dev/null";
-    assert!(desk.shell(script).success().contains("%  1.02k packets"));
+    assert!(dir.shell(script).success().contains("%  1.02k packets"));
 }
 
 #[test]
 fn a_stream_need_not_fit_in_memory() {
-    let desk = Desk::new(TEN_PER_SOURCE);
-    desk.write("in", pcap(&train(udp().length(1400), 10_000)));
+    let dir = Workdir::new(TEN_PER_SOURCE);
+    dir.write("in", pcap(&packet_train(udp().length(1400), 10_000)));
     let stream = "(cat in; for _ in $(seq 29); do tail -c +25 in; done)";
-    let report = desk.shell(&format!("ulimit -d 100000; {stream} | replay - --json")).json();
+    let report = dir.shell(&format!("ulimit -d 100000; {stream} | replay - --json")).json();
     assert_eq!(report["packets"], 300_000);
 }

@@ -1,16 +1,16 @@
-//! What a suggested policy drops, and what it lets through.
+//! Tests what a suggested policy drops, and what it lets through.
 
 use limiter_engine::capture::Record;
 use limiter_lab::packet::{icmp, syn, tcp, udp};
 
-use crate::tape::{CONNECTIONS, Flow, QUERIES, SEGMENTS, Tape, peer};
+use crate::traffic::{CONNECTIONS, Flow, QUERIES, SEGMENTS, Traffic, peer};
 
 /// No ordinary packet is this long.
 const FLOOD_LENGTH: u32 = 222;
 
 #[test]
 fn it_drops_95_percent_of_a_brief_flood_of_a_hundred_times_the_normal_rate() {
-    let normal = Tape::server(120.0, 1);
+    let normal = Traffic::server(120.0, 1);
     let suggested = normal.suggest("");
     assert_eq!(suggested.warnings(), [""; 0]);
     let floods = [
@@ -41,25 +41,26 @@ fn it_drops_95_percent_of_a_brief_flood_of_a_hundred_times_the_normal_rate() {
 
 #[test]
 fn another_day_like_the_captured_one_passes() {
-    let suggested = Tape::server(120.0, 2).suggest("");
-    assert_eq!(suggested.drops(Tape::server(120.0, 3).save().path(), |_| true), 0);
+    let suggested = Traffic::server(120.0, 2).suggest("");
+    assert_eq!(suggested.drops(Traffic::server(120.0, 3).save().path(), |_| true), 0);
 }
 
 #[test]
 fn headroom_is_how_many_times_over_the_capture_fits() {
-    let tape = Tape::server(60.0, 4);
-    let tripled = tape.clone().times(3).save();
-    assert_eq!(tape.suggest("--headroom 3").drops(tripled.path(), |_| true), 0);
-    assert!(tape.suggest("--headroom 1").drops(tripled.path(), |_| true) > 0);
+    let traffic = Traffic::server(60.0, 4);
+    let tripled = traffic.clone().times(3).save();
+    assert_eq!(traffic.suggest("--headroom 3").drops(tripled.path(), |_| true), 0);
+    assert!(traffic.suggest("--headroom 1").drops(tripled.path(), |_| true) > 0);
 }
 
 #[test]
 fn peaks_are_measured_per_source_per_prefix_and_in_total() {
-    let mut tape = Tape::default();
+    let mut traffic = Traffic::default();
     for (source, count) in [("10.0.0.1", 30), ("10.0.0.2", 20), ("10.0.1.1", 25)] {
-        (0..count).for_each(|_| tape.receive(0.0, Flow(source.parse().unwrap(), 40000, 53), udp()));
+        (0..count)
+            .for_each(|_| traffic.receive(0.0, Flow(source.parse().unwrap(), 40000, 53), udp()));
     }
-    let suggested = tape.suggest("");
+    let suggested = traffic.suggest("");
     for (per, peak) in [("source", 30), ("prefix", 50), ("total", 75)] {
         assert_eq!(suggested.limit(&format!("udp-53-packets-{per}"))["peak"], peak);
     }
@@ -68,43 +69,43 @@ fn peaks_are_measured_per_source_per_prefix_and_in_total() {
 #[test]
 fn random_bursts_of_every_kind_pass_with_no_headroom() {
     for seed in 0..10 {
-        let (mut tape, mut rng) = (Tape::default(), fastrand::Rng::with_seed(seed));
+        let (mut traffic, mut rng) = (Traffic::default(), fastrand::Rng::with_seed(seed));
         for _ in 0..100 {
             let kinds = [syn(), tcp(), udp(), udp().fragment(0, true).length(200), icmp(3)];
             let packet = rng.choice(kinds).unwrap();
             let flow = Flow(peer(rng.usize(..2), rng.u32(..9)), 40000, rng.u16(1..60));
             let (start, gap) = (rng.f64() * 200.0, rng.f64().powi(6));
             for n in 0..rng.u32(1..200) {
-                tape.receive(start + gap * f64::from(n), flow, packet.clone());
+                traffic.receive(start + gap * f64::from(n), flow, packet.clone());
             }
         }
-        tape.suggest("--headroom 1");
+        traffic.suggest("--headroom 1");
     }
 }
 
 #[test]
 fn sources_that_share_a_cell_still_pass() {
-    // So many at once that some are sure to collide, each spending all of the least burst.
-    let mut tape = Tape::default();
+    // With this many sources some are sure to share a cell, and each spends the whole least burst.
+    let mut traffic = Traffic::default();
     for number in 0..10_000 {
-        (0..6).for_each(|_| tape.receive(0.0, Flow(peer(0, number), 40000, 53), udp()));
+        (0..6).for_each(|_| traffic.receive(0.0, Flow(peer(0, number), 40000, 53), udp()));
     }
     assert!(
-        tape.suggest("--headroom 1").limit("udp-53-packets-source")["burst"].as_u64() > Some(6)
+        traffic.suggest("--headroom 1").limit("udp-53-packets-source")["burst"].as_u64() > Some(6)
     );
 }
 
 #[test]
 fn an_offloaded_segment_counts_as_the_packets_that_made_it() {
-    let mut tape = Tape::default();
-    tape.receive(0.0, Flow(peer(0, 1), 40000, 443), syn());
-    tape.receive(2.0, Flow(peer(0, 1), 40000, 443), tcp().length(14_000));
-    assert_eq!(tape.suggest("").limit("tcp-443-packets-total")["peak"], 10);
+    let mut traffic = Traffic::default();
+    traffic.receive(0.0, Flow(peer(0, 1), 40000, 443), syn());
+    traffic.receive(2.0, Flow(peer(0, 1), 40000, 443), tcp().length(14_000));
+    assert_eq!(traffic.suggest("").limit("tcp-443-packets-total")["peak"], 10);
 }
 
 #[test]
 fn it_says_when_traffic_is_too_bursty_for_the_promise() {
-    let mut tape = Tape::server(60.0, 5);
-    (0..3000).for_each(|_| tape.receive(30.0, Flow(peer(0, 1), 40000, 53), udp()));
-    assert_eq!(tape.suggest("").warnings(), ["loose"]);
+    let mut traffic = Traffic::server(60.0, 5);
+    (0..3000).for_each(|_| traffic.receive(30.0, Flow(peer(0, 1), 40000, 53), udp()));
+    assert_eq!(traffic.suggest("").warnings(), ["loose"]);
 }

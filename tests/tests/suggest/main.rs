@@ -1,7 +1,7 @@
-//! `limiter suggest`, on made-up traffic and on public captures.
+//! Tests `limiter suggest` on generated traffic and on public captures.
 
 mod floods;
 mod hosts;
 mod public;
-mod tape;
+mod traffic;
 mod usage;

@@ -1,8 +1,8 @@
-//! Suggestions for the public captures.
+//! Tests the suggestions for the public captures.
 
 use limiter_tests::public;
 
-use crate::tape::{Suggested, run};
+use crate::traffic::{Suggested, run};
 
 #[test]
 #[cfg_attr(not(public_data), ignore = "needs ../shared/data")]

@@ -9,8 +9,8 @@ use super::text::quoted;
 use super::vocabulary::look_up;
 use super::{Error, Mistake, Rate, Unit, printable};
 
-/// Those that a deny has too come first.
-pub const KEYS: [&str; 8] = [
+/// The keys of an action. The first five are valid in a `[[deny]]` too.
+pub(crate) const KEYS: [&str; 8] = [
     "action",
     "reject-rate",
     "reject-prefix-rate",
@@ -20,7 +20,7 @@ pub const KEYS: [&str; 8] = [
     "challenge-prefix-rate",
     "dscp",
 ];
-pub const DENY_KEYS: &[&str] = KEYS.split_at(5).0;
+pub(crate) const DENY_KEYS: &[&str] = KEYS.split_at(5).0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,15 +29,15 @@ pub enum Action {
     Drop,
     /// A SYN is answered with a cookie.
     Challenge(Answers),
-    /// It is answered with a reset or an ICMP error.
+    /// The packet is answered with a reset or an ICMP error.
     Reject(Answers),
-    /// It passes, with this DSCP.
+    /// The packet passes with this DSCP.
     Mark(Dscp),
-    /// It leaves by this interface: as it came, or addressed to `mac`.
+    /// The packet is sent out of this interface, to `mac` if that is set and otherwise unchanged.
     Redirect { interface: String, mac: Option<Mac> },
 }
 
-/// The limits on a rule's answers, each with its burst.
+/// The rates and bursts that limit the replies of a rule that challenges or rejects.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Answers {
     pub total: (Rate, u64),
@@ -69,11 +69,12 @@ impl Action {
         matches!(self, Self::Mark(_))
     }
 
+    /// Returns the interface that a redirect sends packets out of.
     pub fn exit(&self) -> Option<&str> {
         if let Self::Redirect { interface, .. } = self { Some(interface) } else { None }
     }
 
-    /// What happens to the packets, as a verb phrase. `None` where they are only dropped.
+    /// Returns what happens to the packets as a verb phrase, or `None` if they are only dropped.
     pub fn describe(&self) -> Option<String> {
         let up_to = |Answers { total, per_prefix }: &Answers| {
             format!("up to {} and {} for each prefix", total.0.describe(), per_prefix.0.describe())
@@ -93,7 +94,7 @@ impl Action {
     }
 }
 
-pub fn read(rule: &Table<'_>, is_limit: bool) -> Result<Action, Error> {
+pub(crate) fn read(rule: &Table<'_>, is_limit: bool) -> Result<Action, Error> {
     type Reader = fn(&Table<'_>) -> Result<Action, Error>;
     const ACTIONS: [(&str, Reader); 5] = [
         ("drop", |_| Ok(Action::Drop)),
@@ -108,10 +109,10 @@ pub fn read(rule: &Table<'_>, is_limit: bool) -> Result<Action, Error> {
         let name = action.name();
         if !is_limit {
             let message = format!("a [[deny]] rule cannot {name}");
-            return Err(field.blame(Mistake::new(message, "make it a [[limit]]")));
+            return Err(field.error(Mistake::new(message, "make it a [[limit]]")));
         }
         if let Some(ban) = rule.get("ban") {
-            return Err(ban.blame_key(Mistake::new(
+            return Err(ban.error_at_key(Mistake::new(
                 format!("a limit cannot both {name} and ban"),
                 format!("ban in a limit per source, and {name} in a shared one"),
             )));
@@ -124,7 +125,7 @@ fn without_stray_keys(rule: &Table<'_>, action: Action) -> Result<Action, Error>
     for key in &KEYS[1..] {
         let owner = key.split_once('-').map_or("mark", |(owner, _)| owner);
         if let Some(field) = rule.get(key).filter(|_| owner != action.name()) {
-            return Err(field.blame_key(Mistake::new(
+            return Err(field.error_at_key(Mistake::new(
                 format!("\"{key}\" has no effect on this rule"),
                 format!("remove it, or add action = \"{owner}\""),
             )));
@@ -155,7 +156,7 @@ fn mark(rule: &Table<'_>) -> Result<Action, Error> {
 
 fn redirect(rule: &Table<'_>) -> Result<Action, Error> {
     let interface = rule.require("redirect-to", "eth1")?.parse(|name| {
-        // An alternative name may be this long.
+        // An interface's alternative name can have up to 127 bytes.
         let fits = (1..128).contains(&name.len());
         match fits && !name.contains(|c: char| c == '/' || c.is_whitespace() || c.is_control()) {
             true => Ok(name.to_owned()),

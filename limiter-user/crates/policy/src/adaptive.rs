@@ -12,7 +12,7 @@ const KEYS: [&str; 5] = ["floor", "cpu-pressure", "probe", "latency", "interval"
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 
-/// The limit's own rate is the ceiling. At least one signal is set.
+/// The settings of an adaptive limit, whose own rate is the ceiling. At least one signal is set.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adaptive {
     pub floor: Rate,
@@ -25,24 +25,24 @@ pub struct Adaptive {
 #[derive(Clone, Debug, PartialEq)]
 pub struct HealthProbe {
     pub url: Uri,
-    /// At most the interval.
+    /// The longest acceptable response time, which is at most the interval.
     pub latency: Duration,
 }
 
-pub fn read(field: Field<'_>, limit: &Limit) -> Result<Adaptive, Error> {
+pub(crate) fn read(field: Field<'_>, limit: &Limit) -> Result<Adaptive, Error> {
     if limit.algorithm != Algorithm::TokenBucket || limit.fleet.is_some() {
-        return Err(field.blame_key(Mistake::new(
+        return Err(field.error_at_key(Mistake::new(
             "only one host's token bucket can adapt",
             "remove \"adaptive\", or else \"algorithm\", \"quota\" and \"scope\"",
         )));
     }
     let table = field.as_table().ok_or_else(|| {
         let remedy = "write adaptive = { floor = \"100/s\", cpu-pressure = \"40%\" }";
-        field.blame(Mistake::new("\"adaptive\" is not a table", remedy))
+        field.error(Mistake::new("\"adaptive\" is not a table", remedy))
     })?;
     if let Some(ceiling) = table.get("ceiling") {
         let mistake = Mistake::new("the ceiling is the rule's own rate", "write it as \"rate\"");
-        return Err(ceiling.blame_key(mistake));
+        return Err(ceiling.error_at_key(mistake));
     }
     table.only_keys(&KEYS)?;
     let floor = table.require("floor", "100/s")?.parse(|text| floor(text, limit.rate))?;
@@ -52,7 +52,7 @@ pub fn read(field: Field<'_>, limit: &Limit) -> Result<Adaptive, Error> {
     let probe = probe(&table, interval)?;
     if cpu_pressure.is_none() && probe.is_none() {
         let remedy = "add cpu-pressure = \"40%\", or probe = \"http://127.0.0.1/health\"";
-        return Err(field.blame_key(Mistake::new("the rate has no signal to adapt to", remedy)));
+        return Err(field.error_at_key(Mistake::new("the rate has no signal to adapt to", remedy)));
     }
     Ok(Adaptive { floor, cpu_pressure, probe, interval })
 }
@@ -91,7 +91,7 @@ fn probe(table: &Table<'_>, interval: Duration) -> Result<Option<HealthProbe>, E
 
 fn url(text: &str) -> Result<Uri, Mistake> {
     let plain = |url: &Uri| {
-        // This leaves out a password, which would be logged, and a port that is no number.
+        // This refuses a password, which would be logged, and a port that is not a number.
         let bare = |host: &str| url.port().map_or(host.to_owned(), |port| format!("{host}:{port}"));
         url.scheme_str() == Some("http")
             && url

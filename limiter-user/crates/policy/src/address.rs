@@ -1,4 +1,4 @@
-//! Prefixes and sets of addresses, IPv4 and IPv6 alike.
+//! Represents prefixes and sets of addresses in both IP versions.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -23,12 +23,12 @@ pub struct Prefix {
 pub struct Addresses {
     pub v4: Ranges<u32>,
     pub v6: Ranges<u128>,
-    /// How the policy wrote them, for showing: prefixes and the names of list files.
+    /// The prefixes and names of list files that the policy wrote, for use in descriptions.
     pub written: Vec<String>,
 }
 
 impl Prefix {
-    /// The network that holds `address`. A length past the family's width means the address alone.
+    /// Returns the network that holds `address`. `length` is capped at the address's width.
     pub fn new(address: IpAddr, length: u8) -> Self {
         let length = length.min(width(address));
         let network = match address {
@@ -137,7 +137,7 @@ impl Addresses {
         self.covers(&[prefix].into_iter().collect())
     }
 
-    /// Whether any address is in both.
+    /// Returns true if any address of `prefix` is in the set.
     pub fn touches(&self, prefix: Prefix) -> bool {
         match (prefix.first(), prefix.last()) {
             (IpAddr::V4(first), IpAddr::V4(last)) => self.v4.overlaps(first.into(), last.into()),
@@ -173,7 +173,7 @@ impl FromIterator<Prefix> for Addresses {
 
 /// Ranges of addresses as they were read, in any order and overlapping.
 #[derive(Debug, Default)]
-pub(super) struct Entries {
+pub(crate) struct Entries {
     v4: Vec<(u32, u32)>,
     v6: Vec<(u128, u128)>,
 }

@@ -3,19 +3,19 @@
 use limiter_common::algorithm::MAX_LANES;
 
 use super::calendar::{self, Calendar, Cycle};
-use super::limit::idle;
+use super::limit::no_effect;
 use super::table::{Field, Table};
 use super::vocabulary::look_up;
 use super::{Algorithm, DAY, Error, Fallback, Limit, MILLISECOND, Mistake, Mode, Rate, Unit};
 
-pub const KEYS: [&str; 9] =
+pub(crate) const KEYS: [&str; 9] =
     ["rate", "burst", "algorithm", "cost", "quota", "timezone", "scope", "fallback", "adaptive"];
 
 const SHORTEST_WINDOW_NS: u64 = MILLISECOND;
 const LONGEST_WINDOW_NS: u64 = 366 * DAY;
 
-/// A limit with these keys alone: one bucket for all, which drops.
-pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
+/// Returns a limit with only these keys set. The caller adds `per`, bans and reserves.
+pub(crate) fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
     let algorithm = rule.read("algorithm", |field| {
         field.parse(|word| look_up("algorithm", word, &Algorithm::ALL))
     })?;
@@ -27,8 +27,8 @@ pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
     limit.cost = rule.read("cost", |field| field.parse(|text| cost(text, &limit)))?.unwrap_or(1);
     if limit.algorithm == Algorithm::SlidingLog {
         check_log(&limit).map_err(|mistake| match rule.get("rate") {
-            Some(rate) => rate.blame(mistake),
-            None => rule.blame(mistake),
+            Some(rate) => rate.error(mistake),
+            None => rule.error(mistake),
         })?;
     }
     limit.fleet = fleet(rule, &limit)?;
@@ -39,23 +39,23 @@ pub fn read(rule: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
 
 fn by_rate(rule: &Table<'_>, algorithm: Algorithm) -> Result<Limit, Error> {
     rule.read("timezone", |field| {
-        Err::<(), _>(idle(field, "write a \"quota\" in place of \"rate\""))
+        Err::<(), _>(no_effect(field, "write a \"quota\" in place of \"rate\""))
     })?;
     let written = rule.require("rate", "100/s")?;
     let (rate, default_burst) = written.parse(Rate::with_default_burst)?;
     let burst = match (algorithm, rule.get("burst")) {
         (Algorithm::TokenBucket, None) => default_burst,
         (Algorithm::TokenBucket, Some(burst)) => burst.parse(|text| rate.parse_burst(text))?,
-        (_, Some(burst)) => return Err(idle(burst, "use algorithm = \"token-bucket\"")),
+        (_, Some(burst)) => return Err(no_effect(burst, "use algorithm = \"token-bucket\"")),
         (Algorithm::LeakyBucket, None) => rate.unit.least_burst(),
-        (_, None) => window(rate).map_err(|mistake| written.blame(mistake))?,
+        (_, None) => window(rate).map_err(|mistake| written.error(mistake))?,
     };
     Ok(Limit { algorithm, ..Limit::new(rate, burst) })
 }
 
 fn by_calendar(rule: &Table<'_>, quota: Field<'_>) -> Result<Limit, Error> {
     if let Some(field) = ["rate", "burst", "algorithm"].into_iter().find_map(|key| rule.get(key)) {
-        return Err(field.blame_key(Mistake::new(
+        return Err(field.error_at_key(Mistake::new(
             format!("a limit with a \"quota\" cannot have \"{}\"", field.key()),
             "remove it; for a rate as well as a quota, write two limits",
         )));
@@ -76,7 +76,7 @@ fn by_calendar(rule: &Table<'_>, quota: Field<'_>) -> Result<Limit, Error> {
     })
 }
 
-/// What one window of this rate holds.
+/// Returns the amount that one window of this rate admits.
 fn window(rate: Rate) -> Result<u64, Mistake> {
     if !(SHORTEST_WINDOW_NS..=LONGEST_WINDOW_NS).contains(&rate.period_ns) {
         return Err(Mistake::new(
@@ -127,7 +127,7 @@ fn fleet(rule: &Table<'_>, limit: &Limit) -> Result<Option<Fallback>, Error> {
     const SCOPES: [(&str, bool); 2] = [("host", false), ("fleet", true)];
     let scope = rule.read("scope", |field| field.parse(|word| look_up("scope", word, &SCOPES)))?;
     if scope != Some(true) {
-        return rule.read("fallback", |field| Err(idle(field, "add scope = \"fleet\"")));
+        return rule.read("fallback", |field| Err(no_effect(field, "add scope = \"fleet\"")));
     }
     rule.require("fallback", "closed")?.parse(|text| fallback(text, limit)).map(Some)
 }
@@ -150,7 +150,7 @@ fn fallback(text: &str, limit: &Limit) -> Result<Fallback, Mistake> {
         ));
     }
     let least = rate.unit.least_burst_at(limit.cost).min(limit.burst);
-    // A hair over, so that a tenth of 1,000 is not 99.
+    // Rounding error would otherwise make a tenth of 1,000 come out as 99.
     let burst = (limit.burst as f64 * part * (1.0 + 1e-14)) as u64;
     Ok(Fallback::Rate(rate, burst.clamp(least, limit.burst)))
 }

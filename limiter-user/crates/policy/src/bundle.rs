@@ -1,4 +1,4 @@
-//! A policy file and the lists that it names, read from disk once.
+//! Reads a policy file and the lists that it names from disk, once.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -46,7 +46,7 @@ impl Bundle {
     }
 }
 
-pub(super) fn unreadable(what: &str, error: &io::Error) -> Mistake {
+pub(crate) fn unreadable(what: &str, error: &io::Error) -> Mistake {
     let remedy = match error.kind() {
         io::ErrorKind::NotFound => "check the path",
         io::ErrorKind::PermissionDenied => "let this user read it",
@@ -60,7 +60,7 @@ fn read_file(path: &Path, most: usize) -> io::Result<Vec<u8>> {
     let too_large = || {
         io::Error::new(io::ErrorKind::FileTooLarge, format!("it is larger than {} MiB", most >> 20))
     };
-    // Checked before opening, since a pipe or a device can block, never end, or act on being opened.
+    // Check the type first: a pipe or a device can block, never end, or act on being opened.
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
         let kind = if metadata.is_dir() { "a directory" } else { "a pipe, a socket or a device" };

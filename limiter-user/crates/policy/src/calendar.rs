@@ -1,4 +1,4 @@
-//! The days, weeks and months that a quota runs for.
+//! Computes the days, weeks and months that a quota runs for.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use super::{Mistake, duration::DAY, text::quoted, vocabulary::look_up};
 #[serde(rename_all = "kebab-case")]
 pub enum Cycle {
     Day,
-    /// From Monday.
+    /// A week starts on Monday.
     Week,
     Month,
 }
@@ -19,7 +19,7 @@ pub enum Cycle {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Calendar {
     pub cycle: Cycle,
-    /// As the tz database names it.
+    /// The time zone's name in the tz database.
     pub timezone: String,
 }
 
@@ -27,11 +27,11 @@ impl Cycle {
     const ALL: [(&str, Self); 3] =
         [("day", Self::Day), ("week", Self::Week), ("month", Self::Month)];
 
-    pub(super) fn parse(word: &str) -> Result<Self, Mistake> {
+    pub(crate) fn parse(word: &str) -> Result<Self, Mistake> {
         look_up("calendar period", word.trim(), &Self::ALL)
     }
 
-    /// Its usual length, in nanoseconds.
+    /// Returns the cycle's usual length in nanoseconds.
     pub fn nominal(self) -> u64 {
         [DAY, 7 * DAY, 30 * DAY][self as usize]
     }
@@ -43,7 +43,7 @@ impl fmt::Display for Cycle {
     }
 }
 
-pub(super) fn timezone(name: &str) -> Result<String, Mistake> {
+pub(crate) fn timezone(name: &str) -> Result<String, Mistake> {
     let zone = TimeZone::get(name.trim()).ok();
     zone.as_ref().and_then(TimeZone::iana_name).map(str::to_owned).ok_or_else(|| {
         Mistake::new(
@@ -54,7 +54,7 @@ pub(super) fn timezone(name: &str) -> Result<String, Mistake> {
 }
 
 impl Calendar {
-    /// When the next day, week or month begins. Both times are Unix nanoseconds.
+    /// Returns when the next day, week or month begins. Both times are Unix nanoseconds.
     pub fn next_start(&self, after: u64) -> u64 {
         let by_calendar = || -> Result<Timestamp, jiff::Error> {
             let zone = TimeZone::get(&self.timezone)?;

@@ -8,15 +8,15 @@ use super::table::Table;
 use super::vocabulary::{ACK, AH, ICMP_V4, ICMP_V6, SYN, TCP, UDP};
 use super::{Effect, Error, Match, Mistake, Nat64, Only, Prefix, Rule};
 
-/// Two keys that no packet meets together, and the remedy. The second takes the blame.
+/// Two keys that no packet meets together, and the remedy. The error points at the second key.
 struct Conflict(&'static str, &'static str, &'static str);
 
-pub fn check(rule: &Rule, table: &Table<'_>, nat64: &Nat64) -> Result<(), Error> {
+pub(crate) fn check(rule: &Rule, table: &Table<'_>, nat64: &Nat64) -> Result<(), Error> {
     let matches = &rule.matches;
     if rule.action.challenges() && matches.only != Some(Only::NewConnections) {
         let mistake =
             Mistake::new("only a SYN can be challenged", "write only = \"new-connections\"");
-        return Err(table.require("action", "challenge")?.blame(mistake));
+        return Err(table.require("action", "challenge")?.error(mistake));
     }
     let found =
         protocols(rule).or_else(|| families(matches)).or_else(|| exclusions(matches, nat64));
@@ -24,22 +24,22 @@ pub fn check(rule: &Rule, table: &Table<'_>, nat64: &Nat64) -> Result<(), Error>
     let message = format!("no packet can match both \"{first}\" and \"{second}\"");
     let mistake = Mistake::new(message, remedy);
     Err(match table.get(second) {
-        Some(field) => field.blame_key(mistake),
-        None => table.blame(mistake),
+        Some(field) => field.error_at_key(mistake),
+        None => table.error(mistake),
     })
 }
 
 /// The values that one key leaves possible, and what to say when another key leaves none of them.
-struct Demand {
+struct Constraint {
     key: &'static str,
     possible: BTreeSet<u8>,
     remedy: &'static str,
 }
 
-fn first_conflict(demands: &[Demand]) -> Option<Conflict> {
-    demands.iter().enumerate().find_map(|(index, later)| {
+fn first_conflict(constraints: &[Constraint]) -> Option<Conflict> {
+    constraints.iter().enumerate().find_map(|(index, later)| {
         let earlier =
-            demands[..index].iter().find(|it| it.possible.is_disjoint(&later.possible))?;
+            constraints[..index].iter().find(|it| it.possible.is_disjoint(&later.possible))?;
         Some(Conflict(earlier.key, later.key, later.remedy))
     })
 }
@@ -50,34 +50,39 @@ fn present(candidates: [(u8, bool); 2]) -> BTreeSet<u8> {
 
 fn protocols(rule: &Rule) -> Option<Conflict> {
     let matches = &rule.matches;
-    let mut demands = Vec::new();
-    let mut demand = |key, possible, remedy| demands.push(Demand { key, possible, remedy });
+    let mut constraints = Vec::new();
+    let mut constrain =
+        |key, possible, remedy| constraints.push(Constraint { key, possible, remedy });
 
     // Any protocol can follow an Authentication Header.
     if let Some(protocols) = matches.protocols.as_ref().filter(|it| !it.contains(&AH)) {
-        demand("protocol", protocols.clone(), "remove one of them");
+        constrain("protocol", protocols.clone(), "remove one of them");
     }
     if let Some(types) = &matches.icmp_types {
         let versions = present([(ICMP_V4, !types.v4.is_empty()), (ICMP_V6, !types.v6.is_empty())]);
-        demand("icmp-type", versions, "write protocol = \"icmp\", or remove one of them");
+        constrain("icmp-type", versions, "write protocol = \"icmp\", or remove one of them");
     }
     if matches.tcp_flags.is_some() {
-        demand("tcp-flags", [TCP].into(), "only TCP has these flags: remove one of them");
+        constrain("tcp-flags", [TCP].into(), "only TCP has these flags: remove one of them");
     }
     match matches.only {
         Some(Only::NewConnections) => {
-            demand("only", [TCP].into(), "\"new-connections\" is for TCP: remove one of them");
+            constrain("only", [TCP].into(), "\"new-connections\" is for TCP: remove one of them");
         }
         Some(Only::QuicInitial) => {
-            demand("only", [UDP].into(), "\"quic-initial\" is for UDP: remove one of them");
+            constrain("only", [UDP].into(), "\"quic-initial\" is for UDP: remove one of them");
         }
         Some(Only::Unsolicited | Only::Replies) => {
-            demand("only", [TCP, UDP].into(), "only TCP and UDP have sockets: remove one of them");
+            constrain(
+                "only",
+                [TCP, UDP].into(),
+                "only TCP and UDP have sockets: remove one of them",
+            );
         }
         Some(Only::Fragments) | None => {}
     }
     if matches.payloads.is_some() {
-        demand(
+        constrain(
             "payload-prefix",
             [UDP].into(),
             "only UDP payloads are looked at: remove one of them",
@@ -91,9 +96,9 @@ fn protocols(rule: &Rule) -> Option<Conflict> {
     ];
     if let Some((key, _)) = port_keys.into_iter().find(|&(_, set)| set) {
         let remedy = "only TCP, UDP, SCTP, DCCP and UDP-Lite have ports: leave the port out";
-        demand(key, (0..=u8::MAX).filter(|&it| has_ports(it)).collect(), remedy);
+        constrain(key, (0..=u8::MAX).filter(|&it| has_ports(it)).collect(), remedy);
     }
-    first_conflict(&demands)
+    first_conflict(&constraints)
 }
 
 fn families(matches: &Match) -> Option<Conflict> {
@@ -102,12 +107,14 @@ fn families(matches: &Match) -> Option<Conflict> {
     });
     let types =
         matches.icmp_types.as_ref().map(|it| ("icmp-type", it.v4.is_empty(), it.v6.is_empty()));
-    let demand = |(key, no_v4, no_v6): (_, bool, bool)| Demand {
+    let constraint = |(key, no_v4, no_v6): (_, bool, bool)| Constraint {
         key,
         possible: present([(4, !no_v4), (6, !no_v6)]),
         remedy: "one is IPv4 and the other IPv6: give them a version in common",
     };
-    first_conflict(&addresses.into_iter().chain([types]).flatten().map(demand).collect::<Vec<_>>())
+    first_conflict(
+        &addresses.into_iter().chain([types]).flatten().map(constraint).collect::<Vec<_>>(),
+    )
 }
 
 fn exclusions(matches: &Match, nat64: &Nat64) -> Option<Conflict> {

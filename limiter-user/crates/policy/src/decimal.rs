@@ -1,14 +1,14 @@
-//! Decimal numbers, read without rounding.
+//! Reads decimal numbers without rounding.
 
 use super::Mistake;
 use super::text::quoted;
 
-/// Few enough that a number times any unit fits 128 bits.
+/// With no more digits than this, a number times any unit fits in 128 bits.
 const MAX_DIGITS: usize = 21;
 
 /// A fraction in its lowest terms.
 #[derive(Clone, Copy, Debug)]
-pub struct Fraction {
+pub(crate) struct Fraction {
     pub numerator: u128,
     pub denominator: u128,
 }
@@ -28,7 +28,7 @@ impl Fraction {
 }
 
 /// Splits `text` into the number that it starts with and the rest.
-pub fn split(text: &str) -> Result<(Fraction, &str), Mistake> {
+pub(crate) fn split(text: &str) -> Result<(Fraction, &str), Mistake> {
     let start = text.trim_start();
     let rest = start.trim_start_matches(|c: char| c.is_ascii_digit() || ".,_".contains(c));
     let number = start[..start.len() - rest.len()].replace('_', "");
@@ -46,7 +46,7 @@ pub fn split(text: &str) -> Result<(Fraction, &str), Mistake> {
     Ok((Fraction::new(numerator, 10u128.pow(places.len() as u32)), rest))
 }
 
-pub fn too_many_digits(text: &str) -> Mistake {
+pub(crate) fn too_many_digits(text: &str) -> Mistake {
     Mistake::new(
         format!("{} has too many digits", quoted(text)),
         "write a smaller or rounder number",

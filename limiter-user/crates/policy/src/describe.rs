@@ -1,4 +1,4 @@
-//! Says a rule in plain words.
+//! Describes a packet rule in plain words.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -10,11 +10,11 @@ use super::{
     Ranges, Rule, TcpFlags, Unit, format_duration, protocol_name,
 };
 
-/// The items of a list that are spelled out before the rest are counted.
+/// How many items of a list are spelled out. The rest are only counted.
 const SHOWN: usize = 6;
 
 impl Rule {
-    /// What the rule matches and what it does, without its name.
+    /// Describes what the rule matches and what it does, without its name.
     pub fn describe(&self) -> String {
         let action = self.action.describe();
         let effect = match &self.effect {
@@ -88,7 +88,7 @@ fn protocols(numbers: &BTreeSet<u8>) -> String {
     any_of(&names.collect::<Vec<_>>())
 }
 
-/// One end of a packet's journey: " to 192.0.2.1 on port 443".
+/// Describes a source or a destination: " to 192.0.2.1 on port 443".
 fn end(way: &str, addresses: &Option<Addresses>, at: &Option<Ranges<u16>>) -> Option<String> {
     let place = match (addresses.as_ref().map(|it| any_of(&it.written)), at.as_ref().map(ports)) {
         (Some(addresses), Some(ports)) => format!("{addresses} on {ports}"),
@@ -110,7 +110,7 @@ fn numbers(ranges: &Ranges<u16>) -> String {
     any_of(&ranges.spans().iter().map(spell).collect::<Vec<_>>())
 }
 
-pub(super) fn any_of(items: &[String]) -> String {
+pub(crate) fn any_of(items: &[String]) -> String {
     match items.split_at_checked(SHOWN) {
         Some((shown, rest @ [_, _, ..])) => format!("{} or {} more", shown.join(", "), rest.len()),
         _ => series(items, "or"),
@@ -126,7 +126,7 @@ fn flags(flags: TcpFlags) -> String {
 }
 
 impl Limit {
-    /// How much it lets through: "20 packets/s, in bursts of 40".
+    /// Describes how much the limit admits: "20 packets/s, in bursts of 40".
     pub fn allowance(&self) -> String {
         let Self { rate, burst, .. } = self;
         let manner = match (self.algorithm, rate.unit) {
@@ -165,7 +165,7 @@ impl fmt::Display for PrefixLengths {
     }
 }
 
-/// Who has a bucket, and the verb that suits them.
+/// Describes who has a bucket: "each port may receive".
 fn holder(per: Per) -> String {
     let source = per.source.map(|lengths| lengths.to_string());
     let others =

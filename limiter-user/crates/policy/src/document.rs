@@ -18,7 +18,7 @@ use super::{
     limit, matches,
 };
 
-pub const MAX_POLICY_BYTES: usize = 8 << 20;
+pub(crate) const MAX_POLICY_BYTES: usize = 8 << 20;
 
 const VERSION: &str = "1";
 /// The top-level keys that are not lists of rules.
@@ -121,7 +121,7 @@ fn syntax_error(source: Source<'_>, error: &toml::de::Error) -> Error {
     } else {
         "write key = value, with quotes around text, under a header such as [[limit]]"
     };
-    source.blame(span, Mistake::new(format!("invalid TOML: {}", error.message()), remedy))
+    source.error_at(span, Mistake::new(format!("invalid TOML: {}", error.message()), remedy))
 }
 
 fn check_version(version: &str) -> Result<(), Mistake> {
@@ -132,7 +132,7 @@ fn check_version(version: &str) -> Result<(), Mistake> {
     Err(Mistake::unsupported(&format!("policy version {}", quoted(version)), &remedy))
 }
 
-/// The table of every rule, in the order written.
+/// Returns the table of every rule, in the order written.
 fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
     let mut tables = Vec::new();
     for field in root.fields() {
@@ -142,7 +142,7 @@ fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
             "deny" => Kind::Deny,
             "limit" => Kind::Limit,
             "request" => Kind::Request,
-            other => return Err(field.blame_key(stray_key(other))),
+            other => return Err(field.error_at_key(stray_key(other))),
         };
         for item in field.items()? {
             let table = item.as_table().filter(|_| field.is_list());
@@ -152,7 +152,7 @@ fn rule_tables<'a>(root: &Table<'a>) -> Result<Vec<(Kind, Table<'a>)>, Error> {
     tables.sort_by_key(|(_, table)| table.offset());
     match tables.get(MAX_RULES) {
         None => Ok(tables),
-        Some((_, table)) => Err(table.blame(Mistake::new(
+        Some((_, table)) => Err(table.error(Mistake::new(
             format!("the policy has {} rules, and the most is {MAX_RULES}", tables.len()),
             "merge rules: one rule can list many ports and addresses",
         ))),
@@ -173,7 +173,7 @@ fn stray_key(key: &str) -> Mistake {
 }
 
 fn not_a_rule(field: Field<'_>) -> Error {
-    field.blame_key(Mistake::new(
+    field.error_at_key(Mistake::new(
         format!("\"{}\" is not a list of rules", field.key()),
         format!("start each rule with [[{}]], in double brackets", field.key()),
     ))
@@ -185,7 +185,7 @@ fn check_keys(kind: Kind, table: &Table<'_>) -> Result<(), Error> {
         return Ok(());
     };
     let key = field.key();
-    Err(field.blame_key(if SETTINGS.contains(&key) {
+    Err(field.error_at_key(if SETTINGS.contains(&key) {
         Mistake::new(
             format!("the key \"{key}\" is inside a rule"),
             "move it to the top of the file",

@@ -1,11 +1,11 @@
-//! Spans of time as people write them.
+//! Reads and writes durations such as "1h30m".
 
 use std::time::Duration;
 
 use super::text::quoted;
 use super::{Mistake, decimal};
 
-// In nanoseconds, as the decision's clock is.
+// These are in nanoseconds, the unit of the decision's clock.
 pub const MICROSECOND: u64 = 1000;
 pub const MILLISECOND: u64 = 1000 * MICROSECOND;
 pub const SECOND: u64 = 1000 * MILLISECOND;
@@ -55,7 +55,7 @@ pub fn format_duration(duration: Duration) -> String {
 }
 
 /// Writes what follows the slash in a rate.
-pub fn format_period(nanoseconds: u64) -> String {
+pub(crate) fn format_period(nanoseconds: u64) -> String {
     match in_largest_unit(nanoseconds.into()) {
         (1, names) => names[1].to_owned(),
         (count, names @ ["d" | "h", ..]) => format!("{count}{}", names[2]),
@@ -63,8 +63,8 @@ pub fn format_period(nanoseconds: u64) -> String {
     }
 }
 
-/// The nanoseconds in the unit called `name`.
-pub fn unit(name: &str) -> Result<u64, Mistake> {
+/// Returns the nanoseconds in the unit called `name`.
+pub(crate) fn unit(name: &str) -> Result<u64, Mistake> {
     let found = UNITS.iter().find(|(_, names)| names.contains(&name));
     found.map(|&(nanoseconds, _)| nanoseconds).ok_or_else(|| {
         let message = match name {

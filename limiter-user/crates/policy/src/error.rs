@@ -1,4 +1,4 @@
-//! What is wrong with a policy, where, and how to mend it.
+//! Reports what is wrong with a policy, where, and how to fix it.
 
 use std::fmt;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use codespan_reporting::{files, term};
 
 use super::text::{BOM, printable, quoted, series, shortened};
 
-/// What is wrong with one value, wherever it was written.
+/// A message and a remedy for one bad value. [`Error`] adds its place in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
     message: String,
@@ -30,8 +30,8 @@ impl Mistake {
         &self.remedy
     }
 
-    /// `word` is none of `valid`: the remedy is the nearest of them, or all of them if none is near.
-    pub(super) fn unknown<'a>(
+    /// Reports that `word` is not in `valid`, and offers the nearest valid word, or else all.
+    pub(crate) fn unknown<'a>(
         what: &str,
         word: &str,
         valid: impl IntoIterator<Item = &'a str>,
@@ -50,16 +50,16 @@ impl Mistake {
         Self::new(format!("unknown {what} {}", quoted(word)), remedy)
     }
 
-    pub(super) fn unsupported(what: &str, remedy: &str) -> Self {
+    pub(crate) fn unsupported(what: &str, remedy: &str) -> Self {
         Self::new(format!("{what} is not supported by this version of limiter"), remedy)
     }
 
-    /// Narrows the blame to these bytes of the value.
-    pub(super) fn about(self, part: Range<usize>) -> Self {
+    /// Makes the error point at only these bytes of the value.
+    pub(crate) fn about(self, part: Range<usize>) -> Self {
         Self { part: Some(part), ..self }
     }
 
-    pub(super) fn part(&self) -> Option<Range<usize>> {
+    pub(crate) fn part(&self) -> Option<Range<usize>> {
         self.part.clone()
     }
 }
@@ -84,7 +84,7 @@ struct Located {
 }
 
 impl Error {
-    /// Blames the whole of `line`, counted from 1.
+    /// Returns an error that points at the whole of `line`, counted from 1.
     pub fn at(
         file_name: &str,
         text: &str,
@@ -93,26 +93,26 @@ impl Error {
         remedy: impl AsRef<str>,
     ) -> Self {
         let source = Source { name: file_name, text: text.trim_start_matches(BOM) };
-        source.blame_line(line, Mistake::new(message, remedy))
+        source.error_at_line(line, Mistake::new(message, remedy))
     }
 
-    /// Blames a file as a whole.
-    pub(super) fn in_file(file_name: &str, mistake: Mistake) -> Self {
+    /// Returns an error about a file as a whole.
+    pub(crate) fn in_file(file_name: &str, mistake: Mistake) -> Self {
         Self(Box::new(Located { file: printable(file_name), mistake, excerpt: None }))
     }
 
-    /// For a line that may hold a secret.
-    pub(super) fn without_excerpt(self) -> Self {
+    /// Removes the quoted line from the error, for a line that may hold a secret.
+    pub(crate) fn without_excerpt(self) -> Self {
         let line = self.line().map(|line| format!(":{line}")).unwrap_or_default();
         Self::in_file(&format!("{}{line}", self.file()), self.0.mistake)
     }
 
-    /// The policy, or the list file if the mistake is in one.
+    /// Returns the name of the policy file, or of the list file if the mistake is in one.
     pub fn file(&self) -> &str {
         &self.0.file
     }
 
-    /// None when the file as a whole is at fault.
+    /// Returns `None` if the file as a whole is at fault.
     pub fn line(&self) -> Option<usize> {
         self.0.excerpt.as_ref().map(|excerpt| excerpt.line)
     }
@@ -131,7 +131,8 @@ impl fmt::Display for Error {
         let Some(excerpt) = &self.0.excerpt else {
             return write!(f, "{}: {}", self.file(), self.0.mistake);
         };
-        let label = Label::primary(self.file(), excerpt.blamed.clone()).with_message(self.remedy());
+        let label =
+            Label::primary(self.file(), excerpt.underlined.clone()).with_message(self.remedy());
         let diagnostic = Diagnostic::error().with_message(self.message()).with_label(label);
         let rendered = term::emit_into_string(&term::Config::default(), excerpt, &diagnostic)
             .map_err(|_| fmt::Error)?;
@@ -143,7 +144,7 @@ impl std::error::Error for Error {}
 
 /// A file's name and text.
 #[derive(Clone, Copy)]
-pub(super) struct Source<'a> {
+pub(crate) struct Source<'a> {
     pub name: &'a str,
     pub text: &'a str,
 }
@@ -153,15 +154,15 @@ impl Source<'_> {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 
-    pub fn blame(self, span: Range<usize>, mistake: Mistake) -> Error {
+    pub fn error_at(self, span: Range<usize>, mistake: Mistake) -> Error {
         let mut error = Error::in_file(self.name, mistake);
         error.0.excerpt = Some(Excerpt::new(self, span));
         error
     }
 
-    pub fn blame_line(self, line: usize, mistake: Mistake) -> Error {
+    pub fn error_at_line(self, line: usize, mistake: Mistake) -> Error {
         let before = self.text.split_inclusive('\n').take(line.saturating_sub(1));
-        self.blame(before.map(str::len).sum()..self.text.len(), mistake)
+        self.error_at(before.map(str::len).sum()..self.text.len(), mistake)
     }
 }
 
@@ -171,30 +172,30 @@ struct Excerpt {
     line: usize,
     column: usize,
     shown: String,
-    blamed: Range<usize>,
+    underlined: Range<usize>,
 }
 
 impl Excerpt {
-    /// Characters kept of the blamed text, and on either side of it.
-    const REACH: usize = 60;
+    /// How many characters are kept of the underlined text, and on either side of it.
+    const CONTEXT: usize = 60;
 
     fn new(source: Source<'_>, span: Range<usize>) -> Self {
         let start = source.text.floor_char_boundary(span.start);
         let (before, rest) = source.text.split_at(start);
         let before = before.rsplit('\n').next().unwrap_or_default();
         let rest = rest.lines().next().unwrap_or_default();
-        let (blamed, after) = rest.split_at(rest.floor_char_boundary(span.len()));
+        let (underlined, after) = rest.split_at(rest.floor_char_boundary(span.len()));
 
         let show = |text: &str| printable(&text.replace('\t', " "));
-        let mut shown = match before.char_indices().nth_back(Self::REACH) {
+        let mut shown = match before.char_indices().nth_back(Self::CONTEXT) {
             Some((cut @ 1.., _)) => format!("…{}", show(&before[cut..])),
             _ => show(before),
         };
-        let blame_starts = shown.len();
-        shown += &show(&shortened(blamed, Self::REACH));
-        let blamed = blame_starts..shown.len();
-        shown += &show(&shortened(after, Self::REACH));
-        Self { line: source.line_of(start), column: before.chars().count() + 1, shown, blamed }
+        let underline_start = shown.len();
+        shown += &show(&shortened(underlined, Self::CONTEXT));
+        let underlined = underline_start..shown.len();
+        shown += &show(&shortened(after, Self::CONTEXT));
+        Self { line: source.line_of(start), column: before.chars().count() + 1, shown, underlined }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A policy as the operator meant it: parsed once, valid from then on.
+//! Parses policy files and their lists into types that are valid by construction.
 
 mod action;
 mod adaptive;
@@ -51,7 +51,7 @@ pub use vocabulary::{
 /// Every rule of one policy file, in the order written.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
-    /// Those for packets.
+    /// The rules for packets.
     pub rules: Vec<Rule>,
     pub requests: request::Requests,
 }
@@ -71,7 +71,7 @@ pub struct Rule {
     pub line: usize,
     pub matches: Match,
     pub effect: Effect,
-    /// For the packets that it refuses.
+    /// What happens to the packets that the rule refuses.
     pub action: Action,
 }
 
@@ -94,7 +94,7 @@ impl Rule {
 pub struct RuleName(String);
 
 impl RuleName {
-    /// The name of a limit that this rule brings with it.
+    /// Returns the name of a limit that the compiler derives from this rule, such as "dns (answers)".
     pub fn part(&self, part: &str) -> Self {
         Self(format!("{} ({part})", self.0))
     }
@@ -147,7 +147,7 @@ pub enum Mode {
     Shadow,
 }
 
-/// The packets that a rule speaks of: those that meet every key that is set.
+/// The match keys of a rule. A packet matches if it meets every key that is set.
 ///
 /// A packet without ports meets none of the three port keys.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -163,13 +163,14 @@ pub struct Match {
     pub only: Option<Only>,
     pub tcp_flags: Option<TcpFlags>,
     pub icmp_types: Option<IcmpTypes>,
-    /// Frame bytes. Longer frames count as 65,535.
+    /// The frame's length in bytes. A frame of more than 65,535 counts as 65,535.
     pub length: Option<Ranges<u16>>,
     /// A UDP payload must start with one of these.
     pub payloads: Option<Vec<Payload>>,
 }
 
 impl Match {
+    /// Returns true if matching needs a socket lookup.
     pub fn asks_socket(&self) -> bool {
         matches!(self.only, Some(Only::Unsolicited | Only::Replies))
     }
@@ -180,9 +181,9 @@ pub enum Only {
     NewConnections,
     QuicInitial,
     Fragments,
-    /// No local socket would take it.
+    /// No local socket would take the packet.
     Unsolicited,
-    /// It is for a connected local socket.
+    /// The packet is for a connected local socket.
     Replies,
 }
 
@@ -204,29 +205,30 @@ pub struct IcmpTypes {
 pub struct Limit {
     pub per: Per,
     pub rate: Rate,
-    /// In the unit of `rate`. For a window or a log, all that one period holds.
+    /// The burst, in the unit of `rate`. For a window or a log, it is the amount of one period.
     pub burst: u64,
     pub algorithm: Algorithm,
-    /// What each packet, or byte, counts as.
+    /// How many tokens each packet or byte takes.
     pub cost: u32,
-    /// Set for a quota, whose windows are this calendar's. Its rate's period is then nominal.
+    /// Set for a quota. The calendar then gives the windows, and the period of `rate` is nominal.
     pub calendar: Option<Calendar>,
-    /// Set where the rate is a budget for a whole fleet.
+    /// Set if the rate is a budget for a whole fleet.
     pub fleet: Option<Fallback>,
-    /// Set where the rate is a ceiling, under which it follows the host's health.
+    /// Set if the rate is a ceiling, below which the limit follows the host's health.
     pub adaptive: Option<Box<Adaptive>>,
     /// The limit that this one borrows from. Its own rate is then a guarantee.
     pub parent: Option<RuleName>,
     pub mode: Mode,
-    /// How long a key that runs dry is dropped for.
+    /// How long a source is banned once it goes over its limit.
     pub ban: Option<std::time::Duration>,
     /// The percentage that only known clients can use, from 1 to 99.
     pub reserve: Option<u8>,
+    /// Clients that count as known from the start.
     pub known: Option<Addresses>,
 }
 
 impl Limit {
-    /// One token bucket for all, which drops.
+    /// Returns an enforced token bucket that all packets share.
     pub fn new(rate: Rate, burst: u64) -> Self {
         Self {
             per: Per::default(),
@@ -275,9 +277,11 @@ impl Algorithm {
 /// What one host of a fleet does without a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fallback {
-    /// With its burst.
+    /// The host admits this rate and burst.
     Rate(Rate, u64),
+    /// The host admits everything.
     Open,
+    /// The host admits nothing.
     Closed,
 }
 

@@ -1,4 +1,4 @@
-//! Reads the keys that only a limit has: whose its buckets are, and what they bring with them.
+//! Reads the keys that only a `[[limit]]` has: `per`, bans, reserves and parents.
 
 use std::time::Duration;
 
@@ -13,11 +13,11 @@ use super::{
 
 const LONGEST_BAN: Duration = Duration::from_nanos(366 * DAY);
 
-/// Beside [`allowance::KEYS`] and [`action::KEYS`].
+/// The keys of a limit beside [`allowance::KEYS`] and [`action::KEYS`].
 const OWN_KEYS: [&str; 8] =
     ["per", "ipv4-prefix", "ipv6-prefix", "mode", "ban", "reserve", "known", "parent"];
 
-pub fn keys() -> Vec<&'static str> {
+pub(crate) fn keys() -> Vec<&'static str> {
     [&allowance::KEYS[..], &OWN_KEYS, &action::KEYS].concat()
 }
 
@@ -40,22 +40,22 @@ const PARTS: [(&str, Part); 6] = [
     ("total", Part::Total),
 ];
 
-pub fn read(rule: &Table<'_>, mode: Mode, lists: &mut Lists<'_>) -> Result<Limit, Error> {
+pub(crate) fn read(rule: &Table<'_>, mode: Mode, lists: &mut Lists<'_>) -> Result<Limit, Error> {
     let mut per = per(rule.require("per", "source")?)?;
     set_lengths(rule, &mut per.source)?;
     let limit = Limit { per, ..allowance::read(rule, mode)? };
-    rule.read("scope", |it| leasable(it, &limit))?;
+    rule.read("scope", |it| check_fleet_scope(it, &limit))?;
     let parent = rule.read("parent", |it| it.parse(str::parse))?;
     let ban = rule.read("ban", |it| ban(it, per))?;
     let reserve = rule.read("reserve", |it| reserve(it, per))?;
     let known = rule.read("known", |it| match reserve.is_some() || ban.is_some() {
         true => sources(it, lists),
-        false => Err(idle(it, "add \"reserve\" or \"ban\"")),
+        false => Err(no_effect(it, "add \"reserve\" or \"ban\"")),
     })?;
     Ok(Limit { parent, ban, reserve, known, ..limit })
 }
 
-fn leasable(scope: Field<'_>, limit: &Limit) -> Result<(), Error> {
+fn check_fleet_scope(scope: Field<'_>, limit: &Limit) -> Result<(), Error> {
     let (message, remedy) = match limit {
         Limit { fleet: None, .. } => return Ok(()),
         Limit { per, .. } if per.source.is_some() || per.source_port => (
@@ -68,11 +68,12 @@ fn leasable(scope: Field<'_>, limit: &Limit) -> Result<(), Error> {
             "write a \"rate\", and no \"algorithm\"",
         ),
     };
-    Err(scope.blame(Mistake::new(message, remedy)))
+    Err(scope.error(Mistake::new(message, remedy)))
 }
 
-pub(super) fn idle(field: Field<'_>, otherwise: &str) -> Error {
-    field.blame_key(Mistake::new(
+/// Returns the error for a key that does nothing in this rule.
+pub(crate) fn no_effect(field: Field<'_>, otherwise: &str) -> Error {
+    field.error_at_key(Mistake::new(
         format!("\"{}\" has no effect on this limit", field.key()),
         format!("remove it, or {otherwise}"),
     ))
@@ -80,7 +81,7 @@ pub(super) fn idle(field: Field<'_>, otherwise: &str) -> Error {
 
 fn reserve(field: Field<'_>, per: Per) -> Result<u8, Error> {
     if per.source.is_some() {
-        return Err(idle(
+        return Err(no_effect(
             field,
             "move it to a limit that sources share, such as one with per = \"total\"",
         ));
@@ -88,9 +89,9 @@ fn reserve(field: Field<'_>, per: Per) -> Result<u8, Error> {
     field.percentage()
 }
 
-pub(super) fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
+pub(crate) fn ban(field: Field<'_>, per: Per) -> Result<Duration, Error> {
     if per.source.is_none() {
-        return Err(field.blame_key(Mistake::new(
+        return Err(field.error_at_key(Mistake::new(
             "this limit is shared by all sources, so it has nobody to ban",
             "remove \"ban\", or put \"source\" or \"prefix\" in \"per\"",
         )));
@@ -107,14 +108,14 @@ fn per(field: Field<'_>) -> Result<Per, Error> {
     let parts: Vec<_> = field.parse_each(|word| look_up("kind of bucket", word, &PARTS))?;
     let has = |part| parts.contains(&part);
     if has(Part::Total) && parts.iter().any(|&part| part != Part::Total) {
-        return Err(field.blame(Mistake::new(
+        return Err(field.error(Mistake::new(
             "\"total\" is one bucket for all packets, so nothing can divide it",
             "write \"total\" alone, or use two limits",
         )));
     }
     let source = match (has(Part::Source), has(Part::Prefix)) {
         (true, true) => {
-            return Err(field.blame(Mistake::new(
+            return Err(field.error(Mistake::new(
                 "one bucket cannot be both per \"source\" and per \"prefix\"",
                 "use two limits, one for each",
             )));
@@ -131,7 +132,7 @@ fn per(field: Field<'_>) -> Result<Per, Error> {
     })
 }
 
-pub(super) fn set_lengths(
+pub(crate) fn set_lengths(
     rule: &Table<'_>,
     lengths: &mut Option<PrefixLengths>,
 ) -> Result<(), Error> {
@@ -142,7 +143,7 @@ pub(super) fn set_lengths(
 
 fn set_length(field: Field<'_>, length: Option<&mut u8>, width: u8) -> Result<(), Error> {
     let Some(length) = length else {
-        return Err(idle(field, "put \"source\" or \"prefix\" in \"per\""));
+        return Err(no_effect(field, "put \"source\" or \"prefix\" in \"per\""));
     };
     *length = field.parse(|text| {
         let number = text.strip_prefix('/').unwrap_or(text).parse().ok();

@@ -1,4 +1,4 @@
-//! Reads the keys that say which packets a rule speaks of.
+//! Reads the keys that say which packets a rule matches.
 
 use super::address::Entries;
 use super::list::Lists;
@@ -8,7 +8,7 @@ use super::{
     parse_protocol, printable,
 };
 
-pub const KEYS: [&str; 12] = [
+pub(crate) const KEYS: [&str; 12] = [
     "protocol",
     "port",
     "except-port",
@@ -23,7 +23,7 @@ pub const KEYS: [&str; 12] = [
     "payload-prefix",
 ];
 
-pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
+pub(crate) fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
     let protocols: Option<Vec<_>> = rule.read("protocol", |it| it.parse_each(parse_protocol))?;
     let ports = |key| rule.read(key, |it| it.parse_each(parse_port_range));
     Ok(Match {
@@ -43,12 +43,12 @@ pub fn read(rule: &Table<'_>, lists: &mut Lists<'_>) -> Result<Match, Error> {
 }
 
 /// Reads addresses that are compared as they are written.
-pub fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+pub(crate) fn addresses(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
     entries(field, lists).map(|(entries, written)| entries.merge(written))
 }
 
 /// Reads the addresses of clients, which are compared after NAT64 translation.
-pub fn sources(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+pub(crate) fn sources(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
     let (mut entries, written) = entries(field, lists)?;
     entries.add_nat64_clients(lists.nat64);
     Ok(entries.merge(written))

@@ -1,4 +1,4 @@
-//! The first bytes of a UDP payload, written in hex.
+//! Reads `payload-prefix`: the first bytes of a UDP payload, written in hex.
 
 use std::{fmt, str::FromStr};
 
@@ -9,20 +9,20 @@ use super::{Mistake, text::quoted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {
-    /// Zero past `length`.
+    /// The bytes past `length` are zero.
     pub bytes: [u8; PAYLOAD_SEEN],
     pub length: u8,
 }
 
 impl Payload {
-    /// The lowest and the highest padded payload that starts with it, as numbers.
+    /// Returns the lowest and highest payload with this prefix, as big-endian numbers.
     pub fn span(&self) -> (u128, u128) {
         let low = u128::from_be_bytes(self.bytes);
         (low, low | u128::MAX.unbounded_shr(u32::from(self.length) * 8))
     }
 }
 
-/// Takes the spellings of hex dumps too: `0xFF54`, `ff 54`, `ff:54`, `\xff\x54`.
+/// The spellings of hex dumps are accepted too: `0xFF54`, `ff 54`, `ff:54`, `\xff\x54`.
 impl FromStr for Payload {
     type Err = Mistake;
 

@@ -1,4 +1,4 @@
-//! Sets of numbers, held as sorted ranges that neither overlap nor touch.
+//! Stores sets of numbers as sorted ranges that neither overlap nor touch.
 
 /// A number that ranges can be made of.
 pub trait Point: Copy + Ord {
@@ -20,7 +20,7 @@ points!(u16, u32, u128);
 pub struct Ranges<T>(Vec<(T, T)>);
 
 impl<T: Point> Ranges<T> {
-    /// The first and last number of each range, in rising order.
+    /// Returns the first and last number of each range, in rising order.
     pub fn spans(&self) -> &[(T, T)] {
         &self.0
     }
@@ -38,7 +38,7 @@ impl<T: Point> Ranges<T> {
         self.0.get(next).is_some_and(|&(low, _)| low <= last)
     }
 
-    /// Whether every number of `other` is in this set too.
+    /// Returns true if every number of `other` is in this set too.
     pub fn covers(&self, other: &Self) -> bool {
         other.0.iter().all(|&(first, last)| {
             let next = self.0.partition_point(|&(_, high)| high < first);

@@ -1,4 +1,4 @@
-//! Rates and sizes as people write them.
+//! Reads and writes rates and sizes such as "200Mbit/s" and "150kB".
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,7 +11,7 @@ use super::duration::{self, DAY, SECOND};
 use super::text::quoted;
 use super::{Mistake, parse_duration};
 
-/// A frame at the usual MTU, without and with two VLAN tags.
+/// The length of a frame at the usual MTU, without and with two VLAN tags.
 pub const FRAME: u64 = 1514;
 pub const TAGGED_FRAME: u64 = 1522;
 
@@ -36,7 +36,7 @@ pub struct Rate {
 }
 
 impl Unit {
-    /// Enough for any one packet at the usual MTU.
+    /// Returns the least burst that admits any one packet at the usual MTU.
     pub fn least_burst(self) -> u64 {
         match self {
             Self::Packets => 1,
@@ -44,12 +44,12 @@ impl Unit {
         }
     }
 
-    /// The same, where each packet or byte counts as `cost`.
+    /// Returns the least burst if each packet or byte takes `cost` tokens.
     pub fn least_burst_at(self, cost: u32) -> u64 {
         self.least_burst() * u64::from(cost)
     }
 
-    /// An amount in words, exactly: "40 packets", "150 kB".
+    /// Describes an amount exactly: "40 packets", "150 kB".
     pub fn amount(self, amount: u64) -> String {
         match self {
             Self::Packets if amount == 1 => "1 packet".to_owned(),
@@ -67,7 +67,7 @@ impl Rate {
         self.amount as f64 * SECOND as f64 / self.period_ns as f64
     }
 
-    /// The rate in words: "20 packets/s", "200 Mbit/s".
+    /// Describes the rate: "20 packets/s", "200 Mbit/s".
     pub fn describe(&self) -> String {
         let period = duration::format_period(self.period_ns);
         match self.unit {
@@ -80,7 +80,7 @@ impl Rate {
     }
 
     /// Reads a rate, and the burst that goes with it by default.
-    pub(super) fn with_default_burst(text: &str) -> Result<(Self, u64), Mistake> {
+    pub(crate) fn with_default_burst(text: &str) -> Result<(Self, u64), Mistake> {
         let (amount, period) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
         let (written, unit) = quantity(amount, text)?;
         let period = period.ok_or_else(|| {
@@ -106,7 +106,7 @@ impl Rate {
     }
 
     /// Reads the `amount` of a `quota` such as "2TB/month". Unlike a rate, it has no lower bound.
-    pub(super) fn of_quota(amount: &str, quota: &str, period_ns: u64) -> Result<Self, Mistake> {
+    pub(crate) fn of_quota(amount: &str, quota: &str, period_ns: u64) -> Result<Self, Mistake> {
         let (written, unit) = quantity(amount, quota)?;
         match u64::try_from(written.numerator / written.denominator) {
             Ok(0) => {
@@ -118,7 +118,7 @@ impl Rate {
     }
 
     /// Reads an explicit burst for this rate.
-    pub(super) fn parse_burst(&self, text: &str) -> Result<u64, Mistake> {
+    pub(crate) fn parse_burst(&self, text: &str) -> Result<u64, Mistake> {
         let (written, unit) = quantity(text, text)?;
         let burst = u64::try_from(written.numerator / written.denominator).unwrap_or(u64::MAX);
         let largest = self.largest_burst();
@@ -265,7 +265,7 @@ fn unit_remedy(number: &str, unit: &str) -> String {
     }
 }
 
-/// `amount` under the largest prefix that it reaches, to the last digit.
+/// Writes `amount` exactly, with the largest decimal prefix that it reaches.
 fn with_prefix(amount: u128) -> (String, &'static str) {
     let (prefix, factor) = DECIMAL.into_iter().rfind(|it| it.1 <= amount).unwrap_or(DECIMAL[0]);
     let places = factor.ilog10() as usize;
@@ -279,7 +279,7 @@ fn count(packets: u64) -> String {
     if short.len() < plain.len() { short } else { plain }
 }
 
-/// The number and unit that say `bytes` in the fewest digits, which is likely how it was written.
+/// Returns the number and unit that need the fewest digits, which is likely how it was written.
 fn size(bytes: u64, or_bits: bool) -> (String, String) {
     let bytes = u128::from(bytes);
     let spell = |(number, prefix): (String, &str), unit| (number, format!("{prefix}{unit}"));

@@ -1,4 +1,4 @@
-//! TOML tables and values that know their place in the file, so that a mistake can point at it.
+//! Wraps TOML tables and values with their place in the file, so that an error can point at it.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use super::error::Source;
 use super::{Error, Mistake};
 
 #[derive(Clone)]
-pub struct Table<'a> {
+pub(crate) struct Table<'a> {
     source: Source<'a>,
     header: Range<usize>,
     entries: &'a DeTable<'a>,
@@ -20,7 +20,7 @@ pub struct Table<'a> {
 
 /// A key and its value, or one item of its list.
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
+pub(crate) struct Field<'a> {
     source: Source<'a>,
     key: &'a Spanned<Cow<'a, str>>,
     value: &'a Spanned<DeValue<'a>>,
@@ -39,7 +39,7 @@ impl<'a> Table<'a> {
         self.header.start
     }
 
-    /// The fields in the order written.
+    /// Returns the fields in the order written.
     pub fn fields(&self) -> Vec<Field<'a>> {
         let field = |(key, value)| Field { source: self.source, key, value };
         let mut fields: Vec<_> = self.entries.iter().map(field).collect();
@@ -56,14 +56,16 @@ impl<'a> Table<'a> {
     pub fn require(&self, key: &str, example: &str) -> Result<Field<'a>, Error> {
         self.get(key).ok_or_else(|| {
             let remedy = format!("add one, such as {key} = \"{example}\"");
-            self.blame(Mistake::new(format!("the key \"{key}\" is missing"), remedy))
+            self.error(Mistake::new(format!("the key \"{key}\" is missing"), remedy))
         })
     }
 
     /// Refuses the first key that is not `valid`.
     pub fn only_keys(&self, valid: &[&str]) -> Result<(), Error> {
         match self.fields().into_iter().find(|it| !valid.contains(&it.key())) {
-            Some(it) => Err(it.blame_key(Mistake::unknown("key", it.key(), valid.iter().copied()))),
+            Some(it) => {
+                Err(it.error_at_key(Mistake::unknown("key", it.key(), valid.iter().copied())))
+            }
             None => Ok(()),
         }
     }
@@ -77,8 +79,8 @@ impl<'a> Table<'a> {
         self.get(key).map(read).transpose()
     }
 
-    pub fn blame(&self, mistake: Mistake) -> Error {
-        self.source.blame(self.header.clone(), mistake)
+    pub fn error(&self, mistake: Mistake) -> Error {
+        self.source.error_at(self.header.clone(), mistake)
     }
 }
 
@@ -96,11 +98,11 @@ impl<'a> Field<'a> {
         Some(Table { source: self.source, header: self.value.span(), entries, defaults: None })
     }
 
-    /// The items of a list, or a lone value as a list of one.
+    /// Returns the items of a list, or a lone value as a list of one.
     pub fn items(self) -> Result<Vec<Self>, Error> {
         match self.value.get_ref().as_array() {
             None => Ok(vec![self]),
-            Some(items) if items.is_empty() => Err(self.blame(Mistake::new(
+            Some(items) if items.is_empty() => Err(self.error(Mistake::new(
                 format!("the list for \"{}\" is empty", self.key()),
                 "list at least one value, or remove the key",
             ))),
@@ -124,7 +126,7 @@ impl<'a> Field<'a> {
                 Err(Mistake::new(message, "write one number, or one value in quotes"))
             }
         };
-        parsed.map_err(|mistake| self.blame(mistake))
+        parsed.map_err(|mistake| self.error(mistake))
     }
 
     pub fn percentage(self) -> Result<u8, Error> {
@@ -146,7 +148,7 @@ impl<'a> Field<'a> {
         self.items()?.into_iter().map(|item| item.parse(&parse)).collect()
     }
 
-    pub fn blame(self, mistake: Mistake) -> Error {
+    pub fn error(self, mistake: Mistake) -> Error {
         let whole = self.value.span();
         // Offsets into a string hold in the file only if it has plain quotes and no escapes.
         let verbatim = self.value.get_ref().as_str().is_some_and(|it| it.len() + 2 == whole.len());
@@ -154,10 +156,10 @@ impl<'a> Field<'a> {
             Some(part) if verbatim => whole.start + 1 + part.start..whole.start + 1 + part.end,
             _ => whole,
         };
-        self.source.blame(span, mistake)
+        self.source.error_at(span, mistake)
     }
 
-    pub fn blame_key(self, mistake: Mistake) -> Error {
-        self.source.blame(self.key.span(), mistake)
+    pub fn error_at_key(self, mistake: Mistake) -> Error {
+        self.source.error_at(self.key.span(), mistake)
     }
 }

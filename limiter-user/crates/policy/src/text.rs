@@ -33,14 +33,14 @@ fn utf32(bytes: &[u8], unit: fn([u8; 4]) -> u32) -> String {
     characters.skip_while(|&c| c == BOM).collect()
 }
 
-/// Whether `c` is invisible, or can steer a terminal or reorder the text around it.
+/// Returns true if `c` is invisible, or can steer a terminal or reorder the text around it.
 pub fn is_hidden(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{ad}' | '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | BOM)
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
 }
 
-/// `text` with control and bidirectional characters spelled out as escapes.
+/// Returns `text` with control and bidirectional characters spelled out as escapes.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -53,7 +53,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// At most the first `characters` of `text`, with a mark where it was cut.
+/// Returns at most the first `characters` of `text`, with an ellipsis if it was cut.
 pub fn shortened(text: &str, characters: usize) -> Cow<'_, str> {
     match text.char_indices().nth(characters) {
         Some((cut, _)) => format!("{}…", &text[..cut]).into(),
@@ -65,7 +65,7 @@ pub fn quoted(text: &str) -> String {
     format!("\"{}\"", shortened(text, 64))
 }
 
-/// "a", "a or b", "a, b or c".
+/// Joins items as "a", "a or b" or "a, b or c".
 pub fn series(items: impl IntoIterator<Item = impl ToString>, conjunction: &str) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_last() {

@@ -1,10 +1,10 @@
-//! The words and numbers of match keys, shared by the policy and the command line.
+//! Reads the values of match keys, for both the policy and the command line.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-pub use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN, TCP, UDP};
+pub(crate) use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN, TCP, UDP};
 
 use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};
@@ -78,15 +78,15 @@ const ONLY: [(&str, Only); 5] = [
     ("replies", Only::Replies),
 ];
 
-/// What `word` stands for among `words`, whatever its case.
-pub fn look_up<T: Copy>(what: &str, word: &str, words: &[(&str, T)]) -> Result<T, Mistake> {
+/// Looks `word` up in `words`, ignoring case. `what` names the kind of word in the error.
+pub(crate) fn look_up<T: Copy>(what: &str, word: &str, words: &[(&str, T)]) -> Result<T, Mistake> {
     let found = words.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
     found
         .map(|&(_, meaning)| meaning)
         .ok_or_else(|| Mistake::unknown(what, word, words.iter().map(|&(name, _)| name)))
 }
 
-/// The protocol numbers that a name or a number stands for: `"icmp"` is both 1 and 58.
+/// Returns the protocol numbers that a name or a number stands for: `"icmp"` is both 1 and 58.
 pub fn parse_protocol(text: &str) -> Result<BTreeSet<u8>, Mistake> {
     if text.eq_ignore_ascii_case("icmp") {
         return Ok([ICMP_V4, ICMP_V6].into());
@@ -104,7 +104,7 @@ pub fn protocol_name(number: u8) -> Option<&'static str> {
     PROTOCOLS.iter().find(|&&(_, known)| known == number).map(|&(name, _)| name)
 }
 
-/// "tcp", "protocol 253"
+/// Returns a protocol's name, such as "tcp", or else its number, as in "protocol 253".
 pub fn describe_protocol(number: u8) -> String {
     protocol_name(number).map_or_else(|| format!("protocol {number}"), Into::into)
 }
@@ -172,7 +172,7 @@ impl fmt::Display for TcpFlags {
     }
 }
 
-pub fn flag_names(bits: u8) -> impl Iterator<Item = &'static str> {
+pub(crate) fn flag_names(bits: u8) -> impl Iterator<Item = &'static str> {
     TCP_FLAGS.into_iter().filter(move |(_, bit)| bits & bit != 0).map(|(name, _)| name)
 }
 
@@ -210,7 +210,7 @@ impl FromIterator<Self> for IcmpTypes {
 }
 
 impl IcmpTypes {
-    /// The types as a policy would write them.
+    /// Returns the types as a policy would write them.
     pub fn names(&self) -> Vec<String> {
         let Self { mut v4, mut v6 } = self.clone();
         let mut names = Vec::new();

@@ -17,7 +17,7 @@ use flate2::read::MultiGzDecoder;
 
 use super::{input::Input, link::ETHERNET_HEADER};
 
-/// The window is small enough that what the kernel copies in is still in the CPU's cache when it is parsed.
+/// The window is small enough that bytes are still in the CPU's cache when they are parsed.
 const WINDOW: usize = 128 << 10;
 /// Space before the window, so that an Ethernet header can be put in front of any packet.
 const HEADROOM: usize = ETHERNET_HEADER;

@@ -21,7 +21,7 @@ impl Difference {
         Self { policy, totals: [0; 2], sources: HeavyHitters::new(MAX_SOURCES) }
     }
 
-    /// A packet that a shadow rule would drop counts as refused, since new policies start in shadow.
+    /// A packet that a shadow rule would drop counts as refused: new policies start in shadow.
     pub fn count(&mut self, original: &Original, first: Action, second: Action) {
         if (first == Action::Pass) != (second == Action::Pass) {
             let column = usize::from(first == Action::Pass);

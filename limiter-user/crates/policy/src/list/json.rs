@@ -1,4 +1,4 @@
-//! Lists in JSON: Spamhaus's record on each line, and the range documents of AWS and Google.
+//! Reads lists in JSON: Spamhaus's one record a line, and the range documents of AWS and Google.
 
 use serde::Deserialize;
 
@@ -24,23 +24,24 @@ struct Range {
     ip_prefix: Prefix,
 }
 
-pub fn read(source: Source<'_>) -> Result<Entries, Error> {
+pub(crate) fn read(source: Source<'_>) -> Result<Entries, Error> {
     let mut entries = Entries::default();
     let mut records = serde_json::Deserializer::from_str(source.text).into_iter();
     while let Some(record) = records.next() {
         let Record { cidr, kind, prefixes, ipv6_prefixes } =
             record.map_err(|error| syntax_error(source, &error))?;
-        let blame = |mistake| source.blame_line(source.line_of(records.byte_offset()), mistake);
+        let at_record =
+            |mistake| source.error_at_line(source.line_of(records.byte_offset()), mistake);
         let has_addresses = cidr.is_some() || prefixes.is_some() || ipv6_prefixes.is_some();
         if !has_addresses && kind.as_deref() != Some("metadata") {
-            return Err(blame(Mistake::new("this JSON object holds no addresses", FORMATS)));
+            return Err(at_record(Mistake::new("this JSON object holds no addresses", FORMATS)));
         }
         let ranges = prefixes.into_iter().chain(ipv6_prefixes).flatten();
         for prefix in cidr.into_iter().chain(ranges.map(|range| range.ip_prefix)) {
             entries.push(prefix);
         }
         if entries.len() > MAX_ENTRIES {
-            return Err(blame(too_many_entries()));
+            return Err(at_record(too_many_entries()));
         }
     }
     Ok(entries)
@@ -57,5 +58,5 @@ fn syntax_error(source: Source<'_>, error: &serde_json::Error) -> Error {
     };
     let lines_before = source.text.split_inclusive('\n').take(error.line().saturating_sub(1));
     let offset = lines_before.map(str::len).sum::<usize>() + error.column().saturating_sub(1);
-    source.blame(offset..offset + 1, mistake)
+    source.error_at(offset..offset + 1, mistake)
 }

@@ -1,4 +1,4 @@
-//! Lists with one entry a line: addresses, prefixes, ranges, DShield's columns and `ipset save`.
+//! Reads lists of one entry a line: addresses, prefixes, ranges, DShield's format and `ipset save`.
 
 use std::{
     collections::HashMap,
@@ -13,10 +13,10 @@ use crate::{
     text::{BOM, quoted},
 };
 
-pub fn read(source: Source<'_>) -> Result<Entries, Error> {
+pub(crate) fn read(source: Source<'_>) -> Result<Entries, Error> {
     let mut reader = Reader::default();
     for (index, line) in source.text.lines().enumerate() {
-        reader.line(line).map_err(|mistake| source.blame_line(index + 1, mistake))?;
+        reader.line(line).map_err(|mistake| source.error_at_line(index + 1, mistake))?;
     }
     Ok(reader.entries)
 }
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
         if self.entries.len() > MAX_ENTRIES { Err(too_many_entries()) } else { Ok(()) }
     }
 
-    /// An address, a prefix or `low-high`.
+    /// Reads an address, a prefix or `low-high`.
     fn entry(&mut self, text: &str) -> Result<(), Mistake> {
         match text.parse() {
             Ok(prefix) => {
@@ -68,7 +68,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Later columns are remarks, unless they could change which addresses the line means.
+    /// Reads a line of several columns. Later columns are remarks, unless they could change which
+    /// addresses the line means.
     fn columns(&mut self, first: &str, second: &str, third: Option<&str>) -> Result<(), Mistake> {
         let numeric = |text: &str| text.starts_with(|c: char| c.is_ascii_digit());
         let like_address = |text: &str| numeric(text) && text.matches('.').count() >= 3;
@@ -139,7 +140,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Whether `nomatch` is among an ipset entry's options, outside its quoted comment.
+/// Returns true if `nomatch` is among an ipset entry's options, outside its quoted comment.
 fn has_nomatch(line: &str) -> bool {
     line.split('"').step_by(2).flat_map(str::split_whitespace).any(|word| word == "nomatch")
 }

@@ -13,13 +13,13 @@ use super::error::Source;
 use super::table::Field;
 use super::{Error, Mistake, Nat64, text};
 
-/// The size of all of a policy's list files together.
-pub const MAX_LIST_BYTES: usize = 256 << 20;
-/// The entries of all of a policy's lists together. A list counts each time it is named.
+/// The most bytes in all of a policy's list files together.
+pub(crate) const MAX_LIST_BYTES: usize = 256 << 20;
+/// The most entries in all of a policy's lists together. A list counts each time it is named.
 const MAX_ENTRIES: usize = 8_000_000;
 
 /// The lists of one policy, each read once however many rules name it.
-pub struct Lists<'a> {
+pub(crate) struct Lists<'a> {
     /// The policy's NAT64 prefixes, which decide what an entry means as a source.
     pub nat64: &'a Nat64,
     directory: &'a Path,
@@ -39,7 +39,7 @@ impl<'a> Lists<'a> {
         Self { nat64, directory, load, by_name: HashMap::new(), bytes: 0, entries: 0 }
     }
 
-    /// The list called `name`. `mention` takes the blame if it cannot be had.
+    /// Returns the address list called `name`. If it cannot be loaded, the error points at `mention`.
     pub fn get(&mut self, name: &str, mention: Field<'_>) -> Result<&Entries, Error> {
         if !self.by_name.contains_key(name) {
             let (path, bytes) = self.bytes(name, mention)?;
@@ -48,20 +48,20 @@ impl<'a> Lists<'a> {
         let list = &self.by_name[name];
         self.entries += list.len();
         if self.entries > MAX_ENTRIES {
-            return Err(mention.blame(too_many_entries()));
+            return Err(mention.error(too_many_entries()));
         }
         Ok(list)
     }
 
-    /// The path and the contents of a list of any kind.
+    /// Returns the path and the contents of a list file, which may hold addresses or keys.
     pub fn bytes(&mut self, name: &str, mention: Field<'_>) -> Result<(String, Vec<u8>), Error> {
         let path = self.directory.join(name).display().to_string();
         let bytes = (self.load)(name)
-            .map_err(|error| mention.blame(unreadable(&format!("the list {path}"), &error)))?;
+            .map_err(|error| mention.error(unreadable(&format!("the list {path}"), &error)))?;
         self.bytes += bytes.len();
         if self.bytes > MAX_LIST_BYTES {
             let message = format!("the lists take more than {} MiB", MAX_LIST_BYTES >> 20);
-            return Err(mention.blame(Mistake::new(message, "use fewer or smaller lists")));
+            return Err(mention.error(Mistake::new(message, "use fewer or smaller lists")));
         }
         Ok((path, bytes))
     }

@@ -1,4 +1,4 @@
-//! Says a request rule in plain words.
+//! Describes a request rule in plain words.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use super::{Holder, PathPrefix, RequestMatch, RequestRule};
 use crate::{Limit, Mode, describe::any_of, format_duration};
 
 impl RequestRule {
-    /// What the rule matches and what it does, without its name.
+    /// Describes what the rule matches and what it does, without its name.
     pub fn describe(&self) -> String {
         let holder = match &self.per {
             Holder::Total => "all clients together".into(),
@@ -42,7 +42,7 @@ impl RequestRule {
 }
 
 impl Limit {
-    /// "600 requests/min, in bursts of 40"
+    /// Describes how much the limit admits: "600 requests/min, in bursts of 40".
     pub fn request_allowance(&self) -> String {
         self.allowance().replace(" packet", " request")
     }

@@ -1,4 +1,4 @@
-//! Who a request is counted against. A key is hashed as soon as it is read, and kept no other way.
+//! Identifies the client that a request counts against. Keys are stored only as hashes.
 
 use std::{fmt, net::IpAddr};
 
@@ -20,7 +20,8 @@ impl Key {
         Self(u128::from_be_bytes(*digest.as_ref().first_chunk().expect("it has 32 bytes")))
     }
 
-    /// The leading zero cannot be sent in a header, so no client can spend an address's bucket.
+    /// Hashes a network. The input starts with a zero byte, which a header cannot hold, so no
+    /// API key can collide with an address's bucket.
     pub fn of_network(prefix: Prefix) -> Self {
         let address = match prefix.network() {
             IpAddr::V4(v4) => v4.to_ipv6_mapped(),
@@ -51,7 +52,7 @@ impl Key {
     }
 }
 
-/// Enough of the digest to tell keys apart in a log.
+/// Shows enough of the digest to tell keys apart in a log.
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{SCHEME}{:08x}", self.0 >> 96)

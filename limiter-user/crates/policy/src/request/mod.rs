@@ -1,4 +1,4 @@
-//! The `[[request]]` rules, which judge HTTP requests for a proxy.
+//! Defines the `[[request]]` rules, which limit HTTP requests for a proxy.
 
 mod describe;
 mod key;
@@ -10,14 +10,14 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 pub use key::Key;
 pub use path::{PathPrefix, Target};
-pub(super) use read::{KEYS, proxies};
+pub(crate) use read::{KEYS, proxies};
 use serde::{Deserialize, Serialize};
 
 use super::{Addresses, Limit, Mode, Nat64, Prefix, PrefixLengths, RuleName};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
-    /// Beside loopback, the proxies whose word is taken for who a client is.
+    /// The proxies that are trusted to report a client's address, in addition to loopback.
     pub proxies: Addresses,
     /// The same prefixes apply to packets: see [`Policy::nat64`](crate::Policy::nat64).
     pub nat64: Nat64,
@@ -30,14 +30,14 @@ pub struct RequestRule {
     pub line: usize,
     pub matches: RequestMatch,
     pub per: Holder,
-    /// The first is the rule's own, for whoever is in no other.
+    /// The first tier is the rule's own allowance, for clients that are in no other tier.
     pub tiers: Vec<Tier>,
-    /// The tier of each key that one lists.
+    /// The index in `tiers` of each key that a tier lists.
     pub members: HashMap<Key, usize>,
     /// What some paths cost in place of the limit's `cost`.
     pub costs: Vec<(PathPrefix, u32)>,
     pub queue: Option<Queue>,
-    /// The most that a host takes from the fleet's store ahead of need.
+    /// The most tokens that a host takes from Redis in advance.
     pub batch: Option<u32>,
     pub ban: Option<Ban>,
 }
@@ -45,7 +45,7 @@ pub struct RequestRule {
 /// A request must meet every key that is not empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RequestMatch {
-    /// In upper case.
+    /// The HTTP methods, in upper case.
     pub methods: Vec<String>,
     pub paths: Vec<PathPrefix>,
     pub except_paths: Vec<PathPrefix>,
@@ -53,22 +53,22 @@ pub struct RequestMatch {
     pub except_from: Option<Addresses>,
 }
 
-/// Who has a bucket.
+/// What a request rule keeps one bucket for: the value of its `per`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Holder {
     Total,
     Network(PrefixLengths),
-    /// Each value of the header of this name, in lower case; and each source that sends none.
+    /// Each value of this header, whose name is in lower case, and each source that sends none.
     Header(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tier {
-    /// `None` for the rule's own.
+    /// `None` for the rule's own allowance.
     pub name: Option<RuleName>,
     pub from: Option<Addresses>,
-    /// Only its mode and the keys of an allowance are set.
+    /// Only the limit's mode and the fields that say how much it admits are set.
     pub limit: Limit,
 }
 
@@ -82,7 +82,7 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ban {
     pub time: Duration,
-    /// The refusals that a client must ignore in a row.
+    /// How many refusals in a row earn the ban.
     pub after: u32,
 }
 
@@ -100,7 +100,7 @@ impl RequestRule {
         (self.members.get(&key).copied()).or_else(|| self.tiers.iter().position(holds)).unwrap_or(0)
     }
 
-    /// The highest that applies, so that no spelling of a path is cheaper than another.
+    /// Returns the highest cost that applies, so that no spelling of a path is cheaper than another.
     pub fn cost_of(&self, target: Option<&Target<'_>>) -> u32 {
         let priced = self.costs.iter();
         let applying = priced.filter(|(path, _)| target.is_none_or(|it| it.may_be_under(path)));
@@ -109,7 +109,7 @@ impl RequestRule {
 }
 
 impl RequestMatch {
-    /// What the proxy has not said, such as a method or a path, counts as a match.
+    /// Returns true if the request matches. A method or path that the proxy did not send matches.
     pub fn accepts(&self, client: IpAddr, methods: &[&[u8]], target: Option<&Target<'_>>) -> bool {
         let listed = |method: &&[u8]| {
             // Servers answer HEAD with the code for GET.
@@ -129,7 +129,7 @@ impl RequestMatch {
 }
 
 impl Holder {
-    /// The addresses that count as one with `client`.
+    /// Returns the network that shares a bucket with `client`.
     pub fn network(&self, client: IpAddr) -> Prefix {
         let PrefixLengths { v4, v6 } = match self {
             Self::Network(lengths) => *lengths,

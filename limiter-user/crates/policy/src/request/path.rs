@@ -1,14 +1,14 @@
-//! Whether a request's path lies under a prefix, in any way that a server might read it.
+//! Decides whether a request's path lies under a prefix, in any way that a server might read it.
 //!
 //! Servers disagree on case, on how often to decode, on backslashes and `;parameters`, and on what
-//! `..` removes. A limit that agreed with only one of them could be walked around on the others.
+//! `..` removes. A limit that agreed with only one of them could be bypassed on the others.
 
 use std::{fmt, str::FromStr};
 
 use crate::{Mistake, printable, text::quoted};
 
 /// Each of these ends a segment's name for some server.
-const TAILS: &[u8] = b";?#\0";
+const NAME_TERMINATORS: &[u8] = b";?#\0";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathPrefix {
@@ -19,9 +19,9 @@ pub struct PathPrefix {
 /// The path that a request asks for.
 pub struct Target<'a> {
     written: &'a [u8],
-    /// Decoded and in lower case, with one slash before and after each segment.
+    /// The path decoded and in lower case, with one slash before and after each segment.
     normal: Vec<u8>,
-    /// Servers differ on which of its segments count, so any of them might be left out.
+    /// True if servers differ on which segments count, so that any of them might be left out.
     ambiguous: bool,
 }
 
@@ -32,10 +32,11 @@ impl<'a> Target<'a> {
         let decoded = decode(written);
         let mut normal = Vec::with_capacity(decoded.len() + 2);
         normal.push(b'/');
-        let (mut climbs, mut has_tail) = (false, false);
+        let (mut climbs, mut has_suffix) = (false, false);
         for segment in decoded.split(|&byte| byte == b'/') {
-            let name = segment.split(|byte| TAILS.contains(byte)).next().unwrap_or_default();
-            has_tail |= name.len() < segment.len();
+            let name =
+                segment.split(|byte| NAME_TERMINATORS.contains(byte)).next().unwrap_or_default();
+            has_suffix |= name.len() < segment.len();
             match name.trim_ascii() {
                 b"" | b"." => {}
                 b".." => climbs = true,
@@ -47,13 +48,13 @@ impl<'a> Target<'a> {
         }
         // Such a path may start with a scheme or a host.
         let rootless = !decoded.starts_with(b"/") || decoded.starts_with(b"//");
-        // A slash in disguise ends a tail for some servers, and is part of it for others.
+        // An encoded slash ends a `;parameter` for some servers, and is part of it for others.
         let slashes = |path: &[u8]| path.iter().filter(|&&byte| byte == b'/').count();
-        let ambiguous = climbs || rootless || has_tail && slashes(&decoded) > slashes(written);
+        let ambiguous = climbs || rootless || has_suffix && slashes(&decoded) > slashes(written);
         Self { written, normal, ambiguous }
     }
 
-    /// Whether some server could take this for a path under `prefix`.
+    /// Returns true if some server could take this for a path under `prefix`.
     pub fn may_be_under(&self, prefix: &PathPrefix) -> bool {
         if !self.ambiguous {
             return self.normal.starts_with(&prefix.normal);
@@ -62,7 +63,8 @@ impl<'a> Target<'a> {
         segments(&prefix.normal).all(|wanted| remaining.any(|it| it.starts_with(wanted)))
     }
 
-    /// Whether every server would. An exemption asks this.
+    /// Returns true if every server would take this for a path under `prefix`. `except-path` needs
+    /// this certainty.
     pub fn is_surely_under(&self, prefix: &PathPrefix) -> bool {
         !self.ambiguous && self.written.starts_with(prefix.written.as_bytes())
     }
@@ -106,7 +108,7 @@ impl FromStr for PathPrefix {
             wrong("does not start with a slash", "write it like \"/api/\", without a host")
         } else if text.contains('*') {
             wrong("has a wildcard", "a path matches all that starts with it: write \"/api/\"")
-        } else if decoded.iter().any(|byte| TAILS.contains(byte) || *byte == b'%') {
+        } else if decoded.iter().any(|byte| NAME_TERMINATORS.contains(byte) || *byte == b'%') {
             wrong("holds one of ? # ; or a bare %", "end it before that character")
         } else if ambiguous || decoded.split(|&byte| byte == b'/').any(|name| name == b".") {
             wrong("has an empty, \".\" or \"..\" segment", "write the path that it comes to")
@@ -164,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn other_paths_are_not() {
+    fn other_paths_are_not_under_the_prefix() {
         let others = ["/", "", "/api", "/api/v10/", "/x/api/v1/", "/x?/api/v1/", "/x;y/api/v1/"];
         for uri in others.into_iter().chain(["/a%20b/api/v1/", "/v1/../api/", "/%", "/%2"]) {
             assert!(!under("/api/v1/", uri), "{uri}");

@@ -7,7 +7,7 @@ use hyper::{Method, header::HeaderName};
 use super::{Ban, Holder, PathPrefix, Queue, RequestMatch, RequestRule, Requests, Tier, tier};
 use crate::{
     Addresses, Algorithm, Error, Limit, Mistake, Mode, Per, PrefixLengths, RuleName,
-    limit::{self, idle},
+    limit::{self, no_effect},
     list::Lists,
     matches::{addresses, sources},
     parse_duration,
@@ -16,8 +16,8 @@ use crate::{
     vocabulary::look_up,
 };
 
-/// Beside `name` and the keys of an allowance.
-pub const KEYS: [&str; 16] = [
+/// The keys of a request rule beside `name` and [`allowance::KEYS`](crate::allowance::KEYS).
+pub(crate) const KEYS: [&str; 16] = [
     "method",
     "path",
     "except-path",
@@ -36,18 +36,18 @@ pub const KEYS: [&str; 16] = [
     "ban-after",
 ];
 
-/// In a whole policy, each rule's own included.
+/// The most tiers in a whole policy, counting each rule's own allowance as one.
 const MAX_TIERS: usize = 256;
 
 const DEFAULT_QUEUE: Queue = Queue { wait: Duration::from_secs(1), length: 100 };
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
-const DEFAULT_STRIKES: u32 = 20;
+const DEFAULT_BAN_AFTER: u32 = 20;
 
-pub fn proxies(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
+pub(crate) fn proxies(field: Field<'_>, lists: &mut Lists<'_>) -> Result<Addresses, Error> {
     let proxies = addresses(field, lists)?;
     let everyone = ["0.0.0.0/0", "::/0"].map(|it| it.parse().expect("these are prefixes"));
     if everyone.into_iter().any(|everyone| proxies.covers_prefix(everyone)) {
-        return Err(field.blame(Mistake::new(
+        return Err(field.error(Mistake::new(
             "if every address is a proxy, any client can claim to be any other",
             "list only the addresses of your own proxies",
         )));
@@ -66,7 +66,7 @@ impl Requests {
     ) -> Result<(), Error> {
         self.rules.push(read(name, line, rule, mode, lists)?.into());
         if self.rules.iter().map(|rule| rule.tiers.len()).sum::<usize>() > MAX_TIERS {
-            return Err(rule.blame(Mistake::new(
+            return Err(rule.error(Mistake::new(
                 format!("the policy has more than {MAX_TIERS} request rules and tiers"),
                 "merge rules: one can list many paths, and give each a cost",
             )));
@@ -167,18 +167,18 @@ fn costs(field: Field<'_>, tiers: &[Tier]) -> Result<Vec<(PathPrefix, u32)>, Err
     let most = match limit.algorithm {
         Algorithm::SlidingLog => {
             let message = "every request in a sliding log has the same cost";
-            return Err(field.blame_key(Mistake::new(message, "use another algorithm")));
+            return Err(field.error_at_key(Mistake::new(message, "use another algorithm")));
         }
         Algorithm::LeakyBucket => u64::MAX,
-        // A dearer request could never pass.
+        // A request that costs more than the burst could never pass.
         _ => tiers.iter().map(|tier| tier.limit.burst).min().unwrap_or_default(),
     };
     let table = field.as_table().ok_or_else(|| {
         let remedy = "write it like { \"/api/export\" = 10 }";
-        field.blame(Mistake::new("\"costs\" is not a table of paths", remedy))
+        field.error(Mistake::new("\"costs\" is not a table of paths", remedy))
     })?;
     let price = |it: Field<'_>| {
-        let path = it.key().parse().map_err(|mistake| it.blame_key(mistake))?;
+        let path = it.key().parse().map_err(|mistake| it.error_at_key(mistake))?;
         Ok((path, count(it, limit.cost..=most.min(1_000_000) as u32)?))
     };
     table.fields().into_iter().map(price).collect()
@@ -187,7 +187,7 @@ fn costs(field: Field<'_>, tiers: &[Tier]) -> Result<Vec<(PathPrefix, u32)>, Err
 fn queue(rule: &Table<'_>, limit: &Limit) -> Result<Option<Queue>, Error> {
     if limit.algorithm != Algorithm::LeakyBucket {
         let stray = rule.get("wait").or(rule.get("queue"));
-        return stray.map_or(Ok(None), |it| Err(idle(it, "use algorithm = \"leaky-bucket\"")));
+        return stray.map_or(Ok(None), |it| Err(no_effect(it, "use algorithm = \"leaky-bucket\"")));
     }
     let wait = rule.read("wait", |field| {
         field.parse(|text| match parse_duration(text)? {
@@ -204,8 +204,8 @@ fn queue(rule: &Table<'_>, limit: &Limit) -> Result<Option<Queue>, Error> {
 
 fn batch(field: Field<'_>, limit: &Limit) -> Result<u32, Error> {
     match limit.algorithm {
-        _ if limit.fleet.is_none() => Err(idle(field, "add scope = \"fleet\"")),
-        Algorithm::LeakyBucket | Algorithm::SlidingLog => Err(field.blame_key(Mistake::new(
+        _ if limit.fleet.is_none() => Err(no_effect(field, "add scope = \"fleet\"")),
+        Algorithm::LeakyBucket | Algorithm::SlidingLog => Err(field.error_at_key(Mistake::new(
             "this algorithm times each request, so it cannot count them in batches",
             "remove \"batch\", or use another algorithm",
         ))),
@@ -218,7 +218,7 @@ fn ban(rule: &Table<'_>, holder: &Holder) -> Result<Option<Ban>, Error> {
     let time = rule.read("ban", |it| limit::ban(it, Per { source, ..Per::default() }))?;
     let after = rule.read("ban-after", |it| match time {
         Some(_) => count(it, 1..=1_000_000),
-        None => Err(idle(it, "add \"ban\"")),
+        None => Err(no_effect(it, "add \"ban\"")),
     })?;
-    Ok(time.map(|time| Ban { time, after: after.unwrap_or(DEFAULT_STRIKES) }))
+    Ok(time.map(|time| Ban { time, after: after.unwrap_or(DEFAULT_BAN_AFTER) }))
 }

@@ -15,7 +15,7 @@ const KEYS: [&str; 7] = ["name", "keys", "from", "rate", "burst", "quota", "fall
 const INHERITED: &[&str] = &["algorithm", "cost", "timezone", "scope", "fallback"];
 const MAX_MEMBERS: usize = 250_000;
 
-pub fn read(
+pub(crate) fn read(
     rule: &Table<'_>,
     per: &Holder,
     mode: Mode,
@@ -27,7 +27,7 @@ pub fn read(
     for item in field.items()? {
         let tier = item.as_table().filter(|_| field.is_list()).ok_or_else(|| {
             let remedy = "start each with [[request.tier]], in double brackets";
-            field.blame_key(Mistake::new("\"tier\" is not a list of tiers", remedy))
+            field.error_at_key(Mistake::new("\"tier\" is not a list of tiers", remedy))
         })?;
         tier.only_keys(&KEYS)?;
         let name =
@@ -37,11 +37,11 @@ pub fn read(
             })?;
         let from = match (per, tier.get("keys"), tier.get("from")) {
             (Holder::Header(_), Some(keys), None) => {
-                enrol(keys, tiers.len(), &mut members, lists).map(|()| None)?
+                add_keys(keys, tiers.len(), &mut members, lists).map(|()| None)?
             }
             (Holder::Network(_), None, Some(from)) => Some(sources(from, lists)?),
             _ => {
-                return Err(tier.blame(Mistake::new(
+                return Err(tier.error(Mistake::new(
                     "a tier must say who is in it, in the terms of its rule's \"per\"",
                     "list \"keys\" if that is a header, or \"from\" if it is a source or a prefix",
                 )));
@@ -56,7 +56,7 @@ pub fn read(
 fn limit(table: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
     let limit = allowance::read(table, mode)?;
     match table.get("rate").or(table.get("quota")) {
-        Some(field) if limit.rate.unit == Unit::Bytes => Err(field.blame(Mistake::new(
+        Some(field) if limit.rate.unit == Unit::Bytes => Err(field.error(Mistake::new(
             "a request rule counts requests, not bytes",
             "write a plain number, as in \"600/min\"",
         ))),
@@ -64,8 +64,8 @@ fn limit(table: &Table<'_>, mode: Mode) -> Result<Limit, Error> {
     }
 }
 
-/// No mistake here shows the line that it is on, which may hold a key.
-fn enrol(
+/// Adds the keys of one tier to `members`. No error quotes its line, which may hold a key.
+fn add_keys(
     field: Field<'_>,
     tier: usize,
     members: &mut HashMap<Key, usize>,
@@ -102,7 +102,7 @@ fn enrol(
     Ok(())
 }
 
-/// Catches what is pasted around a key. It would put another key in the tier, and not this one.
+/// Refuses text that is commonly pasted along with a key, since it would list the wrong key.
 fn check_entry(entry: &str) -> Result<(), Mistake> {
     const SCHEMES: [&str; 3] = ["Bearer", "Basic", "Token"];
     let mut words = entry.split_whitespace();

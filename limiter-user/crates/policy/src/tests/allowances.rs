@@ -1,4 +1,4 @@
-//! Algorithms, quotas, costs and fleets, as they are written.
+//! Tests how algorithms, quotas, costs and fleet budgets are read.
 
 use super::{mistakes::assert_refused, *};
 

@@ -1,4 +1,4 @@
-//! Policies on disk, as editors save them.
+//! Tests reading policies from disk, as editors save them.
 
 use std::fs::{self, File};
 
@@ -6,7 +6,7 @@ use nix::sys::stat::Mode as Permissions;
 
 use super::*;
 
-/// `text` in each encoding and with each line ending.
+/// Returns `text` in each encoding and with each line ending.
 pub fn as_saved(text: &str) -> Vec<Vec<u8>> {
     let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     vec![

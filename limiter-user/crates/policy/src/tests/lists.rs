@@ -1,4 +1,4 @@
-//! Address lists in the forms that they are published in.
+//! Tests address lists in the forms that they are published in.
 
 use super::values::random_prefix;
 use super::*;

@@ -1,4 +1,4 @@
-//! What a wrong policy is told.
+//! Tests the errors that invalid policies get.
 
 use limiter_common::layout::MAX_RULES;
 
@@ -11,7 +11,7 @@ fn assert_says(error: &Error, line: usize, words: &str) {
     assert_fit_to_show(error);
 }
 
-/// Checks that the last of `keys` takes the blame.
+/// Checks that the error points at the last of `keys`.
 #[track_caller]
 pub(super) fn assert_refused(kind: &str, keys: &str, words: &str) {
     assert_says(&rule(kind, keys).expect_err(keys), 2 + keys.lines().count(), words);
@@ -29,7 +29,7 @@ fn a_diagnostic_shows_file_line_cause_and_remedy() {
 }
 
 #[test]
-fn a_rule_can_be_blamed_by_its_line() {
+fn an_error_can_point_at_a_whole_line() {
     let error = Error::at("edge.toml", EDGE, 11, "too wide", "narrow it");
     assert!(error.to_string().ends_with("11 │ [[allow]]\n   │ ^^^^^^^^^ narrow it"), "{error}");
 }

@@ -1,4 +1,4 @@
-//! The policy reader, from text to rules and diagnostics.
+//! Tests the policy reader, from text to rules and diagnostics.
 
 mod allowances;
 mod files;
@@ -60,7 +60,7 @@ fn limit(keys: &str) -> Limit {
     }
 }
 
-/// `text` after a few random cuts and insertions.
+/// Returns `text` after a few random cuts and insertions.
 fn mangled(text: &str, random: &mut fastrand::Rng) -> String {
     let noise: Vec<_> = "[]{}\"'=,.-/:#;!\\ \t\r\n\0\x1b09kMé\u{202e}\u{feff}".chars().collect();
     let mut characters: Vec<_> = text.chars().collect();

@@ -1,3 +1,5 @@
+//! Tests how `[[request]]` rules and their tiers are read.
+
 use crate::{Error, Policy, parse, request::Key};
 
 fn read(keys: &str) -> Result<Policy, Error> {

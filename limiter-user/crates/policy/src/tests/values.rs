@@ -1,4 +1,4 @@
-//! Rates, durations, prefixes and ranges, each on its own.
+//! Tests the parsers of rates, durations and prefixes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;

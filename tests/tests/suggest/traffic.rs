@@ -1,4 +1,4 @@
-//! Made-up captures, and what the binary suggests for them.
+//! Generates captures, and runs `limiter suggest` on them.
 
 use std::{
     fs::File,
@@ -20,12 +20,12 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 pub const HOST: [&str; 2] = ["192.0.2.1", "2001:db8::1"];
-/// The means of [`Tape::server`], a second.
+/// The mean rates of [`Traffic::server`], per second.
 pub const CONNECTIONS: f64 = 20.0;
 pub const SEGMENTS: f64 = 5.0 * CONNECTIONS;
 pub const QUERIES: f64 = 50.0;
 
-/// Each number is in a prefix of its own.
+/// Returns a client's address. Each `number` is in a prefix of its own.
 pub fn peer(family: usize, number: u32) -> IpAddr {
     match family {
         0 => Ipv4Addr::from(0x0a00_0001 + (number << 8)).into(),
@@ -34,34 +34,34 @@ pub fn peer(family: usize, number: u32) -> IpAddr {
 }
 
 #[derive(Clone, Default)]
-pub struct Tape {
+pub struct Traffic {
     frames: Vec<(f64, Direction, Vec<u8>)>,
     pub marks_direction: bool,
 }
 
-/// One peer's port and one of the host's.
+/// A peer's address and port, and the host's port.
 #[derive(Clone, Copy)]
 pub struct Flow(pub IpAddr, pub u16, pub u16);
 
-impl Tape {
-    /// TLS and DNS, in both families and both directions, for clients that come at random.
+impl Traffic {
+    /// Generates TLS and DNS in both families and directions, for clients that come at random.
     pub fn server(seconds: f64, seed: u64) -> Self {
-        let (mut tape, mut rng) = (Self::default(), Rng::with_seed(seed));
+        let (mut traffic, mut rng) = (Self::default(), Rng::with_seed(seed));
         for (port, rate) in [(443, CONNECTIONS), (53, QUERIES)] {
             for _ in 0..(seconds * rate) as u32 {
                 let flow = Flow(peer(rng.usize(..2), rng.u32(..200)), rng.u16(32768..), port);
                 let time = rng.f64() * seconds;
                 if port == 53 {
-                    tape.receive(time, flow, udp());
-                    tape.send(time + 0.001, flow, udp());
+                    traffic.receive(time, flow, udp());
+                    traffic.send(time + 0.001, flow, udp());
                 } else {
-                    tape.receive(time, flow, syn());
-                    tape.send(time + 0.001, flow, tcp().flags(SYN | ACK));
-                    (1..5).for_each(|n| tape.receive(time + 0.02 * f64::from(n), flow, tcp()));
+                    traffic.receive(time, flow, syn());
+                    traffic.send(time + 0.001, flow, tcp().flags(SYN | ACK));
+                    (1..5).for_each(|n| traffic.receive(time + 0.02 * f64::from(n), flow, tcp()));
                 }
             }
         }
-        tape
+        traffic
     }
 
     pub fn receive(&mut self, time: f64, Flow(peer, theirs, ours): Flow, packet: Packet) {
@@ -83,7 +83,7 @@ impl Tape {
         self
     }
 
-    /// Every packet this many times over.
+    /// Repeats every packet this many times.
     pub fn times(mut self, copies: usize) -> Self {
         self.frames = (0..copies).flat_map(|_| self.frames.clone()).collect();
         self
@@ -127,7 +127,7 @@ pub struct Suggested {
 }
 
 impl Suggested {
-    /// Holds every suggestion to its promises: it is in shadow, `check` has nothing to say of it,
+    /// Runs `suggest` and checks its promises: the policy is in shadow mode, gets no warning,
     /// and enforced on its own capture it drops nothing.
     pub fn checked(capture: &Path, arguments: &str) -> Self {
         let output = run(capture, &format!("--json {arguments}"));
@@ -147,7 +147,7 @@ impl Suggested {
         suggested
     }
 
-    /// How many of the `counted` packets the limits drop.
+    /// Returns how many of the `counted` packets the limits drop.
     pub fn drops(&self, capture: &Path, counted: impl Fn(&Record) -> bool) -> u32 {
         let (model, mut cpu) = (Model::new(&self.enforced, TableSize::default(), 0), Model::cpu());
         let (mut reader, mut drops) = (Reader::open(capture).unwrap(), 0);

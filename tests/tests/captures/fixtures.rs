@@ -1,4 +1,4 @@
-//! A directory with a policy in it, and captures built byte by byte.
+//! Provides a working directory with a policy in it, and builds captures byte by byte.
 
 use std::{
     fs,
@@ -17,13 +17,13 @@ use crate::{EPOCH, SECOND};
 
 pub type Stamped = (u64, Vec<u8>);
 
-pub struct Desk(TempDir);
+pub struct Workdir(TempDir);
 
-impl Desk {
+impl Workdir {
     pub fn new(policy: &str) -> Self {
-        let desk = Self(TempDir::new().unwrap());
-        desk.write("policy.toml", policy);
-        desk
+        let dir = Self(TempDir::new().unwrap());
+        dir.write("policy.toml", policy);
+        dir
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -35,7 +35,8 @@ impl Desk {
         self.path(name)
     }
 
-    /// In `script`, `replay` is `limiter replay` with the desk's policy.
+    /// Runs a shell script in which `$0` is the binary, and `replay` is
+    /// `limiter replay` with the directory's policy.
     pub fn shell(&self, script: &str) -> Outcome {
         let output = Command::new("sh")
             .arg("-ec")
@@ -56,7 +57,7 @@ impl Desk {
     }
 }
 
-pub fn each<T>(path: &Path, mut view: impl FnMut(Record) -> T) -> Result<Vec<T>> {
+pub fn map_records<T>(path: &Path, mut view: impl FnMut(Record) -> T) -> Result<Vec<T>> {
     let (mut reader, mut all) = (Reader::open(path)?, Vec::new());
     while let Some(record) = reader.read()? {
         all.push(view(record));
@@ -65,11 +66,11 @@ pub fn each<T>(path: &Path, mut view: impl FnMut(Record) -> T) -> Result<Vec<T>>
 }
 
 pub fn stamped(path: &Path) -> Vec<Stamped> {
-    each(path, |record| (record.stamp, record.bytes.to_vec())).unwrap()
+    map_records(path, |record| (record.stamp, record.bytes.to_vec())).unwrap()
 }
 
-/// `count` copies, a millisecond apart.
-pub fn train(packet: Packet, count: u64) -> Vec<Stamped> {
+/// Returns `count` copies of a packet, a millisecond apart.
+pub fn packet_train(packet: Packet, count: u64) -> Vec<Stamped> {
     (0..count).map(|index| (EPOCH + index * 1_000_000, packet.build())).collect()
 }
 
@@ -78,13 +79,13 @@ pub fn warns(report: &Value, words: &str) -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub enum Order {
+pub enum ByteOrder {
     Little,
     Big,
 }
 
-impl Order {
-    /// Numbers, each with its width in bytes.
+impl ByteOrder {
+    /// Encodes numbers, each with its width in bytes.
     pub fn pack(self, fields: &[(u64, usize)]) -> Vec<u8> {
         let field = |&(number, width): &(u64, usize)| match self {
             Self::Little => number.to_le_bytes()[..width].to_vec(),
@@ -138,5 +139,5 @@ impl Order {
 }
 
 pub fn pcap(packets: &[Stamped]) -> Vec<u8> {
-    Order::Little.pcap(1, 1, packets)
+    ByteOrder::Little.pcap(1, 1, packets)
 }
