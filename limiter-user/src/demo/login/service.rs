@@ -20,9 +20,12 @@ pub fn request(password: u64) -> [u8; 8] {
 
 /// The password again, then its hash.
 pub fn answer(password: u64) -> [u8; 16] {
-    // Bare arithmetic, which costs a debug build what it costs a release.
-    let stir = |hash: u64, _| (hash ^ hash >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let hash = (0..ROUNDS).fold(!password, stir);
+    // A plain loop, unlike an iterator, is nearly as fast in an unoptimised build.
+    let (mut hash, mut round) = (!password, 0);
+    while round < ROUNDS {
+        hash = (hash ^ hash >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        round += 1;
+    }
     let mut answer = [0; 16];
     let mut rest = &mut answer[..];
     rest.put_u64(password);
