@@ -10,7 +10,7 @@ use crate::shell::{Run, cargo, top};
 
 const TARGETS: [&str; 4] = ["packet", "rate", "list", "capture"];
 
-/// What libFuzzer steers by. A stable compiler has all of these; only sanitizers need nightly.
+/// The coverage counters that guide libFuzzer. A stable compiler has all of these; only sanitizers need nightly.
 const COVERAGE: &str = "-C passes=sancov-module \
     -C llvm-args=-sanitizer-coverage-level=4 \
     -C llvm-args=-sanitizer-coverage-inline-8bit-counters \
@@ -19,7 +19,7 @@ const COVERAGE: &str = "-C passes=sancov-module \
 
 #[derive(clap::Args)]
 pub struct Fuzz {
-    /// One target, in place of all
+    /// Fuzz only this target
     #[arg(value_parser = TARGETS)]
     target: Option<String>,
     /// How long to run each target

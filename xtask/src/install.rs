@@ -7,31 +7,33 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, cargo, find, target_dir, top};
+use crate::shell::{Run, cargo, find, git, target_dir, top};
 
-/// Into `debug/installed` under the target directory.
+/// Installs into `debug/installed` under the target directory.
 pub fn from_git() -> Result<()> {
     let outside = env::temp_dir().join(format!("limiter-install-{}", process::id()));
     fs::create_dir(&outside)?;
     let outcome = without_tools(&outside).and_then(|()| install(&outside)?.run());
     fs::remove_dir_all(outside)?;
+    // Cargo would take the commit's XDP program, which was built there, for the working tree's.
+    let _ = fs::remove_dir_all(target_dir().join("bpf-build"));
     outcome
 }
 
 fn install(directory: &Path) -> Result<Command> {
     let root = target_dir().join("debug/installed");
     let _ = fs::remove_dir_all(&root);
-    let commit = Command::new("git").args(["rev-parse", "HEAD"]).current_dir(top()).read()?;
-    // The libraries that are built already are the same ones.
+    let commit = git("rev-parse HEAD").read()?;
+    // Sharing the target directory reuses the dependencies that are built already.
     let mut install = cargo("install --quiet --locked --debug limiter-user --target-dir");
     install.arg(target_dir()).arg("--root").arg(root).current_dir(directory);
-    // Optimising it would take minutes.
-    install.args(["--config", "profile.dev.package.limiter-user.opt-level = 0"]);
+    // Optimising our own crates would take minutes.
+    install.args(["--config", "profile.dev.opt-level = 0"]);
     install.args(["--git", &format!("file://{}", top().display()), "--rev", &commit]);
     Ok(install)
 }
 
-/// With nothing on `PATH` but the compilers, the build must say what else to install.
+/// Checks that a build with only the compilers on `PATH` says what else to install.
 fn without_tools(directory: &Path) -> Result<()> {
     for program in ["rustc", "cc", "as", "ar", "ld"] {
         symlink(

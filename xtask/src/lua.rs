@@ -4,16 +4,15 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, is_installed, top};
+use crate::shell::{Run, is_installed, target_dir, top};
 
 /// Debian has no Lua type checker, and conda-forge has this one.
 const CHECKER: &str = "lua-language-server";
 const CHECKER_VERSION: &str = "3.17.1";
 
 pub fn lint() -> Result<()> {
-    let root = top();
-    let (sources, own) =
-        (root.join("limiter-user/crates/requests/src/endpoint/redis"), root.join("target/lua"));
+    let sources = top().join("limiter-user/crates/requests/src/endpoint/redis");
+    let own = target_dir().join("lua");
     Command::new("luacheck").args(["--quiet", "charge.lua"]).current_dir(&sources).run()?;
 
     let mut checker = own.join("bin").join(CHECKER);
@@ -26,12 +25,13 @@ pub fn lint() -> Result<()> {
         );
         eprintln!("xtask: installing {CHECKER} under target/");
         Command::new("micromamba")
-            .args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"])
+            .args(["create", "--quiet", "--yes", "--override-channels"])
+            .args(["--channel", "conda-forge", "--prefix"])
             .arg(&own)
             .arg(format!("{CHECKER}={CHECKER_VERSION}"))
             .run()?;
     }
-    let scratch = root.join("target/lua-check");
+    let scratch = target_dir().join("lua-check");
     let mut check = Command::new(checker);
     check.args(["--checklevel", "Warning", "--check"]).arg(sources);
     check

@@ -5,11 +5,13 @@ mod debian;
 mod fuzz;
 mod guest;
 mod install;
+mod jobs;
 mod lua;
 mod package;
 mod root;
 mod setup;
 mod shell;
+mod suites;
 mod test;
 mod versions;
 
@@ -25,10 +27,12 @@ use crate::shell::{Run, cargo, top};
 enum Task {
     /// Install what the tests and the lints need
     Setup,
+    /// Run the tests, the lints, and the verifier's test on Linux 6.1 and 6.12
+    Ci,
     /// Build target/release/limiter
     Build,
     /// Flood a private network, without the limiter and with it
-    Demo(Passed),
+    Demo(Arguments),
     /// Run the tests; arguments go to `cargo test`
     Test(test::Test),
     /// Run a command on one of Debian's kernels, in QEMU
@@ -36,9 +40,9 @@ enum Task {
     /// Check formatting and lints, the XDP program's too
     Lint,
     /// Measure a release build; arguments go to the benchmark
-    Bench(Passed),
+    Bench(Arguments),
     /// Flood, reload, ban and kill for ten minutes; takes --duration, --table-size and --json
-    Soak(Passed),
+    Soak(Arguments),
     /// Build a .deb and a tarball for each architecture
     Package(package::Package),
     /// Check the dependencies' licences and advisories
@@ -48,21 +52,22 @@ enum Task {
 }
 
 #[derive(Args)]
-struct Passed {
+struct Arguments {
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<String>,
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse_from(keeping_separator(std::env::args().collect())) {
-        Task::Setup => setup::install(&[setup::TEST, setup::GUEST, setup::LINT].concat()),
+        Task::Setup => setup::all(),
+        Task::Ci => suites::ci(),
         Task::Build => build(),
-        Task::Demo(passed) => demo(&passed.arguments),
+        Task::Demo(rest) => demo(&rest.arguments),
         Task::Test(test) => test.run(),
         Task::Guest(guest) => guest.run(),
         Task::Lint => lint(),
-        Task::Bench(passed) => measure("bench", setup::BENCH, &passed.arguments),
-        Task::Soak(passed) => measure("soak", setup::SOAK, &passed.arguments),
+        Task::Bench(rest) => measure("bench", setup::BENCH, &rest.arguments),
+        Task::Soak(rest) => measure("soak", setup::SOAK, &rest.arguments),
         Task::Package(package) => package.run(),
         Task::Audit => audit::run(),
         Task::Fuzz(fuzz) => fuzz.run(),
@@ -72,7 +77,7 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// clap swallows a leading `--`, which `cargo test -- --nocapture` needs to see.
+/// Doubles a leading `--` after `test`. clap swallows the first, which `cargo test -- --nocapture` needs to see.
 fn keeping_separator(mut words: Vec<String>) -> Vec<String> {
     let is_own = |at: usize| {
         ["--quick", "--install"].contains(&&*words[at])
@@ -113,8 +118,11 @@ fn lint() -> Result<()> {
     Command::new("shellcheck").args(scripts).current_dir(top()).run()?;
     lua::lint()?;
     cargo("fmt --all --check").run()?;
-    cargo("clippy --all-targets -- -D warnings").run()?;
-    cargo("clippy --package limiter-fuzz --features targets -- -D warnings").run()?;
+    cargo(
+        "clippy --workspace --exclude limiter-ebpf --all-targets --features limiter-fuzz/targets",
+    )
+    .args(["--", "-D", "warnings"])
+    .run()?;
     cargo("clippy --package limiter-ebpf --features bpf --profile bpf")
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core", "--", "-D", "warnings"])
         // The BPF target ships no `core`, and stable cargo builds one only with this set.

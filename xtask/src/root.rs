@@ -1,17 +1,18 @@
-//! Becoming root: only for apt and for what has been built, never to build, and never unannounced.
+//! Runs apt and the built programs as root, and says so. Builds never run under sudo.
 
 use std::env;
+use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, Run};
 
-/// What the built programs read from their environment, which sudo would clear.
+/// The variables that the built programs read, and that sudo would otherwise clear.
 const KEPT: &str = "CARGO_MANIFEST_DIR,LIMITER_NEWER_ETCD,LIMITER_RELEASED,\
     NO_COLOR,RUST_BACKTRACE,RUST_LOG,RUST_TEST_THREADS";
 
-/// `env` as root: its arguments are any variables to set, then the program.
+/// Returns `env` run as root. Its arguments are any variables to set, and then the program.
 pub fn env(purpose: &str) -> Result<Command> {
     if !needs_sudo(purpose)? {
         return Ok(Command::new("env"));
@@ -21,17 +22,27 @@ pub fn env(purpose: &str) -> Result<Command> {
     Ok(sudo)
 }
 
-/// A cargo command that builds as the user, and runs `what` it built as root.
+/// Returns a cargo command that builds as the user, and runs `what` it has built as root.
 pub fn cargo(subcommand: &str, what: &str) -> Result<Command> {
     let mut cargo = shell::cargo(subcommand);
-    cargo.env("PATH", env::join_paths(shell::search_path())?);
+    cargo.env("PATH", path()?);
+    cargo.args(["--config", &format!("target.'cfg(all())'.runner = {:?}", runner(what)?)]);
+    Ok(cargo)
+}
+
+/// Returns the words to put before a program, named `what` in messages, to run it as root.
+pub fn runner(what: &str) -> Result<Vec<String>> {
     // In a mount namespace of its own, not even a program that is killed leaves a bpffs behind.
     let mut runner = vec!["unshare".to_owned(), "--mount".into()];
     if needs_sudo(&format!("run {what} (loading BPF and making network namespaces)"))? {
         runner.splice(..0, ["sudo".into(), format!("--preserve-env={KEPT}")]);
     }
-    cargo.args(["--config", &format!("target.'cfg(all())'.runner = {runner:?}")]);
-    Ok(cargo)
+    Ok(runner)
+}
+
+/// Returns the `PATH` for a program that runs as root.
+pub fn path() -> Result<OsString> {
+    Ok(env::join_paths(shell::search_path())?)
 }
 
 fn needs_sudo(purpose: &str) -> Result<bool> {

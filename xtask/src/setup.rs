@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
@@ -68,7 +69,7 @@ pub const SOAK: &[Tool] = &[IP];
 pub const LINT: &[Tool] = &[SHELLCHECK, LUACHECK];
 pub const PACKAGE: &[Tool] = &[DPKG];
 pub const INSTALL: &[Tool] = &[MAN, GIT, PODMAN, RUNC];
-/// To package for the other architecture.
+// These two lists are for packaging for the other architecture.
 pub const FOR_ARM64: &[Tool] = &[
     Tool { program: "aarch64-linux-gnu-gcc", package: "gcc-aarch64-linux-gnu" },
     Tool { program: "/usr/aarch64-linux-gnu/lib/libc.a", package: "libc6-dev-arm64-cross" },
@@ -81,14 +82,21 @@ pub const FOR_AMD64: &[Tool] = &[
 ];
 pub const FUZZ: &[Tool] = &[CXX];
 
-/// It links against the compiler's own LLVM, so it moves with `rust-toolchain.toml`.
+/// bpf-linker uses the compiler's own LLVM, so change this version together with `rust-toolchain.toml`.
 const BPF_LINKER: &str = "0.10.4";
 
-/// Installs `tools`, and what it takes to build.
+/// Installs everything that `cargo xtask ci` needs.
+pub fn all() -> Result<()> {
+    install(&[TEST, GUEST, LINT].concat())
+}
+
+/// Installs `tools`, and everything that a build needs.
 pub fn install(tools: &[Tool]) -> Result<()> {
-    packages(&[tools, &[PROTOC, PROTO_FILES]].concat())?;
-    rust_source()?;
-    bpf_linker()
+    thread::scope(|scope| {
+        let toolchain = scope.spawn(|| rust_source().and_then(|()| bpf_linker()));
+        packages(&[tools, &[PROTOC, PROTO_FILES]].concat())?;
+        toolchain.join().expect("installing does not panic")
+    })
 }
 
 pub fn packages(tools: &[Tool]) -> Result<()> {
@@ -141,7 +149,15 @@ fn bpf_linker() -> Result<()> {
         Some(version) => eprintln!("xtask: installing {wanted} in place of {version}"),
         None => eprintln!("xtask: installing {wanted}"),
     }
-    cargo(&format!("install bpf-linker --version {BPF_LINKER} --locked --force")).run()?;
+    // LLVM's shared library does the linker's work, so optimising the rest would gain nothing.
+    cargo(&format!("install bpf-linker --version {BPF_LINKER} --locked --force"))
+        .args([
+            "--config",
+            "profile.release.opt-level=0",
+            "--config",
+            "profile.release.debug=false",
+        ])
+        .run()?;
     ensure!(
         found().as_ref() == Some(&wanted),
         "{wanted} is installed, but PATH does not lead to it: put cargo's bin directory first"

@@ -1,4 +1,4 @@
-//! Finding and running other programs.
+//! Finds and runs other programs.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -7,36 +7,40 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-/// The top of the workspace.
+/// Returns the workspace's root directory.
 pub fn top() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a member")
 }
 
-/// Cargo with the words of `arguments`, at the top of the workspace.
+/// Returns a cargo command that runs in the workspace's root. `arguments` is split at spaces.
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(top());
-    // These describe xtask itself. ring's build script watches them, and would run again.
+    cargo.args(arguments.split_whitespace()).current_dir(top());
+    without_package_variables(cargo)
+}
+
+/// Removes the variables that describe xtask's own package. ring's build script watches them, so it
+/// would run again under a cargo that inherited them.
+pub fn without_package_variables(mut command: Command) -> Command {
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]
             .iter()
             .any(|own| name.to_string_lossy().starts_with(own))
         {
-            cargo.env_remove(name);
+            command.env_remove(name);
         }
     }
-    cargo.args(arguments.split_whitespace());
-    cargo
+    command
 }
 
-/// Git with the words of `arguments`, at the top of the workspace.
+/// Returns a git command that runs in the workspace's root. `arguments` is split at spaces.
 pub fn git(arguments: &str) -> Command {
     let mut git = Command::new("git");
     git.args(arguments.split_whitespace()).current_dir(top());
     git
 }
 
-/// `PATH` as root has it: Debian keeps the sbin directories off everyone else's.
+/// Returns `PATH` with the sbin directories, which Debian gives only to root.
 pub fn search_path() -> Vec<PathBuf> {
     let own = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&own).chain(["/usr/sbin".into(), "/sbin".into()]).collect()
@@ -50,12 +54,12 @@ pub fn is_installed(program: &str) -> bool {
     find(program).is_some()
 }
 
-/// A program that may be in an sbin directory.
+/// Returns a command for a program that may be in an sbin directory.
 pub fn tool(program: &str) -> Command {
     Command::new(find(program).unwrap_or(program.into()))
 }
 
-/// Where cargo builds, wherever it has been told to: this program is `debug/xtask` in it.
+/// Returns cargo's target directory, in which this program is `debug/xtask`.
 pub fn target_dir() -> PathBuf {
     let own = env::current_exe().expect("a program can find its own file");
     own.ancestors().nth(2).expect("cargo built this").into()
@@ -83,13 +87,13 @@ pub fn only_file_in(directory: &Path) -> Result<PathBuf> {
 }
 
 pub trait Run {
-    /// Runs to the end, in view of the user.
+    /// Runs the command to its end, with its output on the user's terminal.
     fn run(&mut self) -> Result<()>;
 
-    /// Runs to the end, and returns what it printed.
+    /// Runs the command to its end, and returns its stdout.
     fn read(&mut self) -> Result<String>;
 
-    /// Takes this process's place, so that the exit status and Ctrl-C are the command's own.
+    /// Replaces this process with the command, so that the exit status and Ctrl-C are the command's own.
     fn finish(&mut self) -> Result<()>;
 }
 
@@ -102,7 +106,8 @@ impl Run for Command {
 
     fn read(&mut self) -> Result<String> {
         let output = self.output().with_context(|| format!("cannot start `{}`", words(self)))?;
-        ensure!(output.status.success(), "`{}` failed ({})", words(self), output.status);
+        let (status, stderr) = (output.status, String::from_utf8_lossy(&output.stderr));
+        ensure!(status.success(), "`{}` failed ({status})\n{}", words(self), stderr.trim());
         Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 

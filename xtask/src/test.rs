@@ -8,12 +8,15 @@ use anyhow::Result;
 use crate::guest::{self, Kernel};
 use crate::package::{Arch, Package};
 use crate::shell::{Run, cargo};
-use crate::{install, root, setup, versions};
+use crate::{install, root, setup, suites, versions};
 
-/// All that loads the program, but for split frames, which a test can feed it only since Linux 6.18.
+/// Selects every test that loads the XDP program, except the one of multi-buffer frames, which
+/// `BPF_PROG_TEST_RUN` can build only since Linux 6.18.
 const KERNEL_TESTS: &str = "--no-fail-fast --test kernels --test decision -- --include-ignored \
     --show-output --skip core:: --skip headers_outside_the_first_buffer";
-const QUICK_TESTS: &str = "--test kernels -- --nocapture verifier::the_largest";
+const QUICK_TESTS: &str = "--test kernels -- --nocapture";
+/// Selects the test that loads the largest policy and checks the verifier's steps.
+pub const VERIFIER_TEST: &str = "verifier::the_largest";
 const INSTALL_TESTS: &str = "--test install -- --ignored --skip systemd::";
 const SYSTEMD_TESTS: &str = "--test install -- --ignored --nocapture systemd::";
 
@@ -22,11 +25,11 @@ pub struct Test {
     /// Run the kernel tests in QEMU, on Debian's kernel of this series, such as 6.1 or 6.12
     #[arg(long, value_name = "VERSION", value_parser = guest::series)]
     kernel: Option<String>,
-    /// Only load the largest policy there, and say what it takes of the verifier
+    /// Only load the largest policy there, and print the verifier's steps and stack use
     #[arg(long, requires = "kernel", conflicts_with = "arguments")]
     quick: bool,
     /// Install the packages, and the last commit with cargo, in clean directories; with --kernel,
-    /// take the .deb through its life under systemd
+    /// install, run and remove the .deb under systemd
     #[arg(long, conflicts_with_all = ["quick", "arguments"])]
     install: bool,
     /// Build the arm64 package, and have it limit traffic on Debian's arm64 kernel in QEMU
@@ -42,6 +45,9 @@ impl Test {
             return guest::arm64::try_package();
         }
         setup::install(setup::TEST)?;
+        if self.kernel.is_none() && !self.install && self.arguments.is_empty() {
+            return suites::test();
+        }
         if self.install {
             setup::install(setup::INSTALL)?;
             Package { arch: vec![Arch::OWN], debug: true }.run()?;
@@ -59,9 +65,8 @@ impl Test {
             _ => "",
         };
         let mut tests = self.cargo()?;
-        tests.env(versions::RELEASED, versions::released_limiter()?);
-        tests.env(versions::NEWER_ETCD, versions::newer_etcd()?);
-        tests.args(chosen.split_whitespace()).args(self.arguments).finish()
+        tests.envs(versions::variables()?).args(chosen.split_whitespace());
+        tests.args(self.quick.then_some(VERIFIER_TEST)).args(self.arguments).finish()
     }
 
     fn cargo(&self) -> Result<Command> {

@@ -11,8 +11,8 @@ use crate::debian::Apt;
 use crate::shell::{Run, cached, cargo, git, target_dir};
 
 // These variables tell the tests where the programs are. A user may set them to other copies.
-pub const RELEASED: &str = "LIMITER_RELEASED";
-pub const NEWER_ETCD: &str = "LIMITER_NEWER_ETCD";
+const RELEASED: &str = "LIMITER_RELEASED";
+const NEWER_ETCD: &str = "LIMITER_NEWER_ETCD";
 
 const COMMIT: &str = "bc261596e4d9dfac1c5cbb06bbaad45fb9897e4a";
 const SHORT_COMMIT: &str = COMMIT.split_at(7).0;
@@ -22,6 +22,13 @@ const ETCD_SUITE: &str = "forky";
 /// The directories under `target` in which cargo keeps built dependencies, for the host and for BPF.
 const PROFILES: [&str; 3] = ["debug", "bpf-build/bpf", "bpf-build/bpfel-unknown-none/bpf"];
 
+/// Returns the variables that the tests need, and makes the programs that they name.
+///
+/// Build the current binary before calling this, so that its dependencies can be reused.
+pub fn variables() -> Result<[(&'static str, PathBuf); 2]> {
+    Ok([(RELEASED, released_limiter()?), (NEWER_ETCD, newer_etcd()?)])
+}
+
 pub fn newer_etcd() -> Result<PathBuf> {
     provide(NEWER_ETCD, &format!("etcd/{ETCD_SUITE}/etcd"), |scratch| {
         eprintln!("xtask: unpacking the etcd of Debian {ETCD_SUITE}");
@@ -29,8 +36,7 @@ pub fn newer_etcd() -> Result<PathBuf> {
     })
 }
 
-/// Build the current binary before calling this, so that its dependencies can be reused.
-pub fn released_limiter() -> Result<PathBuf> {
+fn released_limiter() -> Result<PathBuf> {
     provide(RELEASED, &format!("released/{SHORT_COMMIT}/limiter"), |scratch| {
         eprintln!("xtask: building the released binary, from commit {SHORT_COMMIT}");
         extract_release(scratch)?;

@@ -1,4 +1,4 @@
-//! Debian's kernels, unpacked under `target/` and never installed.
+//! Unpacks Debian's kernels under `target/`, without installing them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,13 +10,13 @@ use crate::debian::Apt;
 use crate::shell::{Run, cached, only_file_in, tool};
 
 pub struct Kernel {
-    /// Such as `6.1.0-37-amd64`.
+    /// The release's name, such as `6.1.0-37-amd64`.
     pub release: String,
     root: PathBuf,
 }
 
 impl Kernel {
-    /// The newest that apt knows of a series such as `6.12`, or the one fetched before.
+    /// Returns the cached kernel of a series such as `6.12`, or else unpacks apt's newest.
     pub fn fetch(series: &str) -> Result<Self> {
         let root = cached(&format!("kernels/{series}"), |scratch| {
             let release = newest(series)?;
@@ -40,7 +40,7 @@ impl Kernel {
         self.root.join("lib/modules")
     }
 
-    /// The files that these modules need, in the order in which to load them.
+    /// Returns the files that these modules need, in the order in which to load them.
     pub fn files_of(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
         let steps = tool("modprobe")
             .args(["--show-depends", "--all", "--set-version", &self.release, "--dirname"])
@@ -58,7 +58,7 @@ impl Kernel {
     }
 }
 
-/// Of the plain flavour: the cloud one cannot mount the host's files.
+/// Returns the newest release of the plain flavour. The cloud flavour cannot mount the host's files.
 fn newest(series: &str) -> Result<String> {
     let pattern = format!(
         r"^linux-image-{}\.[0-9]+(-[0-9]+|\+[a-z0-9.+]+)-amd64$",

@@ -19,7 +19,7 @@ use crate::setup;
 use crate::shell::{Run, find, search_path, target_dir};
 
 const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_net", "veth"];
-/// By the last word, tests know that the network cards are theirs to take.
+/// `limiter.guest` tells the tests that they may take over the network cards.
 const COMMAND_LINE: &str =
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off systemd.show_status=false limiter.guest";
 const UNIT: &str =
@@ -60,7 +60,7 @@ impl Guest {
         self.pack(kernel, &scratch.join("root"), &initramfs)?;
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-smp", "2", "-m", "3G"])
-            // Emulated, since many a virtual machine offers a /dev/kvm that hangs.
+            // The CPU is emulated, since many virtual machines offer a /dev/kvm that hangs.
             .args(["-accel", "tcg"])
             .args(["-append", COMMAND_LINE, "-kernel"])
             .arg(kernel.image())
@@ -104,7 +104,7 @@ impl Guest {
         archive(root, initramfs)
     }
 
-    /// The command, as a script. Its exit status leaves by the second serial port.
+    /// Returns a script that runs the command, and writes its exit status to the second serial port.
     fn session(&self) -> Result<String> {
         let mut words = vec![format!("PATH={}", env::join_paths(search_path())?.display())];
         let passed_on = |name: &str| {
@@ -127,7 +127,7 @@ impl Guest {
         ))
     }
 
-    /// What the guest does once it has its modules.
+    /// Returns the shell commands that the guest runs once it has loaded its modules.
     fn steps(&self, kernel: &Kernel) -> Vec<String> {
         let start = match self.systemd {
             true => {

@@ -1,4 +1,4 @@
-//! Builds the static binary for one architecture, and runs it wherever it was built.
+//! Builds the static binary for one architecture, and runs it, under QEMU if it is foreign.
 
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
@@ -54,7 +54,7 @@ impl Binary {
         if arch.is_foreign() {
             directory = cross(&mut build, arch)?;
         }
-        // Only the last link has to know, so the libraries are those of any other build.
+        // Only the final link needs this flag, so the libraries are shared with other builds.
         build.args(["--", "-Ctarget-feature=+crt-static"]).run()?;
         Ok(Self { arch, path: directory.join(super::profile(debug)).join("limiter") })
     }
@@ -69,7 +69,7 @@ impl Binary {
     }
 }
 
-/// Returns the directory that will hold the profiles.
+/// Sets `build` up to cross-compile, and returns the directory that will hold its profiles.
 fn cross(build: &mut Command, arch: Arch) -> Result<PathBuf> {
     setup::install(if arch == Arch::Arm64 { setup::FOR_ARM64 } else { setup::FOR_AMD64 })?;
     let (triple, home) = (arch.triple(), target_dir().join("cross"));
@@ -78,7 +78,7 @@ fn cross(build: &mut Command, arch: Arch) -> Result<PathBuf> {
     let library =
         Command::new("rustc").args(["--print", "target-libdir", "--target", &triple]).read()?;
     if !Path::new(&library).exists() {
-        // Its source is here for the XDP program anyway, so this needs no download from rustup.
+        // The standard library's source is here for the XDP program anyway, so this needs no download from rustup.
         build.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
     }
     Ok(home.join(triple))

@@ -1,4 +1,4 @@
-//! The notices of all that is linked into the binary.
+//! Collects the licence notices of everything that is linked into the binary.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -44,7 +44,7 @@ pub fn notices(arch: Arch) -> Result<String> {
     Ok(notices)
 }
 
-/// From the files beside a crate's manifest.
+/// Reads the licence files beside a crate's manifest.
 fn licence_texts(manifest: &Path) -> impl Iterator<Item = String> {
     let is_licence = |file: &fs::DirEntry| {
         let name = file.file_name().to_string_lossy().to_uppercase();

@@ -63,7 +63,8 @@ impl Package {
     }
 }
 
-/// What both kinds of package hold. Asking the binary for half of it also shows that it runs.
+/// Writes the files that both kinds of package hold. The binary generates its manual and its
+/// completions, which also shows that it runs.
 fn lay_out(binary: &Binary, prefix: &Path) -> Result<()> {
     copy(&binary.path, &prefix.join("bin/limiter"))?;
     let pages = prefix.join("share/man/man8");
@@ -113,7 +114,7 @@ fn pack_tarball(prefix: &Path, tarball: &Path) -> Result<()> {
 }
 
 fn pack_deb(root: &Path, arch: Arch, debug: bool, deb: &Path) -> Result<()> {
-    // Debian's zsh looks here, and under /usr/local for the other name.
+    // Debian's zsh reads `vendor-completions` under /usr, and `site-functions` under /usr/local.
     let zsh = root.join("usr/share/zsh");
     fs::rename(zsh.join("site-functions"), zsh.join("vendor-completions"))?;
     fs::create_dir_all(root.join("etc/limiter"))?;
