@@ -1,8 +1,9 @@
-//! The daemon and the command line of `limiter`. They are a library so that tests can reach them.
+//! The daemon and the command line of `limiter`.
 
 pub mod cli;
-pub mod daemon;
-pub mod demo;
-pub mod http;
-pub mod report;
-pub mod top;
+mod daemon;
+mod demo;
+mod http;
+mod logging;
+mod signals;
+mod top;

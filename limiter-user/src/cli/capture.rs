@@ -1,4 +1,4 @@
-//! `limiter capture`. Frames may hold secrets, so it reads the pins itself and asks no daemon.
+//! `limiter capture`. Frames may hold secrets, so it needs root and never goes through the daemon.
 
 use std::{
     fmt,
@@ -25,12 +25,10 @@ use limiter_host::{
 };
 use limiter_policy::{RuleName, parse_duration, printable};
 use serde::Serialize;
-use signal_hook::{
-    consts::{SIGINT, SIGTERM},
-    flag,
-};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::{Home, Output};
+use crate::signals;
 
 #[derive(clap::Args)]
 pub struct Capture {
@@ -77,11 +75,8 @@ impl Capture {
             );
         }
         let stop = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM] {
-            // A second signal ends a write to a pipe that nobody reads.
-            flag::register_conditional_default(signal, stop.clone())?;
-            flag::register(signal, stop.clone())?;
-        }
+        let stop_flag = stop.clone();
+        signals::on_first(&[SIGINT, SIGTERM], move || stop_flag.store(true, Relaxed))?;
 
         let file = if piped { "standard output".into() } else { self.write.display().to_string() };
         let opened = match piped {
@@ -115,7 +110,7 @@ fn save(writer: &mut Writer<BufWriter<File>>, batch: &[Refusal]) -> io::Result<(
     writer.flush()
 }
 
-/// A file that exists becomes private too. A pipe or a device is left as it is.
+/// Opens a file that only its owner can read. The mode of a pipe or a device is left unchanged.
 fn create_private(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
     if file.metadata()?.is_file() {

@@ -10,11 +10,12 @@ mod fleet;
 mod home;
 mod inspect;
 mod manual;
-mod names;
+mod nss;
 mod output;
 mod progress;
 mod replay;
 mod run;
+mod status;
 mod suggest;
 mod top;
 
@@ -26,7 +27,8 @@ use home::Home;
 use limiter_engine::compile::TableSize;
 use limiter_host::api::{Change, Query};
 use output::Output;
-use tracing::level_filters::LevelFilter;
+
+use crate::{daemon::heap, logging};
 
 /// Drops excess packets in XDP, before the kernel spends anything on them
 #[derive(Parser)]
@@ -115,8 +117,12 @@ fn table_size(text: &str) -> Result<TableSize, String> {
 
 pub fn main() -> ExitCode {
     let Cli { command, json, home } = Cli::parse();
-    start_logging();
-    names::keep_to_built_in_services();
+    // These two must come before the first thread, which logging may start.
+    nss::use_built_in_services();
+    if matches!(command, Command::Run(_)) {
+        heap::use_one_arena();
+    }
+    let _log = logging::start(matches!(command, Command::Run(_) | Command::Control(_)));
     let output = Output { json };
     let make_on = |fleet, change| change::make(change, fleet, &home, output);
     let make = |change| make_on(None, change);
@@ -125,9 +131,7 @@ pub fn main() -> ExitCode {
         Command::Check(check) => check.run(output),
         Command::Replay(replay) => replay.run(output),
         Command::Suggest(suggest) => suggest.run(output),
-        Command::Status => home
-            .query::<limiter_host::report::Status>(Query::Status)
-            .and_then(|status| output.print(&status)),
+        Command::Status => status::run(&home, output),
         Command::Top(top) => top.run(home, output),
         Command::Capture(capture) => capture.run(&home, output),
         Command::Drops(drops) => drops.run(&home, output),
@@ -157,19 +161,6 @@ pub fn main() -> ExitCode {
         Command::Manual(manual) => manual.run(Cli::command()),
     };
     output::exit(result)
-}
-
-fn start_logging() {
-    let level = std::env::var("LIMITER_LOG")
-        .ok()
-        .and_then(|level| level.parse().ok())
-        .unwrap_or(LevelFilter::INFO);
-    let logs = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(level)
-        .with_target(false);
-    // A full disk or a closed pipe under stderr must not stop the daemon.
-    logs.log_internal_errors(false).init();
 }
 
 #[cfg(test)]

@@ -9,6 +9,8 @@ use std::{
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::logging;
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -25,35 +27,36 @@ impl Output {
 
     pub fn write(self, text: String) -> Result<()> {
         let mut stdout = io::stdout().lock();
-        Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Unheard)?)
+        Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(StdoutError)?)
     }
 }
 
 /// A failure to write to stdout.
 #[derive(Debug)]
-struct Unheard(io::Error);
+struct StdoutError(io::Error);
 
-impl Display for Unheard {
+impl Display for StdoutError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "cannot write the output: {}", self.0)
     }
 }
 
-impl std::error::Error for Unheard {}
+impl std::error::Error for StdoutError {}
 
 pub fn warn(message: impl Display) {
-    let _ = writeln!(io::stderr(), "warning: {message}");
+    let _ = logging::stderr().write_all(format!("warning: {message}\n").as_bytes());
 }
 
 pub fn exit(result: Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // A reader such as `head` has seen enough.
+    // It is not an error when a reader such as `head` closes the pipe.
     if error
-        .downcast_ref::<Unheard>()
-        .is_some_and(|unheard| unheard.0.kind() == io::ErrorKind::BrokenPipe)
+        .downcast_ref::<StdoutError>()
+        .is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
     {
         return ExitCode::SUCCESS;
     }
-    let _ = writeln!(io::stderr(), "error: {}", format!("{error:#}").trim_end());
+    let message = format!("error: {}\n", format!("{error:#}").trim_end());
+    let _ = logging::stderr().write_all(message.as_bytes());
     ExitCode::FAILURE
 }

@@ -55,10 +55,9 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, home: &Home) -> Result<()> {
-        // Binding the endpoint starts the first thread.
-        daemon::heap::keep_in_one_piece();
         let table_size = self.sizing.table_size.unwrap_or_default();
-        let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, home.store());
+        let store = home.store();
+        let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, store.clone());
         daemon::run(daemon::Options {
             endpoint: self.requests.map(bind).transpose()?,
             xdp: (!self.interface.is_empty()).then(|| Xdp {
@@ -79,7 +78,7 @@ impl Run {
                 name,
                 cohorts: self.cohort,
             }),
-            store: home.store(),
+            store,
             socket: home.socket.clone(),
         })
     }

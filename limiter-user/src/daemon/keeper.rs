@@ -1,4 +1,4 @@
-//! The thread that owns every write to the kernel.
+//! The event loop, which applies commands one at a time and runs the periodic checks.
 
 use std::{
     sync::{
@@ -9,13 +9,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use limiter_engine::{
     compile::Compiled,
     report::{Changed, Outcome, figures::counted},
 };
 use limiter_host::{
-    api::{Caller, Change, NO_INTERFACE},
+    api::{Caller, Change, NO_INTERFACE, STOPPING},
+    kernel,
     store::Store,
 };
 use limiter_policy::{Bundle, Policy, printable};
@@ -23,48 +24,56 @@ use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
 use super::{
-    Options, Xdp, heap, kernel_half::KernelHalf, overview::Overview, policies::Policies,
-    source::Source, supervisor::Reloading, tenancy::Tenancy,
+    Options, Xdp,
+    confirmation::{Dirty, Expired},
+    heap,
+    kernel_half::KernelHalf,
+    overview::Overview,
+    policies::Policies,
+    sd_notify::Reloading,
+    source::Source,
+    tenancy::Tenancy,
 };
 
-/// How often the keeper looks around unasked.
-const ROUND: Duration = Duration::from_secs(1);
-/// Why a job got no reply.
-pub const STOPPING: &str = "the daemon is stopping";
+/// The interval between the event loop's periodic checks.
+const TICK: Duration = Duration::from_secs(1);
 
+pub type Reply = oneshot::Sender<Result<Outcome>>;
+
+/// A command for the event loop.
 pub enum Job {
     Change {
         change: Change,
         caller: Caller,
-        reply: Option<oneshot::Sender<Result<Outcome>>>,
+        reply: Option<Reply>,
     },
-    /// Some interface has changed. No more of these are posted until this is dropped.
-    Interfaces(Arc<()>),
-    /// What one of the daemon's tasks has [`ask`]ed for.
-    Errand(Box<dyn FnOnce(&mut Keeper) + Send>),
-    /// Leave the policy in force, and go.
+    /// An interface has changed. No further such command is sent until the token is dropped.
+    InterfacesChanged(Arc<()>),
+    /// Runs a closure for a background task; see [`ask`].
+    Call(Box<dyn FnOnce(&mut Keeper) + Send>),
+    /// Exits and leaves the policy attached.
     Stop,
 }
 
-/// Has the keeper do `work`, between its other jobs.
+/// Runs `work` on the event loop, and returns its result.
 pub async fn ask<T: Send + 'static>(
     jobs: &Sender<Job>,
     work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (reply, outcome) = oneshot::channel();
-    let _ = jobs.send(Job::Errand(Box::new(|keeper| drop(reply.send(work(keeper))))));
+    let _ = jobs.send(Job::Call(Box::new(|keeper| drop(reply.send(work(keeper))))));
     outcome.await.ok().context(STOPPING)?
 }
 
-/// Posts interface events until they end. One job stands for all that come while it waits, or a
-/// host that starts many containers would queue seconds of them ahead of a `ban`.
-pub fn relay(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
-    let mut waiting = Weak::new();
+/// Forwards interface events to the event loop. Events are coalesced while one is queued, or a host
+/// that starts many containers would queue seconds of them ahead of a `ban`.
+pub fn forward_interface_events(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
+    let mut queued = Weak::new();
     while next_event() {
-        if waiting.strong_count() == 0 {
-            let ticket = Arc::new(());
-            waiting = Arc::downgrade(&ticket);
-            let _ = jobs.send(Job::Interfaces(ticket));
+        if queued.strong_count() == 0 {
+            let token = Arc::new(());
+            queued = Arc::downgrade(&token);
+            let _ = jobs.send(Job::InterfacesChanged(token));
         }
     }
 }
@@ -75,20 +84,22 @@ pub struct Keeper {
 }
 
 impl Keeper {
+    /// Loads the first policy. `configured` is the result of reading and compiling it.
     pub fn start(
         options: Options,
         source: Source,
-        compiled: Compiled,
-        bundle: Bundle,
+        configured: Result<(Compiled, Bundle)>,
     ) -> Result<Self> {
         let (overview, caller) = (Overview::new(&options), Caller::this_process());
-        let (policies, compiled, outcome) =
-            Policies::start(options, overview.vitals.clone(), source, compiled, bundle, &caller)?;
+        let mut policies = Policies::open(options, overview.vitals.clone(), source)?;
+        let (compiled, outcome) = policies.start(configured, &caller)?;
         let enforced = describe(policies.options(), &compiled.policy);
         drop(compiled);
         let mut keeper = Self { policies, overview };
         keeper.record(outcome, &caller, None);
-        let status = keeper.overview.status()?;
+        // The policy is live, so a failure here must not end the daemon. The next tick catches up.
+        let status = keeper.overview.status().inspect_err(|error| warn!("{error:#}"));
+        let status = status.unwrap_or_default();
         if let Some(kernel) = &mut keeper.policies.kernel {
             kernel.take_over(status.tally);
         }
@@ -115,32 +126,33 @@ impl Keeper {
         kernel.tenancy.as_mut().context("this host is in no fleet")
     }
 
-    /// Writes a change that nobody waits to hear of to the audit log, and to the daemon's own.
+    /// Writes a change that no client is waiting for to the audit log and to the daemon's log.
     pub fn record(&self, outcome: Outcome, caller: &Caller, reason: Option<&str>) {
         log(&self.store().audited(outcome, &caller.name, reason), caller);
     }
 
-    pub fn work(mut self, inbox: Receiver<Job>) -> Result<()> {
-        let mut next_round = Instant::now() + ROUND;
+    /// Runs until the daemon must exit. If a client asked for `detach`, returns the reply that it is
+    /// owed, for the caller to send once everything is released.
+    pub fn run(mut self, inbox: Receiver<Job>) -> Result<Option<(Reply, Outcome)>> {
+        let mut next_tick = Instant::now() + TICK;
         loop {
-            let wait = next_round
+            self.overview.vitals.heartbeat.store(kernel::now(), Relaxed);
+            let wait = next_tick
                 .saturating_duration_since(Instant::now())
-                .min(self.policies.time_to_confirm().unwrap_or(ROUND));
+                .min(self.policies.time_to_confirm().unwrap_or(TICK));
             match inbox.recv_timeout(wait) {
                 Ok(Job::Change { change, caller, reply }) => {
                     let detach = matches!(change, Change::Detach);
-                    let result = self.apply(change, &caller);
-                    let done = detach && result.is_ok();
-                    reply.map(|reply| reply.send(result));
-                    if done {
-                        return Ok(());
+                    match self.apply(change, &caller) {
+                        Ok(outcome) if detach => return Ok(reply.map(|reply| (reply, outcome))),
+                        result => drop(reply.map(|reply| reply.send(result))),
                     }
                 }
-                Ok(Job::Interfaces(waiting)) => {
-                    drop(waiting);
+                Ok(Job::InterfacesChanged(token)) => {
+                    drop(token);
                     self.policies.kernel.iter_mut().for_each(KernelHalf::follow_interfaces);
                 }
-                Ok(Job::Errand(work)) => work(&mut self),
+                Ok(Job::Call(work)) => work(&mut self),
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     match &self.policies.kernel {
                         None => info!("stopping"),
@@ -149,16 +161,14 @@ impl Keeper {
                             info!("stopping; the policy stays in force until `limiter detach`")
                         }
                     }
-                    return Ok(());
+                    return Ok(None);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            if self.policies.time_to_confirm() == Some(Duration::ZERO) {
-                self.go_back()?;
-            }
-            if Instant::now() >= next_round {
-                next_round = Instant::now() + ROUND;
-                self.look_around();
+            self.roll_back_if_due()?;
+            if Instant::now() >= next_tick {
+                next_tick = Instant::now() + TICK;
+                self.tick();
             }
         }
     }
@@ -187,30 +197,35 @@ impl Keeper {
         Ok(outcome)
     }
 
-    /// An error ends the daemon. The kernel has stopped dropping by then, of its own accord.
-    fn go_back(&mut self) -> Result<()> {
-        let (caller, reason) =
-            (Caller::named("the daemon"), "the policy was not confirmed in time");
-        warn!("{reason}; going back");
-        match self.policies.go_back()? {
-            Some(outcome) => self.record(outcome, &caller, Some(reason)),
-            None => {
+    /// An error ends the daemon. The deadline is pinned, so the kernel has already stopped dropping,
+    /// and the next daemon tries the rollback again.
+    fn roll_back_if_due(&mut self) -> Result<()> {
+        const REASON: &str = "the policy was not confirmed in time";
+        let Some(expired) = self.policies.confirmation.poll(kernel::now()) else { return Ok(()) };
+        warn!("{REASON}; rolling back");
+        let caller = Caller::named("the daemon");
+        match expired {
+            Expired::RollBack(bundle) => {
+                let (_, outcome) = self.policies.restore(bundle.clone(), None, &caller)?;
+                self.record(outcome, &caller, Some(REASON));
+                Ok(())
+            }
+            Expired::Detach => {
                 log(&self.operate(Change::Detach, &caller)?, &caller);
-                anyhow::bail!("{reason} and there was none before it, so limiter has detached");
+                bail!("{REASON} and there was none before it, so limiter has detached")
             }
         }
-        Ok(())
     }
 
-    fn look_around(&mut self) {
+    fn tick(&mut self) {
         heap::trim();
         if self.store().take_failure() {
-            // A failure here is noted in turn, and tried again next round.
+            // The store notes these failures too, so the next tick tries again.
             let _ = self.kernel().and_then(|kernel| kernel.operator.save_bans());
-            let _ = self.policies.save();
+            self.policies.save(Dirty { history: true, unconfirmed: true });
         }
-        // The kill switch can be thrown behind the daemon's back.
-        if let Some(Ok(disabled)) = self.policies.kernel.as_mut().map(KernelHalf::make_round) {
+        // `disable` can write to the pins directly, without the daemon.
+        if let Some(Ok(disabled)) = self.policies.kernel.as_mut().map(KernelHalf::tick) {
             self.disable_requests(disabled);
         }
         self.ban_offenders();
@@ -238,7 +253,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_storm_of_interface_events_is_one_job_and_the_next_event_another() {
+    fn a_storm_of_interface_events_is_one_command_and_the_next_event_another() {
         let (jobs, inbox) = std::sync::mpsc::channel();
         let mut events = 0;
         let next_event = || {
@@ -248,7 +263,7 @@ mod tests {
             }
             events <= 1000
         };
-        relay(next_event, &jobs);
+        forward_interface_events(next_event, &jobs);
         assert_eq!(inbox.try_iter().count(), 1);
     }
 }

@@ -1,10 +1,11 @@
-//! The daemon: it loads policies and answers the control socket. No packet ever waits for it.
+//! The daemon, which loads policies and answers the control socket. No packet ever waits for it.
 //!
-//! One thread, the keeper, makes every change, one at a time. Sockets and signals only post to it.
+//! One thread runs the event loop and makes every change, one at a time. The control socket, signals
+//! and background tasks send it commands. Only `status` and `disable` work without it.
 
-mod accountant;
-mod activity;
-mod calls;
+mod confirmation;
+mod control_socket;
+mod drop_log;
 pub mod heap;
 mod keeper;
 mod kernel_half;
@@ -13,10 +14,11 @@ mod member;
 mod orders;
 mod overview;
 mod policies;
+mod quota_monitor;
 mod requests;
+mod sd_notify;
 mod source;
 mod steering;
-mod supervisor;
 mod tenancy;
 mod trial;
 
@@ -28,7 +30,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use keeper::{Job, Keeper};
 use limiter_engine::compile::TableSize;
 use limiter_host::{
@@ -41,17 +43,19 @@ use member::Member;
 pub use member::Membership;
 use source::Source;
 use tokio::{
+    runtime,
     signal::unix::{SignalKind, signal},
     task::spawn_blocking,
+    time::sleep,
 };
 
 use crate::http::Exporter;
 
-/// A daemon has `xdp`, an `endpoint`, or both.
+/// The daemon's configuration. At least one of `xdp` and `endpoint` is set.
 pub struct Options {
     pub xdp: Option<Xdp>,
     pub endpoint: Option<Arc<Endpoint>>,
-    /// `None` only in a fleet.
+    /// The policy file. Only a host in a fleet may have none.
     pub policy: Option<PathBuf>,
     pub fleet: Option<Membership>,
     pub shadow: bool,
@@ -64,7 +68,7 @@ pub struct Options {
     pub socket: PathBuf,
 }
 
-/// Where the program runs, and where it is pinned.
+/// Where the XDP program is attached and pinned.
 #[derive(Clone)]
 pub struct Xdp {
     pub interfaces: Vec<String>,
@@ -79,71 +83,92 @@ impl Options {
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-pub async fn run(options: Options) -> Result<()> {
+pub fn run(options: Options) -> Result<()> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(options));
+    // Dropping the runtime would wait for blocked threads, such as one in a DNS lookup.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(options: Options) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    // All that can be wrong with the request comes before anything is touched.
-    let (source, compiled, bundle) = Source::open(&options)?;
-    let (jobs, inbox) = mpsc::channel();
-    let member = Member::of(&options, &source, &jobs).await?;
     if let Some(xdp) = &options.xdp {
         kernel::require_privilege()?;
         xdp.interfaces.iter().try_for_each(|name| Interface::find(name).map(drop))?;
     }
+    // The socket is bound early, so that commands queue on it during a slow start.
     let server = Server::bind(&options.socket, options.group.as_deref())?;
-    let exporter = options.metrics.map(Exporter::bind).transpose()?;
-    let _store = options.store.claim()?;
-    let claim = |pins: Pins| {
-        let taken = || format!("another daemon is using {}", pins.root().display());
-        pins.claim_soon()?.with_context(taken)
+    let mut source = Source::open(&options)?;
+    let configured = match source.initial(options.fleet.is_some()) {
+        // With no policy to fall back on, fail before the pin directory is created.
+        Err(error) if options.store.history().latest().is_none() => return Err(error),
+        configured => configured,
     };
-    let _pins = options.pins().map(claim).transpose()?;
+    let (jobs, inbox) = mpsc::channel();
+    let member = Member::of(&options, &source, &jobs).await?;
+    let exporter = options.metrics.map(Exporter::bind).transpose()?;
+    let store_lock = options.store.claim()?;
 
     let events = InterfaceEvents::subscribe()?;
     let endpoint = options.endpoint.clone();
-    let keeper = Keeper::start(options, source, compiled, bundle)?;
+    let keeper = Keeper::start(options, source, configured)?;
     let overview = keeper.overview.clone();
     endpoint.as_ref().map(Endpoint::serve).transpose()?;
-    if let Some(exporter) = exporter {
+    let exporter = exporter.map(|exporter| {
         let (overview, vitals) = (overview.clone(), overview.vitals.clone());
         exporter.start(
             overview.pins.clone(),
             move || overview.status(),
             move || vitals.reload_failures.load(Relaxed),
-        );
-    }
+        )
+    });
     if let Some(member) = member {
         member.start(overview.pins.clone());
     }
     tokio::spawn(steering::run(keeper.policies.steered.subscribe(), jobs.clone()));
-    let mut keeping = spawn_blocking(move || keeper.work(inbox));
-    let wake = jobs.clone();
-    thread::spawn(move || keeper::relay(|| events.wait().is_ok(), &wake));
+    let mut event_loop = spawn_blocking(move || keeper.run(inbox));
+    let (for_events, for_clients, for_queries) = (jobs.clone(), jobs.clone(), overview.clone());
+    thread::spawn(move || keeper::forward_interface_events(|| events.wait().is_ok(), &for_events));
+    let server = tokio::spawn(async move {
+        let answer = move |it| control_socket::answer(it, for_queries.clone(), for_clients.clone());
+        server.serve(answer).await
+    });
+    sd_notify::ready();
 
-    let post = |change, signal| {
-        jobs.send(Job::Change { change, caller: Caller::named(signal), reply: None }).is_ok()
-    };
-    let callers = jobs.clone();
-    let answer = move |request| calls::answer(request, overview.clone(), callers.clone());
-    let mut serving = std::pin::pin!(server.serve(answer));
-    supervisor::ready();
-    loop {
-        tokio::select! {
-            _ = interrupt.recv() => post(Change::Detach, "SIGINT"),
-            _ = hangup.recv() => post(Change::Reload(Reload::default()), "SIGHUP"),
-            _ = terminate.recv() => jobs.send(Job::Stop).is_ok(),
-            () = &mut serving => unreachable!("the server takes calls for ever"),
-            result = &mut keeping => {
-                // Lets the answer to a `detach` go out.
-                tokio::time::sleep(Duration::from_millis(20)).await;
-                if let Some(Err(error)) = endpoint.as_deref().map(Endpoint::close) {
-                    tracing::warn!("what requests have spent is lost: {error:#}");
-                }
-                return result?;
-            }
+    let change =
+        |change, signal| Job::Change { change, caller: Caller::named(signal), reply: None };
+    let mut terminating = false;
+    let exit = loop {
+        let job = tokio::select! {
+            _ = interrupt.recv() => change(Change::Detach, "SIGINT"),
+            _ = hangup.recv() => change(Change::Reload(Reload::default()), "SIGHUP"),
+            _ = terminate.recv() => Job::Stop,
+            () = sleep(Duration::from_millis(100)), if terminating => match overview.stuck() {
+                // The pins stay consistent if the process ends at any step.
+                Some(problem) => bail!("{problem}, so the daemon exits without waiting for it"),
+                None => continue,
+            },
+            exit = &mut event_loop => break exit,
         };
+        terminating |= matches!(job, Job::Stop);
+        let _ = jobs.send(job);
+    };
+
+    // Everything is released before `detach` is answered, so that a new daemon can start at once.
+    if let Some(Err(error)) = endpoint.as_deref().map(Endpoint::close) {
+        tracing::warn!("the usage of request limits was not saved: {error:#}");
     }
+    drop(store_lock);
+    for listener in exporter.and(None).into_iter().chain([server]) {
+        listener.abort();
+        let _ = listener.await;
+    }
+    let result = exit?.map(|detach| drop(detach.map(|(reply, outcome)| reply.send(Ok(outcome)))));
+    // The tasks of open connections now get a turn to write their answers.
+    sleep(Duration::from_millis(20)).await;
+    result
 }

@@ -1,27 +1,38 @@
-//! What `status` reports, read from wherever this daemon keeps it and without waiting for the keeper.
+//! Reads the status and applies the kill switch without waiting for the event loop.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use limiter_engine::report::{Changed, Outcome};
 use limiter_host::{
     kernel::{self, Pins},
     live,
     report::Status,
 };
+use limiter_policy::RuleName;
 use limiter_requests::endpoint::Endpoint;
 
 use super::Options;
+use crate::logging;
 
-/// What the keeper tells the other threads. Where there are pins, they have the last word.
+/// The event loop counts as stuck once one step has taken this long. The largest reload is faster.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
+/// What the event loop publishes to other threads. Times are on the monotonic clock, in nanoseconds.
 #[derive(Default)]
 pub struct Vitals {
     pub reload_failures: AtomicU64,
     pub policy_version: AtomicU32,
-    /// For `confirm`; zero if none is awaited.
+    /// The deadline for `confirm`, or zero if there is none.
     pub deadline: AtomicU64,
+    /// When the event loop last started an iteration, or zero before the first.
+    pub heartbeat: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -40,15 +51,19 @@ impl Overview {
 
     pub fn status(&self) -> Result<Status> {
         let mut status = match &self.pins {
-            Some(pins) => live::status(pins, true)?,
-            None => self.unpinned(),
+            Some(pins) => {
+                Status { interfaces: live::current_interfaces(pins)?, ..live::status(pins, true)? }
+            }
+            None => self.status_without_pins(),
         };
         status.requests = self.endpoint.as_deref().map(Endpoint::tally);
         status.adaptive.extend(self.endpoint.iter().flat_map(|it| it.adaptive_rates()));
+        status.dropped_log_lines = logging::dropped_lines();
+        status.problems.extend(self.stuck());
         Ok(status)
     }
 
-    fn unpinned(&self) -> Status {
+    fn status_without_pins(&self) -> Status {
         let deadline = Some(self.vitals.deadline.load(Relaxed)).filter(|&it| it != 0);
         Status {
             policy_version: self.vitals.policy_version.load(Relaxed),
@@ -57,6 +72,29 @@ impl Overview {
             confirm_within: deadline.map(|it| it.saturating_sub(kernel::now()) as f64 / 1e9),
             daemon: true,
             ..Status::default()
+        }
+    }
+
+    /// Returns a description of the problem if the event loop is stuck, as on a hung disk.
+    pub fn stuck(&self) -> Option<String> {
+        let heartbeat = Some(self.vitals.heartbeat.load(Relaxed)).filter(|&it| it != 0)?;
+        let silence = Duration::from_nanos(kernel::now().saturating_sub(heartbeat));
+        (silence >= STUCK_AFTER)
+            .then(|| format!("the event loop has been stuck for {}s", silence.as_secs()))
+    }
+
+    /// Applies `disable` to requests and packets. It writes nothing to disk.
+    pub fn disable(&self, rule: Option<RuleName>) -> Result<Outcome> {
+        let endpoint = self.endpoint.as_deref();
+        if rule.is_none() {
+            endpoint.inspect(|endpoint| endpoint.set_disabled(true));
+        }
+        let request_rule =
+            endpoint.zip(rule.as_ref()).is_some_and(|(it, rule)| it.switch(rule, true));
+        match (&self.pins, rule) {
+            (Some(pins), rule) if !request_rule => live::switch(pins, rule, true),
+            (None, Some(rule)) if !request_rule => bail!("there is no rule named \"{rule}\""),
+            (_, rule) => Ok(Changed::Disabled { rule }.into()),
         }
     }
 }

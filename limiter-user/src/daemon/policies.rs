@@ -1,155 +1,158 @@
-//! Which policy is in force, which awaits confirmation, and which to go back to.
+//! Loads policies into the kernel and the request limiter, as [`Confirmation`] directs.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use limiter_engine::{
-    compile::{Compiled, advise, digest},
+    compile::{Compiled, advise},
     report::{Changed, Outcome, Reloaded},
 };
 use limiter_host::{
     api::{Caller, Reload},
     kernel,
-    store::{Digests, History, Unconfirmed},
+    store::Digests,
 };
 use limiter_policy::{Bundle, printable};
 use tokio::sync::watch;
+use tracing::warn;
 
 use super::{
     Options,
+    confirmation::{Confirmation, Dirty},
     kernel_half::{Candidate, KernelHalf, Loaded},
     overview::Vitals,
     requests,
     source::Source,
     steering::{Steered, steered},
-    trial::{self, NEVER_CONFIRMED, REMEDY, Standing, Trial},
 };
+
+const NEVER_CONFIRMED: &str = "was tried and never confirmed";
+const REMEDY: &str = "mend it, try it again with --confirm-within, or use --force";
 
 pub struct Policies {
     options: Options,
     vitals: Arc<Vitals>,
     pub source: Source,
-    /// `None` without an interface.
+    /// `None` if the daemon guards no interface.
     pub kernel: Option<KernelHalf>,
-    /// Confirmed ones only. Held in memory too, so that going back needs no disk.
-    history: History,
-    /// Whether a confirmed policy has been in force since the interfaces were last bare.
-    has_fallback: bool,
-    /// The policy in force, while it awaits confirmation.
-    on_trial: Option<Trial>,
-    unconfirmed: Unconfirmed,
-    /// Only `--shadow` makes the policy in force safe, so it must not pass for a proven one later.
-    pub harmful: bool,
-    /// Of the policy in force.
-    digest: u64,
-    /// Its adaptive limits.
+    pub(super) confirmation: Confirmation,
+    /// The adaptive limits of the active policy.
     pub steered: watch::Sender<Vec<Steered>>,
 }
 
 impl Policies {
-    /// With the policy that it has put in force, which need not be the one given.
-    pub fn start(
-        options: Options,
-        vitals: Arc<Vitals>,
-        source: Source,
-        mut compiled: Compiled,
-        mut bundle: Bundle,
-        caller: &Caller,
-    ) -> Result<(Self, Compiled, Outcome)> {
-        let kernel = options.xdp.as_ref().map(|xdp| KernelHalf::open(xdp, &options)).transpose()?;
-        let adopted = kernel.as_ref().map_or(Ok(None), KernelHalf::adopted)?;
-        let Options { force, confirm_within, table_size, .. } = options;
-        let mut reload = Reload { force, confirm_within, ..Reload::default() };
-        let (history, mut warnings) = (options.store.history(), Vec::new());
-        let unconfirmed = options.store.unconfirmed();
-        let unconfirmed =
-            unconfirmed.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
-        let mut policies = Self {
-            options,
-            vitals,
-            source,
-            kernel,
-            history,
-            has_fallback: adopted.as_ref().is_some_and(|adopted| adopted.has_fallback),
-            on_trial: None,
-            unconfirmed,
-            harmful: false,
-            digest: 0,
-            steered: Default::default(),
-        };
-        if policies.slips_in(&compiled, &reload)? && !policies.source.has_proven(&compiled) {
-            let what = format!("{} {NEVER_CONFIRMED}", printable(&bundle.file_name));
-            let is_fallback =
-                |it: &&Bundle| Some(digest::of_bundle(it)) == policies.unconfirmed.fallback;
-            let fallback = policies.history.iter().find(is_fallback).cloned();
-            bundle = fallback.with_context(|| format!("{what}; {REMEDY}"))?;
-            (compiled, reload) = (policies.source.compile(&bundle)?, going_back());
-            warnings.push(format!("{what}, so the last confirmed policy is in force; {REMEDY}"));
-        }
-        let mut outcome = policies.load(&compiled, bundle, &reload, caller)?;
-        outcome.warnings.extend(warnings);
-        if adopted.zip(table_size).is_some_and(|(adopted, asked)| adopted.table_size != asked) {
-            outcome.warnings.push("the adopted tables keep their size; --table-size takes effect after `limiter detach`".into());
-        }
-        Ok((policies, compiled, outcome))
+    /// Reads what an earlier daemon left in the kernel and on disk. Loads nothing yet.
+    pub fn open(options: Options, vitals: Arc<Vitals>, source: Source) -> Result<Self> {
+        let kernel = KernelHalf::open(&options)?;
+        let adopted = kernel.as_ref().map_or(Ok(None), KernelHalf::adopt)?;
+        let Options { store, shadow, .. } = &options;
+        let confirmation =
+            Confirmation::new(store.history(), store.unconfirmed(), *shadow, adopted);
+        Ok(Self { options, vitals, source, kernel, confirmation, steered: Default::default() })
     }
 
     pub fn options(&self) -> &Options {
         &self.options
     }
 
-    pub fn reload(&mut self, reload: &Reload, caller: &Caller) -> Result<Outcome> {
-        let (compiled, bundle) = match reload.previous {
-            true => {
-                let live = self.digest;
-                let other = self.history.iter().find(|bundle| digest::of_bundle(bundle) != live);
-                let bundle = other.context("there is no previous policy to go back to")?.clone();
-                (self.source.compile(&bundle)?, bundle)
+    /// Loads the `configured` policy, or the last confirmed one if that is refused or does not
+    /// load. Returns the policy that it loaded.
+    pub fn start(
+        &mut self,
+        configured: Result<(Compiled, Bundle)>,
+        caller: &Caller,
+    ) -> Result<(Compiled, Outcome)> {
+        let Options { force, confirm_within, .. } = self.options;
+        let reload = Reload { force, confirm_within, ..Reload::default() };
+        match configured {
+            Ok((compiled, bundle)) if self.confirmation.refuses(digests(&compiled), &reload) => {
+                let what = format!("{} {NEVER_CONFIRMED}", printable(&bundle.file_name));
+                let instead = self.confirmation.instead_of_refused().cloned();
+                let instead = instead.with_context(|| format!("{what}; {REMEDY}"))?;
+                let started = self.restore(instead, None, caller)?;
+                warn!("{what}, so the last confirmed policy is in force; {REMEDY}");
+                Ok(started)
             }
-            false => self.source.read(reload.policy.as_deref())?,
+            Ok((compiled, bundle)) => match self.load(&compiled, bundle, &reload, caller) {
+                Ok(outcome) => Ok((compiled, outcome)),
+                Err(error) => self.start_after_failure(error, caller),
+            },
+            Err(error) => self.start_after_failure(error, caller),
+        }
+    }
+
+    /// Starts on the last confirmed policy. If that is impossible, returns the original `error`.
+    fn start_after_failure(
+        &mut self,
+        error: Error,
+        caller: &Caller,
+    ) -> Result<(Compiled, Outcome)> {
+        let Some(instead) = self.confirmation.instead_of_broken().cloned() else {
+            return Err(error);
         };
-        let slips_in = self.slips_in(&compiled, reload)?;
+        let file_name = printable(&instead.file_name);
+        // A failed first load consumes the stored bans and removes the locked pin directory.
+        self.kernel = None;
+        self.kernel = KernelHalf::open(&self.options)?;
+        // A host in a fleet must not take the fleet's version for loaded, or it would never retry.
+        self.source.pushed = None;
+        let Ok(started) = self.restore(instead, self.options.confirm_within, caller) else {
+            return Err(error);
+        };
+        self.vitals.reload_failures.fetch_add(1, Relaxed);
+        warn!(
+            "the policy does not load, so the last confirmed policy is in force, as stored from \
+             {file_name} with its lists; fix this and run `limiter reload`: {}",
+            format!("{error:#}").trim_end()
+        );
+        Ok(started)
+    }
+
+    /// Loads a policy that was confirmed earlier.
+    pub fn restore(
+        &mut self,
+        bundle: Bundle,
+        confirm_within: Option<Duration>,
+        caller: &Caller,
+    ) -> Result<(Compiled, Outcome)> {
+        let compiled = self.source.compile(&bundle)?;
+        let reload = Reload { force: true, previous: true, confirm_within, ..Reload::default() };
+        self.load(&compiled, bundle, &reload, caller).map(|outcome| (compiled, outcome))
+    }
+
+    pub fn reload(&mut self, reload: &Reload, caller: &Caller) -> Result<Outcome> {
+        let (compiled, bundle) = if reload.previous {
+            let previous = self.confirmation.previous();
+            let bundle = previous.context("there is no previous policy to go back to")?;
+            (self.source.compile(bundle)?, bundle.clone())
+        } else {
+            self.source.read(reload.policy.as_deref())?
+        };
+        let refused = self.confirmation.refuses(digests(&compiled), reload);
         ensure!(
-            !slips_in || reload.dry_run,
+            !refused || reload.dry_run,
             "this policy {NEVER_CONFIRMED}, so nothing was changed; {REMEDY}"
         );
         let mut outcome = self.load(&compiled, bundle, reload, caller)?;
         let refusal = || format!("this policy {NEVER_CONFIRMED}, so `reload` refuses it; {REMEDY}");
-        outcome.warnings.extend(slips_in.then(refusal));
+        outcome.warnings.extend(refused.then(refusal));
         Ok(outcome)
     }
 
-    /// Whether a policy that failed its trial would come into force for good, unasked.
-    fn slips_in(&self, compiled: &Compiled, reload: &Reload) -> Result<bool> {
-        let meant = reload.confirm_within.is_some() || reload.force || reload.previous;
-        Ok(!(meant || self.options.shadow)
-            && self.unconfirmed.holds(trial::digests(compiled))
-            && self.standing(compiled)? == Standing::New)
-    }
-
-    fn standing(&self, compiled: &Compiled) -> Result<Standing> {
-        let same = self.on_trial.as_ref().filter(|it| it.digests.text == compiled.text_digest);
-        match &self.kernel {
-            Some(kernel) => kernel.standing(compiled),
-            None => Ok(same.map_or(Standing::New, |trial| Standing::OnTrial(trial.deadline))),
-        }
-    }
-
-    /// Loads the policy in force once more, for the sake of what the source adds to it.
+    /// Compiles and loads the active policy again, to pick up new addresses of the fleet's etcd.
     pub fn load_again(&mut self, caller: &Caller) -> Result<Outcome> {
-        let on_trial = self.on_trial.as_ref().map(|trial| &trial.bundle);
-        let (compiled, bundle) = match on_trial.or(self.history.latest().filter(|_| !self.harmful))
-        {
+        let (compiled, bundle) = match self.confirmation.active_policy() {
             Some(bundle) => (self.source.compile(bundle)?, bundle.clone()),
             None => self.source.read(None)?,
         };
-        let reload = Reload { force: !self.harmful, ..Reload::default() };
+        let reload = Reload { force: !self.confirmation.is_harmful(), ..Reload::default() };
         self.load(&compiled, bundle, &reload, caller)
     }
 
+    /// An error means that the old policy is still active.
     pub fn load(
         &mut self,
         compiled: &Compiled,
@@ -158,54 +161,45 @@ impl Policies {
         caller: &Caller,
     ) -> Result<Outcome> {
         let mut warnings = Vec::from_iter(advise(compiled).iter().map(ToString::to_string));
-        let deadline = self.standing(compiled)?.deadline(reload);
+        let digests = digests(compiled);
+        let deadline = self.confirmation.deadline_for(digests, reload, kernel::now());
         let Loaded { mut reloaded, harmful } = match &mut self.kernel {
             Some(kernel) => {
-                let proven = self.history.latest().map(digest::of_bundle) == Some(compiled.digest)
-                    || self.source.has_proven(compiled);
-                let (file_name, has_fallback) = (&*bundle.file_name, self.has_fallback);
                 let candidate = Candidate {
                     compiled,
-                    file_name,
+                    file_name: &bundle.file_name,
                     reload,
                     caller,
-                    proven,
-                    has_fallback,
+                    proven: self.confirmation.is_last_confirmed(digests)
+                        || self.source.has_proven(compiled),
+                    has_fallback: self.confirmation.has_fallback(),
                     deadline,
                 };
                 kernel.load(&candidate, &mut warnings)?
             }
-            None => self.load_unpinned(reload),
+            None => self.load_without_kernel(reload),
         };
-        if reloaded.applied {
-            (self.digest, self.harmful) = (compiled.digest, harmful);
-            self.vitals.policy_version.store(reloaded.policy_version, Relaxed);
-            self.vitals.deadline.store(deadline.unwrap_or(0), Relaxed);
-            self.source.note_in_force(compiled);
-            self.steered.send_replace(steered(&compiled.policy));
-            let digests = trial::digests(compiled);
-            self.on_trial = Some(Trial { bundle, digests, deadline: deadline.unwrap_or(0) });
-            match deadline {
-                None => warnings.extend(self.confirm()),
-                Some(_) => {
-                    let fallback = self.fallback().map(|bundle| Digests {
-                        text: digest::of_text(&bundle.text),
-                        whole: digest::of_bundle(bundle),
-                    });
-                    warnings.extend(self.note(|it| it.add(digests, fallback)));
-                }
-            }
-            reloaded.confirm_within = self.time_to_confirm().map(|time| time.as_secs_f64());
-        }
+
+        // The new policy is live, so no later step may fail the load. The disk comes last, since it
+        // may be slow.
         warnings.extend(requests::idle_parts(&self.options, &compiled.policy));
         if let Some(endpoint) = &self.options.endpoint {
             requests::load(endpoint, &compiled.policy, &mut reloaded);
         }
+        if reloaded.applied {
+            self.vitals.policy_version.store(reloaded.policy_version, Relaxed);
+            self.vitals.deadline.store(deadline.unwrap_or(0), Relaxed);
+            self.source.note_active(compiled);
+            self.steered.send_replace(steered(&compiled.policy));
+            let dirty = self.confirmation.loaded(bundle, digests, deadline, harmful);
+            warnings.extend(self.save(dirty));
+            reloaded.confirm_within = self.time_to_confirm().map(|time| time.as_secs_f64());
+        }
         Ok(Outcome { changed: Changed::Reloaded(reloaded), warnings })
     }
 
-    /// It lists no changes: those of the request rules are all that there will be.
-    fn load_unpinned(&self, reload: &Reload) -> Loaded {
+    /// Returns an empty report, to which the request rules add their changes.
+    fn load_without_kernel(&self, reload: &Reload) -> Loaded {
         Loaded {
             reloaded: Reloaded {
                 applied: !reload.dry_run,
@@ -218,50 +212,31 @@ impl Policies {
         }
     }
 
-    /// Makes the policy on trial one to go back to. Returns a warning if that cannot be stored.
+    /// Confirms the active policy. Returns a warning if that cannot be saved.
     pub fn confirm(&mut self) -> Option<String> {
         self.vitals.deadline.store(0, Relaxed);
-        let Trial { bundle, digests, .. } = self.on_trial.take().filter(|_| !self.harmful)?;
-        self.has_fallback = true;
-        let saved =
-            self.history.record(bundle).then(|| self.options.store.save_history(&self.history));
-        let noted = self.note(|it| it.confirm(digests));
-        let unsaved =
-            |error| format!("`reload --previous` will not outlast this daemon: {error:#}");
-        saved.and_then(Result::err).map(unsaved).or(noted)
+        let dirty = self.confirmation.confirm();
+        self.save(dirty)
     }
 
-    /// A policy in shadow drops nothing, so its trial shows nothing either way.
-    fn note(&mut self, change: impl FnOnce(&mut Unconfirmed)) -> Option<String> {
-        let before = (!self.options.shadow).then(|| self.unconfirmed.clone())?;
-        change(&mut self.unconfirmed);
-        let save = || self.options.store.save_unconfirmed(&self.unconfirmed);
-        let error = (self.unconfirmed != before).then(save)?.err()?;
-        Some(format!("after a reboot, which policies were confirmed will not be known: {error:#}"))
-    }
-
-    pub fn save(&self) -> Result<()> {
-        self.options.store.save_history(&self.history)?;
-        self.options.store.save_unconfirmed(&self.unconfirmed)
-    }
-
-    fn fallback(&self) -> Option<&Bundle> {
-        self.history.latest().filter(|_| self.has_fallback)
+    /// Writes the `dirty` files. Returns a warning if one of them cannot be written.
+    pub(super) fn save(&self, dirty: Dirty) -> Option<String> {
+        let (store, state) = (&self.options.store, &self.confirmation);
+        let history = dirty.history.then(|| store.save_history(state.history()));
+        let unconfirmed = dirty.unconfirmed.then(|| store.save_unconfirmed(state.unconfirmed()));
+        let (loss, error) = match (history, unconfirmed) {
+            (Some(Err(error)), _) => ("`reload --previous` will not outlast this daemon", error),
+            (_, Some(Err(error))) => ("a reboot will forget which policies were confirmed", error),
+            _ => return None,
+        };
+        Some(format!("{loss}: {error:#}"))
     }
 
     pub fn time_to_confirm(&self) -> Option<Duration> {
-        let deadline = self.on_trial.as_ref()?.deadline;
-        Some(Duration::from_nanos(deadline.saturating_sub(kernel::now())))
-    }
-
-    /// Loads the last confirmed policy. `None` if the interfaces were bare before this one.
-    pub fn go_back(&mut self) -> Result<Option<Outcome>> {
-        let Some(bundle) = self.fallback().cloned() else { return Ok(None) };
-        let compiled = self.source.compile(&bundle)?;
-        self.load(&compiled, bundle, &going_back(), &Caller::named("the daemon")).map(Some)
+        self.confirmation.time_left(kernel::now())
     }
 }
 
-fn going_back() -> Reload {
-    Reload { force: true, previous: true, ..Reload::default() }
+fn digests(compiled: &Compiled) -> Digests {
+    Digests { text: compiled.text_digest, whole: compiled.digest }
 }

@@ -1,4 +1,4 @@
-//! Where the daemon's policy comes from: its own file, or the fleet.
+//! Reads and compiles the daemon's policy, from its own file or from the fleet's last version.
 
 use std::{
     path::{Path, PathBuf},
@@ -21,19 +21,21 @@ use tracing::{info, warn};
 
 use super::Options;
 
+/// The name under which the state directory holds etcd's addresses.
 const ADDRESSES: &str = "store";
-/// The longest that a start waits for the store's names, and only if it has never known them.
-const LOOK_UP: Duration = Duration::from_secs(1);
+/// How long a start waits for DNS, if the state directory does not hold etcd's addresses.
+const DNS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Source {
     file: Option<PathBuf>,
     store: Store,
-    /// Empty on a host of its own.
+    /// The addresses of etcd's members, which every policy must allow. Empty outside a fleet.
     pub addresses: StoreAddresses,
-    /// The fleet's last good version.
+    /// The last version from the fleet that loaded.
     pub pushed: Option<Pushed>,
-    /// The one that the state directory holds.
+    /// The fleet's version that the state directory holds.
     saved: Option<Version>,
+    /// The fleet's version number of the active policy, or `None` for a local policy.
     version: watch::Sender<Option<u64>>,
 }
 
@@ -41,7 +43,7 @@ pub struct Pushed {
     pub version: Version,
     pub bundle: Bundle,
     pub digest: u64,
-    /// Whether it has got past the lock-out guard.
+    /// Whether this version has passed the lock-out guard.
     pub proven: bool,
 }
 
@@ -51,8 +53,8 @@ struct Saved {
 }
 
 impl Source {
-    /// With the policy to start on. Nothing is asked of the fleet's store.
-    pub fn open(options: &Options) -> Result<(Self, Compiled, Bundle)> {
+    /// Sends no request to etcd.
+    pub fn open(options: &Options) -> Result<Self> {
         let mut source = Self {
             file: options.policy.clone(),
             store: options.store.clone(),
@@ -63,20 +65,24 @@ impl Source {
         };
         if let Some(fleet) = &options.fleet {
             source.recall_addresses(fleet.access.endpoints()?);
-            match source.recall_version() {
-                Ok(Some((compiled, bundle))) => return Ok((source, compiled, bundle)),
+        }
+        Ok(source)
+    }
+
+    /// Returns the policy to start on: the fleet's last version, or else the host's own.
+    pub fn initial(&mut self, in_fleet: bool) -> Result<(Compiled, Bundle)> {
+        if in_fleet {
+            match self.recall_version() {
+                Ok(Some(policy)) => return Ok(policy),
                 Ok(None) => {}
                 Err(error) => warn!("starting without the fleet's last version: {error:#}"),
             }
         }
-        // Without a file, what a host enforced before it joined is better than nothing.
-        let history =
-            if source.file.is_none() { source.store.history() } else { Default::default() };
-        let (compiled, bundle) = match history.latest() {
-            Some(last) => (source.compile(last)?, last.clone()),
-            None => source.own()?,
-        };
-        Ok((source, compiled, bundle))
+        // A host without a policy file keeps what it enforced before it joined the fleet.
+        match self.file.is_none().then(|| self.store.history()).unwrap_or_default().latest() {
+            Some(last) => Ok((self.compile(last)?, last.clone())),
+            None => self.own(),
+        }
     }
 
     fn recall_addresses(&mut self, endpoints: Vec<Endpoint>) {
@@ -87,7 +93,7 @@ impl Source {
                 let look_up =
                     async move { Ok(found.send(StoreAddresses::look_up(&endpoints).await)) };
                 thread::spawn(|| block_on(look_up));
-                answer.recv_timeout(LOOK_UP).ok()
+                answer.recv_timeout(DNS_TIMEOUT).ok()
             });
             self.addresses.learn(known.unwrap_or_default());
         }
@@ -105,7 +111,7 @@ impl Source {
         Ok(Some((compiled, bundle)))
     }
 
-    /// The policy in `file`, or else the fleet's, or else the daemon's own.
+    /// Reads the policy in `file`, or else the fleet's version, or else the daemon's own file.
     pub fn read(&self, file: Option<&Path>) -> Result<(Compiled, Bundle)> {
         if let (None, Some(Pushed { bundle, .. })) = (file, &self.pushed) {
             return Ok((self.compile(bundle)?, bundle.clone()));
@@ -116,7 +122,7 @@ impl Source {
         Ok((self.addresses.compile(policy, &bundle)?, bundle))
     }
 
-    /// What the host enforces when the fleet has nothing for it.
+    /// Returns the policy to enforce when the fleet has none for this host.
     pub fn own(&self) -> Result<(Compiled, Bundle)> {
         if let Some(file) = &self.file {
             return self.read(Some(file));
@@ -133,12 +139,12 @@ impl Source {
         self.pushed.as_ref().filter(|pushed| pushed.digest == compiled.digest)
     }
 
-    /// Whether `compiled` is a version of the fleet's that this host has enforced before.
+    /// Returns true if `compiled` is the fleet's version, and this host has enforced it before.
     pub fn has_proven(&self, compiled: &Compiled) -> bool {
         self.as_pushed(compiled).is_some_and(|pushed| pushed.proven)
     }
 
-    pub fn note_in_force(&self, compiled: &Compiled) {
+    pub fn note_active(&self, compiled: &Compiled) {
         self.version.send_replace(self.as_pushed(compiled).map(|pushed| pushed.version.number));
     }
 
@@ -146,12 +152,12 @@ impl Source {
         self.version.subscribe()
     }
 
-    /// Whether a local `reload` has replaced the fleet's version.
+    /// Returns true if a local `reload` has replaced the fleet's version.
     pub fn is_overridden(&self) -> bool {
         self.pushed.is_some() && self.version.borrow().is_none()
     }
 
-    /// Writes only if the state directory is behind.
+    /// Saves the fleet's version, unless the state directory already holds it.
     pub fn save_version(&mut self) -> Result<()> {
         let version = self.pushed.as_ref().map(|pushed| pushed.version.clone());
         match &self.pushed {

@@ -16,12 +16,12 @@ use unicode_width::UnicodeWidthStr;
 
 use super::screen::Screen;
 
-/// Narrower than this, three rankings do not fit side by side with all their columns.
+/// The least width at which three rankings fit side by side with all their columns.
 const WIDE: u16 = 100;
 
 pub fn screen(frame: &mut Frame, screen: &Screen) {
     let traffic = screen.latest.as_ref();
-    let mut notices = Vec::from_iter(screen.trouble.iter().map(|why| format!("NO DATA: {why}")));
+    let mut notices = Vec::from_iter(screen.error.iter().map(|why| format!("NO DATA: {why}")));
     notices.extend(screen.paused.then(|| "PAUSED".into()));
     notices.extend(traffic.iter().flat_map(|traffic| traffic.notices()));
     let [title, banner, body, keys] =
@@ -86,15 +86,15 @@ fn rankings(frame: &mut Frame, area: Rect, view: View, traffic: &Traffic) {
     }
 }
 
-/// Draws a heading, and returns the room under it.
+/// Draws a heading, and returns the area under it.
 fn section(frame: &mut Frame, area: Rect, title: &str) -> Rect {
     let block = Block::new().borders(Borders::TOP).title(format!("{title} ").bold());
     frame.render_widget(&block, area);
     block.inner(area)
 }
 
-/// Headings that start with `>` are aligned right. The first column is never cut to make room for
-/// the others, since half an address is another address: they go instead, from the right.
+/// Draws a table. Headings that start with `>` are aligned right. If space is short, columns are
+/// removed from the right, because a truncated address in the first would read as another address.
 fn table<const N: usize>(frame: &mut Frame, area: Rect, headings: &[&str], rows: &[[String; N]]) {
     let rows = &rows[..rows.len().min(area.height.saturating_sub(1).into())];
     let titles = || headings.iter().map(|heading| heading.trim_start_matches('>'));
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn any_size_draws_and_a_small_one_shows_what_matters() {
         let mut state = Screen::default();
-        state.take(Ok(flood()));
+        state.update(Ok(flood()));
         for width in [0, 1, 2, 7, 30, 700] {
             for height in [0, 1, 2, 3, 5, 12] {
                 drawn(&state, width, height);

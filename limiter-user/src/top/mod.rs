@@ -1,4 +1,4 @@
-//! The live screen: it owns the terminal, and redraws on every report, key and resize.
+//! The live screen of `top`, which redraws on every report, key press and resize.
 
 mod draw;
 mod screen;
@@ -17,41 +17,41 @@ use ratatui::{
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
 };
 use screen::Screen;
-use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM},
-    iterator::Signals,
-};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-const RETRY: Duration = Duration::from_millis(500);
+use crate::signals;
 
-enum News {
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+
+enum Message {
     Report(Box<Result<Traffic>>),
     Input(Event),
     Quit,
 }
 
-/// `next` waits for the next report. The screen outlasts its failures, and shows them.
-pub fn run(view: View, next: impl Fn() -> Result<Traffic> + Send + 'static) -> Result<()> {
-    let (post, news) = mpsc::sync_channel(16);
-    let (reports, input) = (post.clone(), post.clone());
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
-    thread::spawn(move || signals.forever().try_for_each(|_| post.send(News::Quit).map_err(drop)));
+/// Runs until the user quits. `next` blocks until the next report; its errors are shown on screen.
+pub(crate) fn run(view: View, next: impl Fn() -> Result<Traffic> + Send + 'static) -> Result<()> {
+    let (sender, messages) = mpsc::sync_channel(16);
+    let (reports, input) = (sender.clone(), sender.clone());
+    signals::on_first(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM], move || {
+        drop(sender.try_send(Message::Quit))
+    })?;
     thread::spawn(move || {
         loop {
-            let report = next().inspect_err(|_| thread::sleep(RETRY));
-            if reports.send(News::Report(report.into())).is_err() {
+            let report = next().inspect_err(|_| thread::sleep(RETRY_DELAY));
+            if reports.send(Message::Report(report.into())).is_err() {
                 break;
             }
         }
     });
 
     let shown = ratatui::try_init().context("cannot use this terminal").and_then(|terminal| {
-        // Its destructor panics on a terminal that has hung up.
+        // The terminal's destructor panics on a terminal that has hung up.
         let mut terminal = ManuallyDrop::new(terminal);
-        thread::spawn(
-            move || while input.send(event::read().map_or(News::Quit, News::Input)).is_ok() {},
-        );
-        let shown = show(&mut terminal, Screen::new(view), news);
+        thread::spawn(move || {
+            while input.send(event::read().map_or(Message::Quit, Message::Input)).is_ok() {}
+        });
+        let shown = show(&mut terminal, Screen::new(view), messages);
         let _ = terminal.show_cursor();
         shown
     });
@@ -59,12 +59,16 @@ pub fn run(view: View, next: impl Fn() -> Result<Traffic> + Send + 'static) -> R
     shown
 }
 
-fn show(terminal: &mut DefaultTerminal, mut screen: Screen, news: Receiver<News>) -> Result<()> {
+fn show(
+    terminal: &mut DefaultTerminal,
+    mut screen: Screen,
+    messages: Receiver<Message>,
+) -> Result<()> {
     loop {
         terminal.draw(|frame| draw::screen(frame, &screen))?;
-        match news.recv()? {
-            News::Report(report) => screen.take(*report),
-            News::Input(Event::Key(key)) => match key.code {
+        match messages.recv()? {
+            Message::Report(report) => screen.update(*report),
+            Message::Input(Event::Key(key)) => match key.code {
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                 KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
                 KeyCode::Tab | KeyCode::Char('v') => screen.next_view(),
@@ -72,8 +76,8 @@ fn show(terminal: &mut DefaultTerminal, mut screen: Screen, news: Receiver<News>
                 KeyCode::Char('b') => screen.bits ^= true,
                 _ => {}
             },
-            News::Input(_) => {}
-            News::Quit => return Ok(()),
+            Message::Input(_) => {}
+            Message::Quit => return Ok(()),
         }
     }
 }

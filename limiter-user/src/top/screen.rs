@@ -1,4 +1,4 @@
-//! What the screen holds.
+//! The state of the live screen.
 
 use std::collections::VecDeque;
 
@@ -6,10 +6,10 @@ use anyhow::Result;
 use limiter_host::report::{Traffic, View};
 use limiter_policy::printable;
 
-/// A column each, on the widest of terminals.
+/// The reports that the graphs keep, enough for one in each column of the widest terminal.
 const HISTORY: usize = 512;
 
-/// Per second.
+/// Traffic per second.
 #[derive(Clone, Copy)]
 pub struct Rate {
     pub packets: u64,
@@ -23,9 +23,9 @@ pub struct Screen {
     /// Whether the graphs show bits, not packets.
     pub bits: bool,
     pub latest: Option<Traffic>,
-    /// Why `latest` is stale.
-    pub trouble: Option<String>,
-    /// Passed and dropped, newest first.
+    /// The error that kept `latest` from being updated.
+    pub error: Option<String>,
+    /// The rates of passed and dropped traffic, newest first.
     pub history: VecDeque<[Rate; 2]>,
 }
 
@@ -34,8 +34,8 @@ impl Screen {
         Self { view, ..Self::default() }
     }
 
-    pub fn take(&mut self, report: Result<Traffic>) {
-        self.trouble = report.as_ref().err().map(|error| printable(&format!("{error:#}")));
+    pub fn update(&mut self, report: Result<Traffic>) {
+        self.error = report.as_ref().err().map(|error| printable(&format!("{error:#}")));
         let (Ok(traffic), false) = (report, self.paused) else { return };
         let rate = |packets: u64, bytes: u64| Rate {
             packets: (packets as f64 / traffic.seconds).round() as u64,

@@ -3,6 +3,7 @@
 //! Everything here panics with the reason when it cannot do its job, as a test wants.
 
 mod hook;
+mod pipe;
 mod running;
 mod wait;
 
@@ -19,6 +20,7 @@ use std::{
 
 pub use hook::{Hook, program_id};
 use limiter_lab::{Bpffs, Flood, Wire, WireOptions, packet::Packet};
+pub use pipe::{StalledPipe, await_blocked_write};
 pub use running::{Outcome, Running};
 use serde_json::Value;
 use tempfile::TempDir;

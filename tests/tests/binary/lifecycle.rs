@@ -1,7 +1,14 @@
 //! Stopping, dying, coming back and detaching.
 
+use std::{fs::File, net::TcpListener};
+
+use limiter_host::api::{Caller, Change, Client, Request};
 use limiter_lab::packet::udp;
-use limiter_tests::daemon::{Hook, Instance, program_id, wait_until};
+use limiter_tests::{
+    daemon::{Hook, Instance, PATIENCE, program_id, wait_until},
+    requests::ENDPOINT,
+    scraper::{ADDRESS, METRICS},
+};
 use nix::sys::signal::Signal::{SIGINT, SIGKILL, SIGTERM};
 
 use crate::{DENY_ALL, TEN_PER_SOURCE};
@@ -66,7 +73,6 @@ fn a_failed_restart_leaves_the_old_policy_in_force() {
     host.wire.host.namespace.ip("link add bridge0 type bridge").unwrap();
     let program = program_id(&host.wire.host);
 
-    host.spawn_daemon("[[limit]", "").wait().failure();
     host.spawn_daemon(DENY_ALL, "--interface bridge0").wait().failure();
     assert_eq!(program_id(&host.wire.host), program);
     assert_eq!(host.send(&udp(), 100), 10);
@@ -89,6 +95,27 @@ fn detach_ends_a_running_daemon() {
     assert!(host.limiter("detach").success().contains("host0"));
     daemon.wait().success();
     assert_gone(&host);
+}
+
+#[test]
+fn detach_is_answered_only_once_everything_is_released() {
+    let host = Instance::new();
+    let detach =
+        Request::Change { change: Change::Detach, caller: Caller::named("test"), pin_dir: None };
+    for _ in 0..3 {
+        let daemon = host.serve(TEN_PER_SOURCE, &format!("--interface host0 {METRICS}"));
+        let state = File::open(host.directory().join("state")).unwrap();
+        let client = Client::connect(&host.socket()).unwrap().unwrap();
+        client.ask::<serde_json::Value>(&detach, PATIENCE).unwrap();
+
+        assert!(!host.socket().exists());
+        state.try_lock().unwrap();
+        state.unlock().unwrap();
+        for address in [ADDRESS, ENDPOINT] {
+            host.wire.host.namespace.run(|| TcpListener::bind(address)).unwrap();
+        }
+        daemon.wait().success();
+    }
 }
 
 #[test]

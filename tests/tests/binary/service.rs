@@ -1,6 +1,14 @@
 //! What a service manager relies on.
 
-use std::{fs, os::unix::net::UnixDatagram, path::Path, process::Command};
+use std::{
+    fs,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    path::Path,
+    process::Command,
+};
 
 use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Hook, Instance, PATIENCE, Running, binary};
@@ -34,6 +42,31 @@ fn the_daemon_says_when_it_is_ready_and_when_it_reloads() {
         assert!(hear().starts_with("RELOADING=1\nMONOTONIC_USEC="));
         assert_eq!(hear(), "READY=1");
     }
+}
+
+#[test]
+fn a_service_manager_on_an_abstract_socket_is_reached_and_never_waited_for() {
+    let host = Instance::new();
+    let address = SocketAddr::from_abstract_name("manager").unwrap();
+    let bind =
+        || Ok::<_, std::io::Error>((UnixDatagram::bind_addr(&address)?, UnixDatagram::unbound()?));
+    let (manager, other) = host.wire.host.namespace.run(bind).unwrap();
+    other.set_nonblocking(true).unwrap();
+    while other.send_to_addr(b"filler", &address).is_ok() {}
+
+    host.write("policy.toml", TEN_PER_SOURCE);
+    let mut run = host.command(binary());
+    run.args(["run", "--interface", "host0", "--policy", "policy.toml"]);
+    let _daemon = host.spawn_command(run.env("NOTIFY_SOCKET", "@manager")).enforcing();
+    host.limiter("reload").success();
+
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut messages = std::iter::repeat_with(|| {
+        let mut message = [0; 256];
+        let length = manager.recv(&mut message).unwrap();
+        message[..length].to_vec()
+    });
+    assert_eq!(messages.find(|message| message != b"filler").unwrap(), b"READY=1");
 }
 
 /// Starts `limiter` with no capabilities but those that the unit grants.

@@ -7,6 +7,7 @@ use limiter_tests::{
     daemon::{Hook, Instance, Running, binary, wait_until},
     killer::kill_at_step,
     scene::rules::{deny, limit},
+    scraper::{METRICS, Scraper},
 };
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
@@ -217,6 +218,31 @@ fn an_interface_that_comes_back_is_guarded_again_with_its_buckets() {
         assert_eq!(host.send_on(&third, &Flood::of(&udp()), 10), 0);
         host.status().rule("ten", "dropped") > 90
     });
+}
+
+#[test]
+fn the_log_status_and_the_health_check_agree_on_a_renamed_interface() {
+    let host = Instance::new();
+    let daemon = host.enforce_with(TEN_PER_SOURCE, METRICS);
+    let ip = |arguments| host.wire.host.namespace.ip(arguments).unwrap();
+    let assert_agreed = |log: &str, status: &str, health| {
+        daemon.await_log(log);
+        wait_until(status, || host.limiter("status").success().contains(status));
+        wait_until("the health check agrees", || Scraper::of(&host).get("/healthz").0 == health);
+    };
+    ip("link set host0 down");
+    ip("link set host0 name lan0 up");
+    assert_agreed("host0 was renamed to lan0 and is still guarded", "renamed to lan0", 200);
+    host.limiter("reload").success();
+    assert!(ip("link show lan0").contains("xdp") && !daemon.stderr().contains("not guarded"));
+
+    // A bridge has no native XDP, so the interface that now has the name cannot be guarded.
+    ip("link add host0 type bridge");
+    assert_agreed("host0 is not guarded", "host0 (gone)", 503);
+    ip("link delete host0");
+    ip("link set lan0 down");
+    ip("link set lan0 name host0 up");
+    assert_agreed("host0 is back", "host0 (native XDP)", 200);
 }
 
 /// A small file system, unmounted on drop.

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
@@ -9,7 +10,9 @@ use std::{
 use limiter_common::{decide::Action, sample::Sample};
 use limiter_host::kernel::Pins;
 use limiter_lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu};
-use limiter_tests::daemon::{Instance, PATIENCE, Running, Stop, binary, wait_until};
+use limiter_tests::daemon::{
+    Instance, PATIENCE, Running, Stop, await_blocked_write, binary, wait_until,
+};
 use nix::{
     sys::signal::{
         Signal::{SIGCONT, SIGHUP, SIGKILL, SIGSTOP, SIGTERM},
@@ -237,6 +240,24 @@ fn the_terminal_is_restored_after_a_signal() {
         }
         terminal.is_restored();
     }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn sigterm_ends_top_on_a_terminal_that_accepts_no_output() {
+    let host = Instance::new();
+    let _daemon = host.enforce(DENY_DNS);
+    let terminal = Terminal::with_top(&host);
+    let id = fs::read_to_string(host.directory().join("top.pid")).unwrap().trim().parse().unwrap();
+    let mut options = fs::File::options();
+    let path = terminal.tmux("display -p #{pane_tty}");
+    let tty = options.write(true).custom_flags(libc::O_NOCTTY).open(path.trim()).unwrap();
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::tcflow(tty.as_raw_fd(), libc::TCOOFF) }, 0);
+    await_blocked_write(id);
+    let id = Pid::from_raw(id as i32);
+    kill(id, SIGTERM).unwrap();
+    wait_until("top has ended", || kill(id, None).is_err());
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! All that the keeper has of the kernel. A daemon without an interface has none of it, and so can
-//! never touch another instance's pins.
+//! The daemon's access to the XDP program and its pins. A daemon that guards no interface does not
+//! have this part, so it can never touch another instance's pins.
 
 mod load;
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{collections::BTreeMap, fs::File, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use limiter_common::layout::Switches;
 use limiter_engine::{
     compile::{BanTable, TableSize},
@@ -14,72 +14,98 @@ use limiter_engine::{
 use limiter_host::{
     api::{Caller, Change},
     kernel::{self, Generation, Interface, KernelLog, State},
-    live::Operator,
+    live::{self, Operator},
+    store::Digests,
 };
 use limiter_policy::printable;
 pub use load::{Candidate, Loaded};
 use tracing::{info, warn};
 
-use super::{Options, Xdp, accountant::Accountant, activity::Activity, tenancy::Tenancy};
+use super::{
+    Options, Xdp, confirmation::Active, drop_log::DropLog, quota_monitor::QuotaMonitor,
+    tenancy::Tenancy,
+};
 
 pub struct KernelHalf {
     xdp: Xdp,
     shadow: bool,
     table_size: TableSize,
+    /// Whether `table_size` comes from `--table-size`.
+    table_size_given: bool,
     pub operator: Operator,
-    /// In a fleet.
+    /// The host's leases. `None` outside a fleet.
     pub tenancy: Option<Tenancy>,
-    /// Those of the state directory, until the first load takes them.
+    /// The bans from the state directory, until the first load takes them.
     stored_bans: BanTable,
     log: Option<KernelLog>,
-    accountant: Accountant,
-    activity: Activity,
-    /// The interfaces that are known to be unguarded, and have been logged as such.
-    unguarded: BTreeSet<String>,
+    quota_monitor: QuotaMonitor,
+    drop_log: DropLog,
+    /// What the log last said about each interface.
+    logged: BTreeMap<String, Attachment>,
+    /// Keeps other daemons and commands from changing the pins.
+    _lock: File,
 }
 
-/// What an earlier daemon left in force.
-pub struct Adopted {
-    pub table_size: TableSize,
-    /// Whether that is a confirmed policy, or came after one.
-    pub has_fallback: bool,
+#[derive(Default, PartialEq)]
+enum Attachment {
+    #[default]
+    Guarded,
+    /// The interface is still guarded, under this new name.
+    Renamed(String),
+    Unguarded,
 }
 
 impl KernelHalf {
-    /// Loads nothing yet.
-    pub fn open(xdp: &Xdp, options: &Options) -> Result<Self> {
-        let Options { store, fleet, shadow, table_size, .. } = options;
-        Ok(Self {
+    /// Locks the pin directory, but loads nothing yet. Returns `None` without an interface.
+    pub fn open(options: &Options) -> Result<Option<Self>> {
+        let Options { xdp: Some(xdp), store, fleet, shadow, table_size, .. } = options else {
+            return Ok(None);
+        };
+        let in_use = || format!("another daemon is using {}", xdp.pins.root().display());
+        Ok(Some(Self {
+            _lock: xdp.pins.claim_soon()?.with_context(in_use)?,
             xdp: xdp.clone(),
             shadow: *shadow,
             table_size: table_size.unwrap_or_default(),
+            table_size_given: table_size.is_some(),
             operator: Operator { pins: xdp.pins.clone(), store: store.clone() },
             stored_bans: store.bans()?,
             tenancy: fleet.as_ref().map(|fleet| Tenancy::open(store, &fleet.name)),
             log: None,
-            accountant: Accountant::start(store.clone()),
-            activity: Activity::new(Tally::default()),
-            unguarded: BTreeSet::new(),
-        })
+            quota_monitor: QuotaMonitor::start(store.clone()),
+            drop_log: DropLog::new(Tally::default()),
+            logged: BTreeMap::new(),
+        }))
     }
 
     pub fn live(&self) -> Result<(Generation, State)> {
         self.xdp.pins.live()
     }
 
-    pub fn adopted(&self) -> Result<Option<Adopted>> {
+    /// Returns the policy that an earlier daemon left in the kernel.
+    pub(super) fn adopt(&self) -> Result<Option<Active>> {
         let Ok((generation, _)) = self.live() else { return Ok(None) };
-        let Switches { off, fallback, .. } = generation.switches()?;
-        // A policy in shadow has never been enforced, so it is nothing to go back to.
-        let has_fallback =
-            off & Switches::SHADOW == 0 && (off & Switches::UNCONFIRMED == 0 || fallback != 0);
-        Ok(Some(Adopted { table_size: generation.manifest.table_size, has_fallback }))
+        let manifest = &generation.manifest;
+        if self.table_size_given && manifest.table_size != self.table_size {
+            warn!(
+                "the adopted tables keep their size; --table-size takes effect after `limiter detach`"
+            );
+        }
+        let Switches { off, fallback, deadline, .. } = generation.switches()?;
+        let (shadow, unconfirmed) = (off & Switches::SHADOW != 0, off & Switches::UNCONFIRMED != 0);
+        Ok(Some(Active {
+            digests: Digests { text: manifest.text_digest, whole: manifest.digest },
+            deadline: unconfirmed.then_some(deadline),
+            shadow,
+            // A policy in shadow has never been enforced, so it is not a rollback target.
+            has_fallback: !shadow && (!unconfirmed || fallback != 0),
+        }))
     }
 
-    /// After the first load. `tally` is what was counted before this daemon's time.
+    /// Completes the start after the first load. `tally` holds the counts from before this daemon.
     pub fn take_over(&mut self, tally: Tally) {
-        self.activity = Activity::new(tally);
-        // An earlier daemon may have made bans that it could not store.
+        self.drop_log = DropLog::new(tally);
+        // An earlier daemon may have made bans that it could not save.
         if let Err(error) = self.operator.save_bans() {
             warn!("{error:#}");
         }
@@ -94,23 +120,23 @@ impl KernelHalf {
 
     pub fn save_quotas(&self) {
         if let Ok((generation, state)) = self.live() {
-            self.accountant.settle(&generation, &state);
+            self.quota_monitor.save_now(&generation, &state);
         }
     }
 
-    /// Returns whether the kill switch is thrown.
-    pub fn make_round(&mut self) -> Result<bool> {
+    /// Runs the periodic checks. Returns true if the kill switch is on.
+    pub fn tick(&mut self) -> Result<bool> {
         self.log.iter_mut().for_each(KernelLog::flush);
         self.guard_interfaces();
         let (generation, state) = self.live()?;
         follow_exits(&generation);
-        // Should this fail, the kernel has the next period already.
+        // A failure can wait for the next tick, because the kernel already has the next period.
         let _ = generation.turn_calendars(kernel::moment());
         let switches = generation.switches()?;
         let tally =
             Tally::new(&generation.manifest, &switches, state.totals(), |slot| state.counts(slot));
-        self.activity.observe(tally, Instant::now()).iter().for_each(|line| info!("{line}"));
-        self.accountant.offer(generation, state);
+        self.drop_log.observe(tally, Instant::now()).iter().for_each(|line| info!("{line}"));
+        self.quota_monitor.try_check(generation, state);
         Ok(switches.off & Switches::DISABLED != 0)
     }
 
@@ -121,25 +147,42 @@ impl KernelHalf {
         }
     }
 
+    /// Attaches to interfaces that have been re-created, and logs each change of state.
     fn guard_interfaces(&mut self) {
         let Xdp { interfaces, mode, pins, .. } = &self.xdp;
         for name in interfaces {
-            match Interface::find(name).and_then(|interface| pins.reattach(&interface, *mode)) {
-                Ok(reattached) if self.unguarded.remove(name) || reattached => {
-                    info!("{name} is back, and guarded again")
+            let result = Interface::find(name).and_then(|found| pins.reattach(&found, *mode));
+            let renamed_to = || {
+                let mut current = live::current_interfaces(pins).ok()?.into_iter();
+                current.find(|interface| interface.name == *name)?.renamed_to
+            };
+            let state = match &result {
+                Ok(_) => Attachment::Guarded,
+                Err(_) => renamed_to().map_or(Attachment::Unguarded, Attachment::Renamed),
+            };
+            let logged = self.logged.entry(name.clone()).or_default();
+            match (&*logged, &state, result) {
+                (Attachment::Renamed(old), _, Ok(true)) => {
+                    warn!("a new {name} is guarded in place of {}", printable(old))
                 }
-                Err(why) if self.unguarded.insert(name.clone()) => {
-                    warn!("{name} is not guarded for now: {why:#}")
-                }
-                _ => {}
+                (_, _, Ok(false) | Err(_)) if *logged == state => {}
+                (_, _, Ok(_)) => info!("{name} is back, and guarded again"),
+                (_, Attachment::Renamed(new), _) => warn!(
+                    "{name} was renamed to {} and is still guarded; \
+                     update --interface before the next start",
+                    printable(new)
+                ),
+                (_, _, Err(why)) => warn!("{name} is not guarded for now: {why:#}"),
             }
+            *logged = state;
         }
     }
 }
 
+/// Updates the redirect targets, and logs those that have gone or come back.
 fn follow_exits(generation: &Generation) {
-    for (name, there) in generation.follow_exits().unwrap_or_default() {
-        match (printable(name), there) {
+    for (name, exists) in generation.follow_exits().unwrap_or_default() {
+        match (printable(name), exists) {
             (name, true) => info!("packets are redirected to {name} again"),
             (name, false) => warn!("{name} is gone, so packets are dropped, not redirected"),
         }

@@ -173,7 +173,8 @@ fn put_in_force(
     let last_good = mem::replace(&mut policies.source.pushed, pushed);
     match policies.load(compiled, bundle, &reload, &caller) {
         Ok(outcome) => {
-            policies.source.pushed.iter_mut().for_each(|it| it.proven = !policies.harmful);
+            let proven = !policies.confirmation.is_harmful();
+            policies.source.pushed.iter_mut().for_each(|it| it.proven = proven);
             // Before the fleet hears of it. `prepare` tries again, and reports a failure.
             let _ = policies.source.save_version();
             keeper.record(outcome, &caller, None);

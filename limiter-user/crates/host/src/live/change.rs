@@ -29,8 +29,8 @@ impl Operator {
             Change::Confirm => self.confirm()?,
             // These write their own audit lines.
             Change::Ban { .. } | Change::Unban { .. } => return self.change_bans(change, caller),
-            Change::Disable { rule } => self.switch(rule, true)?,
-            Change::Enable { rule } => self.switch(rule, false)?,
+            Change::Disable { rule } => switch(&self.pins, rule, true)?,
+            Change::Enable { rule } => switch(&self.pins, rule, false)?,
             Change::Detach => Changed::Detached { interfaces: self.pins.remove()? }.into(),
         };
         Ok(self.store.audited(outcome, &caller.name, None))
@@ -49,42 +49,39 @@ impl Operator {
         })?;
         Ok(Changed::Confirmed { policy_version }.into())
     }
+}
 
-    /// Disables or enables one rule, or all dropping. Enabling with no rule undoes every `disable`.
-    fn switch(&self, name: Option<RuleName>, disable: bool) -> Result<Outcome> {
-        let (generation, _) = self.pins.live()?;
-        let mut warnings = Vec::new();
-        if let Some(name) = &name {
-            let rule = generation.manifest.written().find(|rule| rule.name == *name).with_context(
-                || format!("there is no rule named \"{name}\"; `limiter status` lists them"),
-            )?;
-            ensure!(
-                rule.role != Role::Allow,
-                "\"{name}\" is an allow and drops nothing; remove it from the policy instead"
+/// Disables or enables one rule, or all dropping. Enabling with no rule undoes every `disable`.
+pub fn switch(pins: &Pins, name: Option<RuleName>, disable: bool) -> Result<Outcome> {
+    let (generation, _) = pins.live()?;
+    let mut warnings = Vec::new();
+    if let Some(name) = &name {
+        let rule =
+            generation.manifest.written().find(|rule| rule.name == *name).with_context(|| {
+                format!("there is no rule named \"{name}\"; `limiter status` lists them")
+            })?;
+        ensure!(
+            rule.role != Role::Allow,
+            "\"{name}\" is an allow and drops nothing; remove it from the policy instead"
+        );
+        if !disable && generation.switches()?.off & Switches::DISABLED != 0 {
+            warnings.push(
+                "all dropping is still disabled; `limiter enable` with no rule turns it on".into(),
             );
-            if !disable && generation.switches()?.off & Switches::DISABLED != 0 {
-                warnings.push(
-                    "all dropping is still disabled; `limiter enable` with no rule turns it on"
-                        .into(),
-                );
-            }
         }
-        self.pins.flip(|manifest, old| match &name {
-            Some(name) => manifest.mute(old, |rule| {
-                if rule.name == *name { disable } else { rule.is_disabled(&old) }
-            }),
-            None if disable => Switches { off: old.off | Switches::DISABLED, ..old },
-            None => {
-                manifest.mute(Switches { off: old.off & !Switches::DISABLED, ..old }, |_| false)
-            }
-        })?;
-        Ok(Outcome {
-            changed: if disable {
-                Changed::Disabled { rule: name }
-            } else {
-                Changed::Enabled { rule: name }
-            },
-            warnings,
-        })
     }
+    pins.flip(|manifest, old| match &name {
+        Some(name) => manifest
+            .mute(old, |rule| if rule.name == *name { disable } else { rule.is_disabled(&old) }),
+        None if disable => Switches { off: old.off | Switches::DISABLED, ..old },
+        None => manifest.mute(Switches { off: old.off & !Switches::DISABLED, ..old }, |_| false),
+    })?;
+    Ok(Outcome {
+        changed: if disable {
+            Changed::Disabled { rule: name }
+        } else {
+            Changed::Enabled { rule: name }
+        },
+        warnings,
+    })
 }

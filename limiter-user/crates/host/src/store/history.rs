@@ -7,14 +7,14 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use limiter_policy::Bundle;
 use serde::{Deserialize, Serialize};
-use tracing::warn;
 
 use super::{Store, VERSION, versioned};
 
 const FILE: &str = "policies";
+pub(super) const MAX_POLICIES: usize = 2;
 
 /// Confirmed policies, newest first.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct History(Vec<Bundle>);
 
 impl History {
@@ -33,7 +33,7 @@ impl History {
             .is_none_or(|latest| (&latest.text, &latest.lists) != (&bundle.text, &bundle.lists));
         if new {
             self.0.insert(0, bundle);
-            self.0.truncate(2);
+            self.0.truncate(MAX_POLICIES);
         }
         new
     }
@@ -54,10 +54,8 @@ struct Stored {
 }
 
 impl Store {
-    /// Never fails: the history serves only for rollback, and must not keep a host unprotected.
     pub fn history(&self) -> History {
-        let read = self.read(FILE, |bytes| unpack(bytes).map(History));
-        read.inspect_err(|error| warn!("{error:#}")).ok().flatten().unwrap_or_default()
+        self.read_or_default(FILE, |bytes| unpack(bytes).map(History))
     }
 
     pub fn save_history(&self, history: &History) -> Result<()> {

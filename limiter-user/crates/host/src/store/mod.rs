@@ -108,6 +108,13 @@ impl Store {
         }
     }
 
+    /// As [`read`](Self::read), but only warns about a file from a newer release. This is for the
+    /// files that serve rollback, whose absence takes no protection away.
+    fn read_or_default<T: Default>(&self, name: &str, parse: impl FnOnce(&[u8]) -> Result<T>) -> T {
+        let read = self.read(name, parse).inspect_err(|error| warn!("{error:#}"));
+        read.ok().flatten().unwrap_or_default()
+    }
+
     /// Replaces a file atomically. A file from a newer release is set aside first.
     pub fn replace(
         &self,

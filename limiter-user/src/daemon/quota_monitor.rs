@@ -1,6 +1,6 @@
-//! Saves what has been used of each quota, and warns as one runs low.
+//! Saves the usage of each packet quota, and warns when one runs low.
 //!
-//! It only reads the kernel, on a thread of its own, so a slow disk delays no change.
+//! It runs on its own thread and only reads the maps, so a slow disk does not delay the event loop.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -23,64 +23,64 @@ use limiter_host::{
 use limiter_policy::RuleName;
 use tracing::warn;
 
-/// The most that a power cut forgets.
-const SAVE: Duration = Duration::from_secs(5);
+/// A power cut loses at most this much usage.
+const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const WARN_AT_PERCENT: u128 = 80;
 const KEYS_NAMED: usize = 5;
 
-/// Its thread ends when this is dropped.
-pub struct Accountant {
-    books: Arc<Mutex<Books>>,
-    rounds: SyncSender<(Generation, State)>,
+/// A handle to the monitor's thread, which ends when the handle is dropped.
+pub(super) struct QuotaMonitor {
+    tracker: Arc<Mutex<Tracker>>,
+    requests: SyncSender<(Generation, State)>,
 }
 
-struct Books {
+struct Tracker {
     store: Store,
-    /// By this daemon.
+    /// The usage that this daemon last saved.
     saved: Usages,
     last_save: Instant,
-    /// By rule: the end of the period, and the cells that have been warned of in it.
+    /// For each rule, the end of its period and the cells that have had a warning in that period.
     warned: BTreeMap<RuleName, (u64, HashSet<u32>)>,
     failing: bool,
 }
 
-impl Accountant {
+impl QuotaMonitor {
     pub fn start(store: Store) -> Self {
-        let books = Arc::new(Mutex::new(Books {
+        let tracker = Arc::new(Mutex::new(Tracker {
             store,
             saved: Usages::new(),
             last_save: Instant::now(),
             warned: BTreeMap::new(),
             failing: false,
         }));
-        // No queue, in which a policy could wait until it is no longer the one in force.
-        let ((rounds, offered), shared) = (sync_channel(0), books.clone());
+        // The channel has no buffer, because a queued generation could be replaced while it waits.
+        let ((requests, received), shared) = (sync_channel(0), tracker.clone());
         thread::spawn(move || {
-            for (generation, state) in offered {
-                survey(&shared, &generation, &state, SAVE);
+            for (generation, state) in received {
+                check(&shared, &generation, &state, SAVE_INTERVAL);
             }
         });
-        Self { books, rounds }
+        Self { tracker, requests }
     }
 
-    /// Has it look at the policy in force, unless it is still busy.
-    pub fn offer(&self, generation: Generation, state: State) {
-        let _ = self.rounds.try_send((generation, state));
+    /// Starts a check of the active policy, unless the last check is still running.
+    pub fn try_check(&self, generation: Generation, state: State) {
+        let _ = self.requests.try_send((generation, state));
     }
 
-    /// Saves now, before the maps go.
-    pub fn settle(&self, generation: &Generation, state: &State) {
-        survey(&self.books, generation, state, Duration::ZERO);
+    /// Saves the usage at once, for when the maps are about to be removed.
+    pub fn save_now(&self, generation: &Generation, state: &State) {
+        check(&self.tracker, generation, state, Duration::ZERO);
     }
 }
 
-fn survey(books: &Mutex<Books>, generation: &Generation, state: &State, save_after: Duration) {
-    let mut books = books.lock().unwrap_or_else(PoisonError::into_inner);
-    // A reload may take a policy away in the middle of this. The next survey has the new one.
-    let _ = books.update(generation, state, save_after);
+fn check(tracker: &Mutex<Tracker>, generation: &Generation, state: &State, save_after: Duration) {
+    let mut tracker = tracker.lock().unwrap_or_else(PoisonError::into_inner);
+    // This fails if a reload removes the generation meanwhile. The next check uses the new one.
+    let _ = tracker.update(generation, state, save_after);
 }
 
-impl Books {
+impl Tracker {
     fn update(
         &mut self,
         generation: &Generation,
@@ -100,7 +100,7 @@ impl Books {
                 Err(_) if self.failing => {}
                 Err(error) => {
                     self.failing = true;
-                    warn!("a reboot would forget what quotas have used: {error:#}");
+                    warn!("the usage of quotas will not survive a reboot: {error:#}");
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Says when a rule starts and stops dropping, in a number of lines that no flood can raise.
+//! Logs when a rule starts and stops dropping. The number of lines is bounded under any flood.
 
 use std::{
     collections::BTreeMap,
@@ -7,28 +7,29 @@ use std::{
 
 use limiter_engine::report::{Tally, figures::counted};
 
-/// A rule has stopped once it has dropped nothing for this long, so a pulsing flood is one spell.
-const CALM: Duration = Duration::from_secs(10);
-/// More rules than this starting or stopping at once are counted, not named.
-const MOST_LINES: usize = 8;
+/// An episode ends after this long without a drop, so a pulsing flood counts as one episode.
+const QUIET_PERIOD: Duration = Duration::from_secs(10);
+/// The most rules that one check names. The rest are only counted.
+const MAX_LINES: usize = 8;
 
-struct Spell {
+/// A span of time in which one rule keeps dropping.
+struct Episode {
     began: Instant,
     last: Instant,
     packets: u64,
 }
 
-pub struct Activity {
+pub(super) struct DropLog {
     before: Tally,
-    spells: BTreeMap<(String, &'static str), Spell>,
+    episodes: BTreeMap<(String, &'static str), Episode>,
 }
 
-impl Activity {
+impl DropLog {
     pub fn new(before: Tally) -> Self {
-        Self { before, spells: BTreeMap::new() }
+        Self { before, episodes: BTreeMap::new() }
     }
 
-    /// The lines to log.
+    /// Compares the counters with those of the last call, and returns the lines to log.
     pub fn observe(&mut self, tally: Tally, now: Instant) -> Vec<String> {
         let recent = tally.since(&self.before);
         self.before = tally;
@@ -43,23 +44,24 @@ impl Activity {
 
         let mut lines = Vec::new();
         for (who, doing, packets) in rules.chain(others).filter(|(.., packets)| *packets > 0) {
-            let spell = self.spells.entry((who.clone(), doing)).or_insert_with(|| {
+            let episode = self.episodes.entry((who.clone(), doing)).or_insert_with(|| {
                 lines.push(format!("{who} started {doing}"));
-                Spell { began: now, last: now, packets: 0 }
+                Episode { began: now, last: now, packets: 0 }
             });
-            (spell.last, spell.packets) = (now, spell.packets + packets);
+            (episode.last, episode.packets) = (now, episode.packets + packets);
         }
-        for ((who, doing), spell) in self.spells.extract_if(.., |_, spell| now - spell.last >= CALM)
+        for ((who, doing), episode) in
+            self.episodes.extract_if(.., |_, episode| now - episode.last >= QUIET_PERIOD)
         {
-            let seconds = (spell.last - spell.began).as_secs() + 1;
+            let seconds = (episode.last - episode.began).as_secs() + 1;
             lines.push(format!(
                 "{who} stopped {doing}: {} in {seconds}s",
-                counted(spell.packets, "packet")
+                counted(episode.packets, "packet")
             ));
         }
-        if lines.len() > MOST_LINES {
-            let more = lines.len() - MOST_LINES;
-            lines.truncate(MOST_LINES);
+        if lines.len() > MAX_LINES {
+            let more = lines.len() - MAX_LINES;
+            lines.truncate(MAX_LINES);
             lines
                 .push(format!("{more} more started or stopped; `limiter status` shows every rule"));
         }
@@ -73,13 +75,12 @@ mod tests {
 
     #[test]
     fn a_pulsing_flood_is_one_line_when_it_starts_and_one_when_it_stops() {
-        let (mut activity, start) = (Activity::new(Tally::default()), Instant::now());
+        let (mut log, start) = (DropLog::new(Tally::default()), Instant::now());
         let lines: Vec<_> = (0..100)
             .flat_map(|second| {
                 let tally =
                     Tally { malformed: (second.min(60) / 5 + 1) * 1000, ..Tally::default() };
-                activity
-                    .observe(tally, start + Duration::from_secs(second))
+                log.observe(tally, start + Duration::from_secs(second))
                     .into_iter()
                     .map(move |line| format!("{second}: {line}"))
             })
