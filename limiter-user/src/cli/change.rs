@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use limiter_engine::compile::Bans;
+use limiter_engine::compile::{Bans, Owner};
 use limiter_fleet::Access;
 use limiter_host::api::{self, Change};
 use limiter_policy::{Prefix, RuleName, parse_duration, text};
@@ -16,8 +16,9 @@ use super::{Home, Output, output::warn};
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 const MAX_REASON_CHARS: usize = 200;
+const MAX_OWNER_CHARS: usize = 100;
 
-/// On every host if there is a `fleet`, and otherwise on this one.
+/// Makes a change on every host of `fleet` if one is given, and otherwise on this host.
 pub fn make(change: Change, fleet: Option<Access>, home: &Home, output: Output) -> Result<()> {
     let outcome = match fleet {
         Some(access) => super::fleet::order(change, &access)?,
@@ -46,7 +47,7 @@ pub struct Switch {
     pub rule: Option<RuleName>,
 }
 
-/// What keeps an operator from being locked out.
+/// The options that keep an operator from being locked out.
 #[derive(clap::Args)]
 pub struct Safety {
     /// Go back unless `limiter confirm` follows within this time
@@ -87,28 +88,30 @@ impl Reload {
 }
 
 #[derive(clap::Args)]
-pub struct Targets {
+struct Targets {
     /// Addresses and prefixes; with none or with "-", one a line from standard input
     #[arg(value_name = "PREFIX")]
-    words: Vec<String>,
+    arguments: Vec<String>,
 }
 
 impl Targets {
-    /// All of them or none, so that a mistake halfway changes nothing.
-    pub fn read(self) -> Result<Vec<Prefix>> {
+    /// Reads all prefixes before any is used, so that a mistake halfway changes nothing.
+    fn read(self) -> Result<Vec<Prefix>> {
         let mut prefixes = Vec::new();
-        for word in self.words.iter().filter(|word| *word != "-") {
-            let prefix: Prefix = word.parse()?;
-            let written =
-                word.split('/').next().and_then(|address| address.parse::<std::net::IpAddr>().ok());
+        for argument in self.arguments.iter().filter(|argument| *argument != "-") {
+            let prefix: Prefix = argument.parse()?;
+            let written = argument
+                .split('/')
+                .next()
+                .and_then(|address| address.parse::<std::net::IpAddr>().ok());
             if written.is_some_and(|address| address.to_canonical() != prefix.network()) {
-                warn(format_args!("{word} stands for all of {prefix}"));
+                warn(format_args!("{argument} stands for all of {prefix}"));
             }
             prefixes.push(prefix);
         }
-        if self.words.is_empty() || self.words.iter().any(|word| word == "-") {
+        if self.arguments.is_empty() || self.arguments.iter().any(|argument| argument == "-") {
             ensure!(
-                !self.words.is_empty() || !io::stdin().is_terminal(),
+                !self.arguments.is_empty() || !io::stdin().is_terminal(),
                 "name an address or a prefix, or pipe in a list"
             );
             let mut bytes = Vec::new();
@@ -122,8 +125,9 @@ impl Targets {
                 MAX_INPUT_BYTES >> 20
             );
             for (line, number) in text::decode(&bytes).lines().zip(1..) {
-                prefixes
-                    .extend(entry(line).with_context(|| format!("standard input, line {number}"))?);
+                prefixes.extend(
+                    first_column(line).with_context(|| format!("standard input, line {number}"))?,
+                );
             }
         }
         prefixes.sort();
@@ -138,8 +142,8 @@ impl Targets {
     }
 }
 
-/// A line's first column. The others are remarks, unless they could mean more addresses.
-fn entry(line: &str) -> Result<Option<Prefix>> {
+/// Parses a line's first column. Other columns are ignored, unless they look like more addresses.
+fn first_column(line: &str) -> Result<Option<Prefix>> {
     let line = line.split(['#', ';']).next().unwrap_or_default();
     let mut columns = line.split([' ', '\t', ',']).filter(|column| !column.is_empty());
     let prefix = columns.next().map(str::parse).transpose()?;
@@ -156,8 +160,12 @@ pub struct Ban {
     #[command(flatten)]
     targets: Targets,
     /// For how long, or "ever"
-    #[arg(long = "for", value_name = "TIME", default_value = "1h", value_parser = term)]
-    term: Term,
+    #[arg(long = "for", value_name = "TIME", default_value = "1h", value_parser = ban_time)]
+    time: BanTime,
+    /// Whose ban this is, such as a fail2ban jail's. It replaces only this owner's earlier ban, and
+    /// the address stays banned while any owner's ban runs [default: operator]
+    #[arg(long, value_name = "NAME", value_parser = owner, conflicts_with = "fleet")]
+    owner: Option<Owner>,
     /// Why, for `limiter bans` and the audit log
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     reason: Option<String>,
@@ -166,11 +174,22 @@ pub struct Ban {
     force: bool,
 }
 
+/// `None` means for ever. A plain `Option` would make clap treat the argument as optional.
 #[derive(Clone)]
-struct Term(Option<Duration>);
+struct BanTime(Option<Duration>);
 
-fn term(text: &str) -> Result<Term> {
-    Ok(Term(if ["ever", "forever"].contains(&text) { None } else { Some(parse_duration(text)?) }))
+fn ban_time(text: &str) -> Result<BanTime> {
+    Ok(BanTime(if ["ever", "forever"].contains(&text) {
+        None
+    } else {
+        Some(parse_duration(text)?)
+    }))
+}
+
+fn owner(text: &str) -> Result<Owner> {
+    let length = text.chars().count();
+    ensure!((1..=MAX_OWNER_CHARS).contains(&length), "write 1 to {MAX_OWNER_CHARS} characters");
+    Ok(text.to_owned().into())
 }
 
 pub fn reason(text: &str) -> Result<String> {
@@ -182,9 +201,10 @@ impl Ban {
     pub fn change(self) -> Result<Change> {
         Ok(Change::Ban {
             prefixes: self.targets.read()?,
-            time: self.term.0,
+            time: self.time.0,
             reason: self.reason,
             force: self.force,
+            owner: self.owner,
         })
     }
 }
@@ -193,10 +213,13 @@ impl Ban {
 pub struct Unban {
     #[command(flatten)]
     targets: Targets,
+    /// Lift only this owner's bans, and not every owner's
+    #[arg(long, value_name = "NAME", value_parser = owner, conflicts_with = "fleet")]
+    owner: Option<Owner>,
 }
 
 impl Unban {
     pub fn change(self) -> Result<Change> {
-        Ok(Change::Unban { prefixes: self.targets.read()? })
+        Ok(Change::Unban { prefixes: self.targets.read()?, owner: self.owner })
     }
 }

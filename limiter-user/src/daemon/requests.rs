@@ -1,6 +1,6 @@
-//! The daemon's care of request rules: it loads and switches them, and bans their offenders.
+//! Loads request rules, disables and enables them, and bans the clients that ignore them.
 //!
-//! With an interface, they follow the policy and the kill switch that are pinned.
+//! In a daemon that guards an interface, request rules follow the pinned policy and kill switch.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -16,7 +16,8 @@ use super::{
     keeper::{Keeper, log},
 };
 
-/// Completes a load, or a dry run, that has succeeded for packets.
+/// Loads the request rules once the packet rules have loaded, and adds their changes to the report.
+/// A dry run only reports.
 pub fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded) {
     let changes = endpoint.changes(&policy.requests);
     let changed = changes.iter().filter(|change| change.after.is_some()).count();
@@ -27,32 +28,33 @@ pub fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded) {
     }
 }
 
-/// These are no errors, since one policy may serve a fleet whose hosts differ.
+/// Returns a warning for each kind of rule that needs a flag which this daemon was not given. These
+/// are not errors, since one policy may serve a fleet whose hosts differ.
 pub fn idle_parts(options: &Options, policy: &Policy) -> Vec<String> {
-    let those = |wanted: fn(&RequestRule) -> bool| {
+    let count = |wanted: fn(&RequestRule) -> bool| {
         policy.requests.rules.iter().filter(|rule| wanted(rule)).count()
     };
     let idle = match &options.endpoint {
-        None => vec![(true, those(|_| true), "--requests", "will judge no request")],
+        None => vec![(true, count(|_| true), "--requests", "will judge no request")],
         Some(endpoint) => {
-            let fleet = those(|rule| rule.limit().fleet.is_some());
+            let fleet = count(|rule| rule.limit().fleet.is_some());
             let packets = policy.rules.iter().filter(|it| it.effect != Effect::Allow);
             vec![
                 (!endpoint.has_redis(), fleet, "--redis", "will stay on the fallback"),
                 (options.xdp.is_none(), packets.count(), "--interface", "will judge no packet"),
-                (options.xdp.is_none(), those(|it| it.ban.is_some()), "--interface", "cannot ban"),
+                (options.xdp.is_none(), count(|it| it.ban.is_some()), "--interface", "cannot ban"),
             ]
         }
     };
-    let idle = idle.into_iter().filter(|&(lacking, rules, ..)| lacking && rules > 0);
-    idle.map(|(_, rules, flag, fate)| {
-        format!("there is no {flag}, so {} {fate}", counted(rules as u64, "rule"))
+    let idle = idle.into_iter().filter(|&(is_missing, rules, ..)| is_missing && rules > 0);
+    idle.map(|(_, rules, flag, effect)| {
+        format!("there is no {flag}, so {} {effect}", counted(rules as u64, "rule"))
     })
     .collect()
 }
 
 impl Keeper {
-    /// Makes any change but a reload, to the request rules and to what is pinned.
+    /// Makes any change other than a reload, both to the request rules and to the pins.
     pub(super) fn operate(&self, change: Change, caller: &Caller) -> Result<Outcome> {
         let Some(endpoint) = &self.policies.options().endpoint else {
             return self.kernel()?.apply(change, caller);
@@ -74,12 +76,12 @@ impl Keeper {
                 }
                 return Ok(outcome);
             }
-            (change, None) => self.operate_unpinned(change, endpoint)?,
+            (change, None) => self.operate_without_pins(change, endpoint)?,
         };
         Ok(self.store().audited(changed.into(), &caller.name, None))
     }
 
-    fn operate_unpinned(&self, change: Change, endpoint: &Endpoint) -> Result<Changed> {
+    fn operate_without_pins(&self, change: Change, endpoint: &Endpoint) -> Result<Changed> {
         Ok(match change {
             Change::Disable { rule: Some(name) } | Change::Enable { rule: Some(name) } => {
                 bail!("there is no rule named \"{name}\"; `limiter status` lists them")
@@ -99,7 +101,7 @@ impl Keeper {
         })
     }
 
-    /// Undoes the kill switch, and unlike `enable` leaves single rules disabled.
+    /// Undoes the kill switch. Unlike `enable`, this leaves single rules disabled.
     pub fn resume_dropping(&self, caller: &Caller) -> Result<()> {
         self.disable_requests(false);
         self.policies.kernel.iter().try_for_each(|kernel| kernel.operator.resume_dropping())?;
@@ -113,14 +115,14 @@ impl Keeper {
 
     pub(super) fn ban_offenders(&self) {
         let Some(endpoint) = &self.policies.options().endpoint else { return };
-        // Taken even if nothing can ban them, or they would pile up.
+        // The queue is drained even if there is no interface to ban on, or it would stay full.
         let offenders = endpoint.take_offenders();
         let Some(kernel) = &self.policies.kernel else { return };
         for (rule, offenders) in offenders {
             let Some(ban) = rule.ban else { continue };
             let caller = Caller::named(&format!("the request rule \"{}\"", rule.name));
             let reason = format!("ignored {} refusals in a row", ban.after);
-            match kernel.operator.ban_unasked(offenders, ban.time, reason, &caller) {
+            match kernel.operator.ban_offenders(&rule.name, offenders, ban.time, &reason, &caller) {
                 Ok(outcome) => outcome.iter().for_each(|outcome| log(outcome, &caller)),
                 Err(error) => warn!("{} cannot ban: {error:#}", caller.name),
             }

@@ -1,6 +1,6 @@
-//! The shipped action, run by a real fail2ban that has a directory and a socket of its own.
+//! Tests the shipped action with a real fail2ban, which gets a directory and a socket of its own.
 
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
 use limiter_lab::{output_of, packet::udp};
 use limiter_tests::daemon::{Instance, binary, wait_until};
@@ -8,7 +8,7 @@ use limiter_tests::daemon::{Instance, binary, wait_until};
 use crate::TEN_PER_SOURCE;
 
 #[test]
-fn fail2ban_bans_for_a_time_or_for_ever_and_unbans() {
+fn each_jail_makes_and_lifts_only_its_own_bans() {
     let host = Instance::new();
     let _daemon = host.enforce(TEN_PER_SOURCE);
     let (directory, limiter) = (host.directory().display(), binary().display().to_string());
@@ -53,6 +53,23 @@ fn fail2ban_bans_for_a_time_or_for_ever_and_unbans() {
     client("set brief unbanip 192.0.2.1").unwrap();
     wait_until("one ban is lifted", || bans().len() == 1);
     assert_eq!(host.send(&udp().from("192.0.2.1"), 1), 1);
+
+    let owners = || {
+        let ban = bans().into_iter().find(|ban| ban["prefix"] == "192.0.2.2").unwrap_or_default();
+        let owners = ban["owners"].as_array().into_iter().flatten();
+        BTreeSet::from_iter(owners.map(|ban| ban["owner"].as_str().unwrap().to_owned()))
+    };
+    let await_owners =
+        |names: &[&str]| wait_until("the owners change", || owners().iter().eq(names));
+    host.limiter("ban 192.0.2.2 --for ever").success();
+    client("set lasting banip 192.0.2.2").unwrap();
+    client("set brief banip 192.0.2.2").unwrap();
+    await_owners(&["fail2ban:brief", "fail2ban:lasting", "operator"]);
+    client("set brief unbanip 192.0.2.2").unwrap();
+    await_owners(&["fail2ban:lasting", "operator"]);
     client("stop").unwrap();
-    wait_until("stopping lifts the other", || bans().is_empty());
+    await_owners(&["operator"]);
+    wait_until("stopping lifts the jails' bans", || bans().len() == 1);
+    assert!(bans()[0]["seconds_left"].is_null());
+    assert_eq!(host.send(&udp().from("192.0.2.2"), 1), 0);
 }

@@ -1,10 +1,13 @@
-//! Clients that ignore their refusals, banned in XDP.
+//! Tests that clients which ignore their refusals are banned in XDP.
 
 use std::{
-    net::{SocketAddr, TcpStream},
-    time::Duration,
+    io::{self, Write},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
+    thread,
+    time::{Duration, Instant},
 };
 
+use limiter_lab::packet::udp;
 use limiter_tests::{
     daemon::{Instance, wait_until},
     requests::{Client, ENDPOINT, Proxy},
@@ -36,6 +39,7 @@ fn a_client_that_ignores_its_429s_can_no_longer_connect() {
     let ban = &bans(&host)[0];
     assert_eq!(ban["prefix"], peer.ipv4.to_string());
     assert_eq!(ban["by"], "the request rule \"api\"");
+    assert_eq!(ban["owners"][0]["owner"], "rule:api");
     let before = host.status().total("banned");
     let connect = || TcpStream::connect_timeout(&site, Duration::from_millis(200));
     assert!(peer.namespace.run(connect).is_err());
@@ -61,4 +65,58 @@ fn no_proxy_or_gateway_is_banned_and_no_ban_by_hand_is_shortened() {
     let bans =
         bans.iter().map(|ban| (ban["prefix"].as_str().unwrap(), ban["seconds_left"].is_null()));
     assert_eq!(Vec::from_iter(bans), [(CLIENT, false), ("192.0.2.9", true)]);
+}
+
+#[test]
+fn a_rules_ban_and_an_operators_ban_on_one_address_both_run() {
+    let host = Instance::new();
+    let daemon = host.enforce_with(&rule("api", RULE), &format!("--requests {ENDPOINT}")).serving();
+    host.limiter(&format!("ban {CLIENT} --for 5m --reason scanning")).success();
+    let mut proxy = host.connect(ENDPOINT);
+    wait_until("the rule bans the client", || {
+        proxy.passes(CLIENT, "/", 1);
+        daemon.stderr().contains(&format!("Banned {CLIENT} for 10m"))
+    });
+    let owners = &bans(&host)[0]["owners"];
+    assert_eq!([&owners[0]["owner"], &owners[1]["owner"]], ["rule:api", "operator"]);
+
+    host.limiter(&format!("unban {CLIENT} --owner rule:api")).success();
+    assert_eq!(bans(&host)[0]["reason"], "scanning");
+    assert_eq!(host.send(&udp().from(CLIENT), 1), 0);
+}
+
+#[test]
+fn sixty_thousand_clients_that_earn_a_ban_together_are_all_banned() {
+    const CLIENTS: u32 = 60_000;
+    let host = Instance::new();
+    let policy = rule("api", "per = 'source'; rate = '1/day'; ban = '10m'; ban-after = 1");
+    let _daemon = host.enforce_with(&policy, &format!("--requests {ENDPOINT}")).serving();
+    let address = |number: u32| Ipv4Addr::from_bits(0x6440_0000 + number * 7);
+    let check = |number| {
+        format!(
+            "GET /check HTTP/1.1\r\nHost: lab\r\nX-Forwarded-For: {}\r\n\
+             X-Forwarded-Method: GET\r\nX-Forwarded-Uri: /\r\n",
+            address(number)
+        )
+    };
+    let round = Vec::from_iter((0..CLIENTS).map(check)).join("\r\n") + "Connection: close\r\n\r\n";
+    let send_round = || {
+        let proxy = host.connect(ENDPOINT);
+        let (mut stream, round) = (proxy.stream(), &round);
+        thread::scope(|scope| {
+            scope.spawn(move || stream.write_all(round.as_bytes()).unwrap());
+            io::copy(&mut stream, &mut io::sink()).unwrap();
+        });
+    };
+
+    // The first request passes and the second is refused. The third ignores that refusal, provided
+    // that it comes after a second's grace.
+    send_round();
+    send_round();
+    let refused = Instant::now();
+    wait_until("the grace is over", || refused.elapsed() > Duration::from_secs(1));
+    send_round();
+    wait_until("all are banned", || bans(&host).len() == CLIENTS as usize);
+    let passing = |number| host.send(&udp().from(&*address(number).to_string()), 1);
+    assert_eq!([0, CLIENTS / 2, CLIENTS - 1, CLIENTS].map(passing), [0, 0, 0, 1]);
 }

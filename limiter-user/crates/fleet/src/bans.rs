@@ -1,33 +1,39 @@
-//! Bans for every host: one key for each prefix, which ends with an etcd lease.
+//! Makes and lifts bans for a whole fleet. Each banned prefix is a key in etcd.
 //!
-//! A host asks the store how long a ban has left, and counts that down in its own kernel.
+//! The key of a timed ban has an etcd lease. A host asks how long that lease has left, and counts
+//! the time down in its own kernel.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use etcd_client::{GetOptions, PutOptions, Txn, TxnOp};
 use jiff::Timestamp;
 use limiter_engine::{
-    compile::Bans,
+    compile::{Bans, Compiled, Manifest, TableSize},
     report::{Changed, Outcome},
 };
 use limiter_policy::{Addresses, Prefix};
 use serde::{Deserialize, Serialize};
 
-use super::{Etcd, encode, history, keys, store::MOST_WRITES};
+use super::{
+    Etcd, encode, history, keys,
+    policy::{self, Head},
+    store::MOST_WRITES,
+};
 use crate::report::fleet::Event;
 
-/// Leaves each host room for as many of its own.
-const MOST: usize = Bans::MOST / 2;
+/// This leaves each host room for as many bans of its own.
+const MAX_BANS: usize = Bans::MOST / 2;
 
+/// The value of a banned prefix's key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct BanRecord {
     pub since: Timestamp,
     pub by: String,
     pub reason: Option<String>,
-    /// `None` for good.
+    /// `None` if the ban never ends.
     pub time: Option<Duration>,
-    /// Even where it cuts a host off from its gateway or its resolver.
+    /// Whether a host makes the ban even if it cuts off that host's gateway or resolver.
     pub force: bool,
 }
 
@@ -35,7 +41,7 @@ fn key(prefix: &Prefix) -> String {
     format!("{}{prefix}", keys::BANS)
 }
 
-pub async fn count(etcd: &Etcd) -> Result<usize> {
+pub(crate) async fn count(etcd: &Etcd) -> Result<usize> {
     let options = || Some(GetOptions::new().with_prefix().with_count_only());
     let all = etcd.retry(|mut client| async move { client.get(keys::BANS, options()).await });
     Ok(all.await?.count().try_into()?)
@@ -55,28 +61,45 @@ pub async fn ban(
     reason: Option<String>,
     force: bool,
 ) -> Result<Outcome> {
-    if count(etcd).await? + prefixes.len() > MOST {
+    if count(etcd).await? + prefixes.len() > MAX_BANS {
         let old = banned(etcd).await?;
         let new = prefixes.iter().filter(|prefix| old.binary_search(prefix).is_err());
         ensure!(
-            old.len() + new.count() <= MOST,
-            "that would make more than {MOST} fleet bans; put long lists in a [[deny]] rule's `from`"
+            old.len() + new.count() <= MAX_BANS,
+            "that would make more than {MAX_BANS} fleet bans; put long lists in a [[deny]] rule's `from`"
         );
     }
     let seconds = time.map(|time| time.as_secs_f64());
     let changed = Changed::Banned { prefixes: prefixes.clone(), seconds };
     let event = history::event("ban", changed.summary(), reason.clone());
-    let order = encode(&Order { since: event.time, by: event.who.clone(), reason, time, force });
+    let record =
+        encode(&BanRecord { since: event.time, by: event.who.clone(), reason, time, force });
     let puts = async |batch: &[Prefix]| {
-        // A timer for each batch, since etcd checks a put against every key that shares its timer.
+        // Each batch gets its own lease, since etcd checks a put against every key on its lease.
         let until = match time {
             Some(time) => Some(PutOptions::new().with_lease(etcd.start_timer(time).await?)),
             None => None,
         };
-        Ok(batch.iter().map(|prefix| TxnOp::put(key(prefix), &*order, until.clone())).collect())
+        Ok(batch.iter().map(|prefix| TxnOp::put(key(prefix), &*record, until.clone())).collect())
     };
     write(etcd, &prefixes, puts, &event).await?;
-    Ok(changed.into())
+    let unknown = |error| vec![format!("cannot tell whether an allow wins: {error:#}")];
+    Ok(Outcome {
+        changed,
+        warnings: overriding_allows(etcd, &prefixes).await.unwrap_or_else(unknown),
+    })
+}
+
+/// Returns a warning for each allow, in any policy version in use, that wins over one of these bans.
+async fn overriding_allows(etcd: &Etcd, prefixes: &[Prefix]) -> Result<Vec<String>> {
+    let mut warnings = BTreeSet::new();
+    for version in Head::read(etcd).await?.rollout.in_use() {
+        let compiled = Compiled::from_bundle(&policy::fetch(etcd, version).await?.unpack()?)?;
+        let manifest = Manifest::seeded(&compiled, TableSize::default());
+        let classifier = || anyhow::Ok(compiled.classifier(&manifest));
+        warnings.extend(manifest.allows_over_bans(prefixes, classifier)?);
+    }
+    Ok(Vec::from_iter(warnings))
 }
 
 /// Lifts the fleet's bans that lie within `prefixes`.
@@ -94,7 +117,8 @@ pub async fn unban(etcd: &Etcd, prefixes: Vec<Prefix>) -> Result<Outcome> {
     Ok(Outcome { changed, warnings: warnings.collect() })
 }
 
-/// The event goes with the first batch, so that no part is ever done unrecorded.
+/// Writes the changes in batches. The history event goes with the first batch, so that a command
+/// that fails halfway is still recorded.
 async fn write(
     etcd: &Etcd,
     prefixes: &[Prefix],

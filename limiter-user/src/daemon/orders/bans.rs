@@ -1,11 +1,11 @@
-//! Bans whom the fleet has banned.
+//! Follows the fleet's bans in etcd, and has the event loop make and lift them on this host.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow};
 use limiter_engine::{compile::Ban, report::figures::counted};
-use limiter_fleet::{Entries, Etcd, bans::Order, decode, keys};
-use limiter_host::{kernel, live::Ordered};
+use limiter_fleet::{Entries, Etcd, bans::BanRecord, decode, keys};
+use limiter_host::{kernel, live::FleetBan};
 use limiter_policy::Prefix;
 use tokio::{task::JoinSet, time::sleep};
 
@@ -15,26 +15,27 @@ use super::{
 };
 use crate::daemon::keeper::{Keeper, log};
 
-/// How many timers are asked after at once.
-const AT_ONCE: usize = 64;
+/// How many etcd leases are asked for their remaining time at once.
+const CONCURRENT_LOOKUPS: usize = 64;
 
-/// The revision of each ban's key when it was carried out.
-type Heeded = BTreeMap<Prefix, i64>;
+/// The etcd revision of each banned prefix's key.
+type Revisions = BTreeMap<Prefix, i64>;
 
-/// What the store has, and the host has not heeded.
+/// The bans in etcd, compared with those that this host has applied.
 #[derive(Default)]
-struct News {
-    standing: Heeded,
-    /// By timer and order, which prefixes that were banned together share.
-    orders: BTreeMap<(i64, Vec<u8>), Vec<Prefix>>,
+struct Update {
+    listed: Revisions,
+    /// The prefixes that have yet to be applied, by their etcd lease and value. Prefixes that were
+    /// banned together share both.
+    new: BTreeMap<(i64, Vec<u8>), Vec<Prefix>>,
 }
 
-pub async fn follow(mut member: Member, troubles: Troubles) {
-    let (mut mirror, mut heeded) = (member.etcd.mirror(keys::BANS), Heeded::new());
+pub(super) async fn follow(mut member: Member, troubles: Troubles) {
+    let (mut mirror, mut applied) = (member.etcd.mirror(keys::BANS), Revisions::new());
     mirror.changed().await;
     loop {
-        let news = News::among(&mirror.entries(), &heeded);
-        let result = heed(&member, news, &mut heeded).await;
+        let update = Update::between(&applied, &mirror.entries());
+        let result = apply(&member, update, &mut applied).await;
         if result.as_ref().is_err_and(Etcd::is_unreachable) {
             sleep(PAUSE).await;
             continue;
@@ -42,66 +43,74 @@ pub async fn follow(mut member: Member, troubles: Troubles) {
         troubles.note(Subject::Bans, &result);
         tokio::select! {
             () = mirror.changed() => {}
-            // The new policy may have the allow that makes a ban safe.
+            // A new policy may have the allow that makes a refused ban safe.
             Ok(()) = member.version.changed(), if result.is_err() => {}
         }
     }
 }
 
-impl News {
-    fn among(entries: &Entries, heeded: &Heeded) -> Self {
-        let mut news = Self::default();
+impl Update {
+    fn between(applied: &Revisions, entries: &Entries) -> Self {
+        let mut update = Self::default();
         for (name, entry) in entries {
             let Ok(prefix) = name.parse() else { continue };
-            news.standing.insert(prefix, entry.revision);
-            if heeded.get(&prefix) != Some(&entry.revision) {
-                news.orders.entry((entry.lease, entry.value.clone())).or_default().push(prefix);
+            update.listed.insert(prefix, entry.revision);
+            if applied.get(&prefix) != Some(&entry.revision) {
+                update.new.entry((entry.lease, entry.value.clone())).or_default().push(prefix);
             }
         }
-        news
+        update
     }
 }
 
-async fn heed(member: &Member, News { standing, orders }: News, heeded: &mut Heeded) -> Result<()> {
-    let (mut ordered, mut refused) = (Vec::new(), Vec::new());
-    let mut orders = orders.into_iter().peekable();
-    while orders.peek().is_some() {
-        let mut asking = JoinSet::new();
-        for ((timer, order), prefixes) in orders.by_ref().take(AT_ONCE) {
-            match decode(&order) {
-                Ok(order) => drop(asking.spawn(time(member.etcd.clone(), timer, order, prefixes))),
+async fn apply(member: &Member, update: Update, applied: &mut Revisions) -> Result<()> {
+    let (mut bans, mut refused) = (Vec::new(), Vec::new());
+    let mut new = update.new.into_iter().peekable();
+    while new.peek().is_some() {
+        let mut lookups = JoinSet::new();
+        for ((lease, value), prefixes) in new.by_ref().take(CONCURRENT_LOOKUPS) {
+            match decode(&value) {
+                Ok(record) => {
+                    lookups.spawn(with_deadline(member.etcd.clone(), lease, record, prefixes));
+                }
                 Err(error) => {
-                    refused.extend(prefixes.into_iter().map(|it| (it, error.to_string())))
+                    refused.extend(prefixes.into_iter().map(|prefix| (prefix, error.to_string())));
                 }
             }
         }
-        for timed in asking.join_all().await {
-            ordered.push(timed?);
+        for ban in lookups.join_all().await {
+            bans.push(ban?);
         }
     }
-    let prefixes = BTreeSet::from_iter(standing.keys().copied());
+    let listed = BTreeSet::from_iter(update.listed.keys().copied());
     let work = move |keeper: &mut Keeper| {
-        let followed = keeper.kernel()?.operator.follow_bans(&prefixes, ordered)?;
+        let followed = keeper.kernel()?.operator.follow_bans(&listed, bans)?;
         followed.outcomes.iter().for_each(|(outcome, caller)| log(outcome, caller));
         Ok(followed.refused)
     };
     refused.extend(member.ask(work).await.context("cannot follow the fleet's bans")?);
-    *heeded = standing;
+    *applied = update.listed;
     for (prefix, _) in &refused {
-        heeded.remove(prefix);
+        applied.remove(prefix);
     }
-    refused.first().map_or(Ok(()), |(_, why)| {
-        Err(anyhow!("{} of the fleet's not made: {why}", counted(refused.len() as u64, "ban")))
+    refused.first().map_or(Ok(()), |(_, reason)| {
+        let bans = counted(refused.len() as u64, "ban");
+        Err(anyhow!("this host has refused {bans} of the fleet's: {reason}"))
     })
 }
 
-/// Sets the ban's end on this host's monotonic clock, by what the store says is left of it.
-async fn time(etcd: Etcd, timer: i64, order: Order, prefixes: Vec<Prefix>) -> Result<Ordered> {
-    let Order { since, by, reason, time, force } = order;
+/// Gives a ban its deadline on this host's monotonic clock, from the time left on its etcd lease.
+async fn with_deadline(
+    etcd: Etcd,
+    lease: i64,
+    record: BanRecord,
+    prefixes: Vec<Prefix>,
+) -> Result<FleetBan> {
+    let BanRecord { since, by, reason, time, force } = record;
     let time = match time {
-        Some(time) => Some(etcd.time_left(timer).await?.min(time)),
+        Some(time) => Some(etcd.time_left(lease).await?.min(time)),
         None => None,
     };
     let ban = Ban { deadline: Ban::deadline(kernel::now(), time), since, by, reason, fleet: true };
-    Ok(Ordered { prefixes, ban, time, force })
+    Ok(FleetBan { prefixes, ban, time, force })
 }

@@ -1,8 +1,8 @@
-//! Carries out the fleet's orders. Each kind has a task of its own, so that the kill switch waits
-//! for no download.
+//! Applies the fleet's commands on this host. Each kind of command has a task of its own, so that the
+//! kill switch never waits for a policy to download.
 //!
-//! An order is carried out once. A local command therefore overrules it, until the fleet gives
-//! another on that subject or the daemon starts again.
+//! Each command is applied once. A local command therefore overrides it, until the fleet sends
+//! another about the same thing or the daemon restarts.
 
 mod account;
 mod bans;
@@ -15,7 +15,7 @@ use account::Troubles;
 
 use super::Member;
 
-/// After the store has failed to answer.
+/// How long a task waits before it tries again, after etcd has failed to answer.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub fn follow(member: &Member, can_ban: bool) {

@@ -10,7 +10,7 @@ mod probe;
 pub mod table;
 mod tally;
 
-pub use bans::{BanList, ListedBan};
+pub use bans::{BanList, ListedBan, first_of};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded, RuleChange};
 pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};

@@ -1,4 +1,4 @@
-//! The control socket: one request and one answer per connection, each a line of JSON.
+//! The control socket's protocol. A connection carries one request and one answer, both in JSON.
 
 mod caller;
 mod client;
@@ -8,36 +8,55 @@ use std::{path::PathBuf, time::Duration};
 
 pub use caller::Caller;
 pub use client::{Client, Unanswered};
-use limiter_engine::report::Probe;
+use limiter_engine::{compile::Owner, report::Probe};
 use limiter_policy::{Prefix, RuleName};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 pub use server::Server;
 
 pub const DEFAULT_SOCKET: &str = "/run/limiter/control.sock";
-/// Why a daemon that judges only requests cannot do what was asked.
+/// The answer to a request about packets, from a daemon that limits only HTTP requests.
 pub const NO_INTERFACE: &str = "this is about packets, and the daemon guards no interface";
-/// Why a daemon has not made a change. The command line then makes it some other way.
+/// The answer to a change that the daemon has not made. The command line then tries again.
 pub const STOPPING: &str = "the daemon is stopping";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// Open to whoever can reach the socket.
+    /// Anybody who can reach the socket may send this.
     Query(Query),
-    /// For root alone.
+    /// Only root and the daemon's own user may send this.
+    #[serde(alias = "owned-change")]
     Change {
         change: Change,
         caller: Caller,
-        /// The instance that is meant, if the caller named one by its pins.
+        /// The caller's `--pin-dir`, if it is not the default. A daemon with other pins refuses.
         pin_dir: Option<PathBuf>,
     },
+}
+
+impl Request {
+    /// Encodes the request for the socket.
+    ///
+    /// The daemon of release 0.1.0 would ignore an `owner` field, and so replace or lift other
+    /// owners' bans. A change with an owner therefore has a tag which that daemon refuses.
+    fn to_line(&self) -> serde_json::Result<Vec<u8>> {
+        let mut json = serde_json::to_value(self)?;
+        if let Self::Change { change, .. } = self
+            && let Change::Ban { owner: Some(_), .. } | Change::Unban { owner: Some(_), .. } =
+                change
+        {
+            json = json!({"owned-change": json["change"].take()});
+        }
+        Ok(format!("{json}\n").into_bytes())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Query {
     Status,
-    /// Answered once the traffic has been watched for this long, a second at most.
+    /// The daemon watches the traffic for `span`, or a second if that is less, and then answers.
     Traffic {
         span: Duration,
     },
@@ -53,13 +72,17 @@ pub enum Change {
     Confirm,
     Ban {
         prefixes: Vec<Prefix>,
-        /// `None` for good.
+        /// `None` bans for ever.
         time: Option<Duration>,
         reason: Option<String>,
         force: bool,
+        /// `None` stands for [`Owner::Operator`].
+        owner: Option<Owner>,
     },
     Unban {
         prefixes: Vec<Prefix>,
+        /// `None` lifts every owner's bans.
+        owner: Option<Owner>,
     },
     Disable {
         rule: Option<RuleName>,
@@ -72,7 +95,7 @@ pub enum Change {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Reload {
-    /// Another file than the daemon's own.
+    /// A file to load in place of the daemon's own.
     pub policy: Option<PathBuf>,
     pub previous: bool,
     pub dry_run: bool,
@@ -88,5 +111,5 @@ pub struct Selection {
     pub limit: u32,
 }
 
-/// A report, or what went wrong.
+/// A report, or an error message.
 pub type Answer = Result<serde_json::Value, String>;

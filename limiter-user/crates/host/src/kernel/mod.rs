@@ -26,6 +26,7 @@ mod successor;
 mod sys;
 mod version;
 
+pub(crate) use bans::{BanWriter, Written};
 pub use generation::Generation;
 pub use install::{Installed, Settings, install};
 pub use interface::{Interface, InterfaceEvents};

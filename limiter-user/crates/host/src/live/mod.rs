@@ -18,7 +18,7 @@ mod traffic;
 use anyhow::Result;
 pub use bans::list as bans;
 pub use change::{Operator, switch};
-pub use fleet::Ordered;
+pub use fleet::FleetBan;
 pub use leases::fleet_limits;
 pub use quotas::{Quota, quotas};
 pub use refusals::{Refusal, Refusals};

@@ -1,4 +1,4 @@
-//! What a host of a fleet needs to start with the store down.
+//! Stores what a fleet's host needs in order to start while etcd is unreachable.
 
 use std::slice;
 
@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Store, encode, history::first_line, pack, unpack, versioned};
 
-/// A line of JSON that says which version it is, and then the policy, packed.
+/// Holds a line of JSON that describes the policy's version, and then the packed policy.
 const POLICY: &str = "fleet-policy";
 
 impl Store {
@@ -35,7 +35,7 @@ impl Store {
         }
     }
 
-    /// The struct in `fleet-SUBJECT.json`.
+    /// Reads the struct in `fleet-SUBJECT.json`.
     pub fn fleet_note<T: DeserializeOwned>(&self, subject: &str) -> Result<Option<T>> {
         self.read(&format!("fleet-{subject}.json"), versioned)
     }

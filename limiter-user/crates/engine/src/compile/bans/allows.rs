@@ -1,0 +1,138 @@
+//! Finds the allows that win over a ban, since a packet that matches an allow is never dropped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use limiter_common::layout::{FROM_ROOT, Field, ROW_WORDS, TO_ROOT};
+use limiter_policy::{Prefix, printable};
+
+use super::trie::{Keys, Unpacked};
+use crate::{
+    compile::{Classifier, Manifest, Placed, Role, trie::Family},
+    report::first_of,
+};
+
+impl Manifest {
+    /// Returns a warning for each allow that lets in traffic from any of the `banned` prefixes.
+    /// `classifier` is called only if the policy has an allow, since its tables may be large.
+    pub fn allows_over_bans<E>(
+        &self,
+        banned: &[Prefix],
+        classifier: impl FnOnce() -> Result<Classifier, E>,
+    ) -> Result<Vec<String>, E> {
+        let allows = Vec::from_iter(self.written().filter(|rule| rule.role == Role::Allow));
+        if allows.is_empty() || banned.is_empty() {
+            return Ok(Vec::new());
+        }
+        let classifier = classifier()?;
+        // Prefixes with the same rows meet the same allows, so each group is tested once.
+        let mut groups = BTreeMap::<_, Vec<Prefix>>::new();
+        for &prefix in banned {
+            let root = Family::of(prefix.network()) as u32;
+            let sources = classifier.address_rows(Field::From, FROM_ROOT + root, Keys::of(prefix));
+            groups.entry((root, sources)).or_default().push(prefix);
+        }
+        // An allow whose `to` names only IPv4 addresses matches no IPv6 source.
+        let destinations =
+            [0, 1].map(|root| classifier.address_rows(Field::To, TO_ROOT + root, Keys::ALL));
+
+        let mut warnings = Vec::new();
+        for allow in allows {
+            let (mut whole, mut partial) = (Vec::new(), Vec::new());
+            for ((root, sources), prefixes) in &groups {
+                let accepts = |&row: &Option<u32>| row.is_none_or(|row| classifier.has(row, allow));
+                if destinations[*root as usize].iter().any(accepts) && sources.iter().any(accepts) {
+                    let list = if sources.iter().all(accepts) { &mut whole } else { &mut partial };
+                    list.extend(prefixes);
+                }
+            }
+            warnings.extend(warning(allow, "", &whole));
+            warnings.extend(warning(allow, "part of ", &partial));
+        }
+        Ok(warnings)
+    }
+}
+
+fn warning(allow: &Placed, extent: &str, prefixes: &[Prefix]) -> Option<String> {
+    // A description is what the rule matches, a colon, and what the rule does.
+    let traffic = allow.description.rsplit_once(": ").map_or(&*allow.description, |split| split.0);
+    let (name, prefixes, traffic) = (&allow.name, first_of(prefixes)?, printable(traffic));
+    Some(format!(
+        "the allow \"{name}\" wins over the ban on {extent}{prefixes}: it still lets in {traffic}"
+    ))
+}
+
+impl Classifier {
+    /// Returns the rows that the addresses in `keys` have in one field. A row of `None` accepts
+    /// every rule, and stands for a field that the policy does not use.
+    fn address_rows(&self, field: Field, root: u32, keys: Keys) -> BTreeSet<Option<u32>> {
+        if self.fields & field as u32 == 0 {
+            return [None].into();
+        }
+        let (mut rows, mut pending) = (BTreeSet::new(), vec![(root as usize, keys)]);
+        while let Some((index, keys)) = pending.pop() {
+            let node = Unpacked::of(self.nodes[index]);
+            let inside = node.span(keys).intersection(keys);
+            if inside != Some(keys) {
+                rows.insert(Some(node.outside));
+            }
+            match inside {
+                Some(inside) if node.is_branch => {
+                    let children = node.children(inside);
+                    pending.extend(
+                        children
+                            .filter_map(|(child, all)| Some((child, all.intersection(inside)?))),
+                    );
+                }
+                Some(_) => drop(rows.insert(Some(node.inside))),
+                None => {}
+            }
+        }
+        rows
+    }
+
+    fn has(&self, row: u32, rule: &Placed) -> bool {
+        self.tables.rows[row as usize % ROW_WORDS + rule.bit / 64] >> (rule.bit % 64) & 1 == 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use limiter_policy::Bundle;
+
+    use super::*;
+    use crate::compile::{Compiled, TableSize};
+
+    fn warnings(allow: &str, banned: &str) -> Vec<String> {
+        let text = format!("[[deny]]\nname = 'd'\nport = 9\n[[allow]]\nname = 'a'\n{allow}");
+        let compiled = Compiled::from_bundle(&Bundle { text, ..Bundle::default() }).unwrap();
+        let manifest = Manifest::seeded(&compiled, TableSize::default());
+        let banned = Vec::from_iter(banned.split(' ').map(|prefix| prefix.parse().unwrap()));
+        manifest.allows_over_bans(&banned, || anyhow::Ok(compiled.classifier(&manifest))).unwrap()
+    }
+
+    #[test]
+    fn an_allow_is_named_if_it_matches_any_traffic_of_a_banned_prefix() {
+        let office = "from = ['192.0.2.0/25', '192.0.2.200', '2001:db8::5']";
+        let cases = [
+            (office, "192.0.2.7", Some("192.0.2.7")),
+            (office, "192.0.2.0/25", Some("192.0.2.0/25")),
+            (office, "192.0.2.1 192.0.2.2 192.0.3.1", Some("192.0.2.1 and 1 more")),
+            (office, "192.0.2.192/26", Some("part of 192.0.2.192/26")),
+            (office, "2001:db8::/32", Some("part of 2001:db8::/32")),
+            (office, "2001:db8::5", Some("2001:db8::5")),
+            (office, "192.0.2.128/26 2001:db8::6 2001:db9::5", None),
+            ("port = 22", "2001:db8::1", Some("2001:db8::1")),
+            ("port = 22\nexcept-from = '192.0.2.0/24'", "192.0.2.7", None),
+            ("to = '198.51.100.1'", "192.0.2.7", Some("192.0.2.7")),
+            ("to = '198.51.100.1'", "2001:db8::1", None),
+        ];
+        for (allow, banned, expected) in cases {
+            let found = warnings(allow, banned);
+            let subjects = found.iter().map(|warning| {
+                let rest = warning.strip_prefix("the allow \"a\" wins over the ban on ").unwrap();
+                rest.split_once(": it still lets in ").unwrap().0
+            });
+            assert_eq!(Vec::from_iter(subjects), Vec::from_iter(expected), "{allow}: {banned}");
+        }
+    }
+}
