@@ -1,11 +1,12 @@
-//! Where an instance keeps its things, and how a command reaches it with or without its daemon.
+//! Locates an instance's socket, pins and state, and reaches it with or without its daemon.
 
 use std::{
     path::{self, Path, PathBuf},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use limiter_engine::report::{Changed, Outcome};
 use limiter_host::{
     api::{Caller, Change, Client, DEFAULT_SOCKET, NO_INTERFACE, Query, Request, Unanswered},
@@ -17,10 +18,19 @@ use limiter_host::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// A reload with the longest lists takes some seconds.
-const PATIENCE: Duration = Duration::from_secs(120);
-const STATUS_PATIENCE: Duration = Duration::from_secs(5);
-const KILL_SWITCH_PATIENCE: Duration = Duration::from_secs(1);
+/// This is long because a reload with the longest lists takes some seconds.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+/// After this long, `disable` writes to the pins itself.
+const KILL_SWITCH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a change that needs a daemon waits for a `limiter run` that may just be starting.
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a change waits for a daemon that takes no requests, or for other commands' changes.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+const STARTING: &str = "limiter is just starting; try again";
+const PINS_IN_USE: &str = "a daemon is using these pins; name its socket with --socket";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
@@ -51,23 +61,31 @@ impl Home {
         Store::at(&self.state_dir)
     }
 
-    /// Root reads the pins itself, whatever state the daemon is in. Others ask the daemon.
+    /// Root reads the pins itself, whatever state the daemon is in. Other users ask the daemon.
     pub fn query<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
-        match (require_privilege(), Client::connect(&self.socket)) {
-            (Ok(()), Ok(Some(daemon))) => Ok(serde_json::from_value(self.read(query, daemon)?)?),
-            (Ok(()), _) => Ok(serde_json::from_value(live::answer(&self.pins(), query, false)?)?),
-            (Err(lacking), daemon) => daemon?.ok_or(lacking)?.ask(&Request::Query(query), PATIENCE),
-        }
+        let answer = match (require_privilege(), Client::connect(&self.socket)) {
+            (Ok(()), Ok(Some(daemon))) => self.read_beside(daemon, query)?,
+            (Ok(()), _) => live::answer(&self.pins(), query, false)?,
+            (Err(unprivileged), daemon) => {
+                return daemon?.ok_or(unprivileged)?.ask(&Request::Query(query), ANSWER_TIMEOUT);
+            }
+        };
+        Ok(serde_json::from_value(answer)?)
     }
 
-    /// Requests are all that the pins say nothing of, and that `daemon` is asked about.
-    fn read(&self, query: Query, daemon: Client) -> Result<Value> {
-        let wants_status = matches!(query, Query::Status);
-        let pinned = live::answer(&self.pins(), query, true);
-        if pinned.as_ref().is_ok_and(|answer| !wants_status || answer["requests"].is_null()) {
-            return pinned;
-        }
-        match daemon.ask::<Status>(&Request::Query(Query::Status), STATUS_PATIENCE) {
+    /// Reads the pins, and asks the daemon only for what they cannot tell.
+    fn read_beside(&self, daemon: Client, query: Query) -> Result<Value> {
+        let (pins, wants_status) = (self.pins(), matches!(query, Query::Status));
+        let pinned = match live::answer(&pins, query.clone(), true) {
+            // The pins say nothing about request rules.
+            Ok(answer) if !wants_status || answer["requests"].is_null() => return Ok(answer),
+            // A daemon of another release can read its own pins.
+            Err(unreadable) if !pins.is_empty()? && pins.live().is_err() => {
+                return daemon.ask(&Request::Query(query), STATUS_TIMEOUT).map_err(|_| unreadable);
+            }
+            pinned => pinned,
+        };
+        match daemon.ask::<Status>(&Request::Query(Query::Status), STATUS_TIMEOUT) {
             Ok(status) if pinned.is_ok() || status.interfaces.is_empty() => {
                 ensure!(wants_status, NO_INTERFACE);
                 Ok(serde_json::to_value(status)?)
@@ -79,38 +97,69 @@ impl Home {
         }
     }
 
-    /// Through the daemon if there is one, since it makes all changes while it runs.
+    /// Makes a change through the daemon if one is running, and otherwise on the pins. A daemon may
+    /// start or stop at any moment, so this tries both in turn until one of them takes the change.
     pub fn change(&self, change: Change) -> Result<Outcome> {
-        let (caller, operator) =
-            (Caller::this_process(), Operator { pins: self.pins(), store: self.store() });
-        if let Some(daemon) = Client::connect(&self.socket)? {
-            let urgent = matches!(change, Change::Disable { .. });
-            let named = self.pin_dir != Path::new(DEFAULT_PIN_DIR);
-            let pin_dir = named.then(|| path::absolute(&self.pin_dir)).transpose()?;
-            let request =
-                Request::Change { change: change.clone(), caller: caller.clone(), pin_dir };
-            return match daemon.ask(&request, if urgent { KILL_SWITCH_PATIENCE } else { PATIENCE })
-            {
-                // The kill switch waits for no daemon. One that is only busy repeats it, harmlessly.
-                Err(error) if urgent && error.is::<Unanswered>() => operator.apply(change, &caller),
-                answer => answer,
+        let operator = Operator { pins: self.pins(), store: self.store() };
+        let (pins, caller, start) = (self.pins(), Caller::this_process(), Instant::now());
+        let is_kill_switch = matches!(change, Change::Disable { .. });
+        let is_reload = matches!(change, Change::Reload(_));
+        loop {
+            let (obstacle, timeout) = match Client::connect(&self.socket)? {
+                Some(daemon) => match self.send(daemon, &change, &caller, &operator) {
+                    Err(error) if error.downcast_ref() == Some(&Unanswered::NotTaken) => {
+                        (error, BUSY_TIMEOUT)
+                    }
+                    answer => return answer,
+                },
+                None => match require_privilege().and_then(|()| pins.is_empty()) {
+                    Err(unprivileged) => (unprivileged, STARTUP_TIMEOUT),
+                    Ok(true) if matches!(change, Change::Detach) => {
+                        return Ok(Changed::Detached { interfaces: Vec::new() }.into());
+                    }
+                    Ok(true) => (pins.live().err().unwrap_or(anyhow!(STARTING)), STARTUP_TIMEOUT),
+                    Ok(false) if is_reload && start.elapsed() < STARTUP_TIMEOUT => {
+                        (anyhow!(STARTING), BUSY_TIMEOUT)
+                    }
+                    Ok(false) => match pins.claim()? {
+                        Some(_claim) => return operator.apply(change, &caller),
+                        None => (anyhow!(PINS_IN_USE), BUSY_TIMEOUT),
+                    },
+                },
             };
+            let waited = start.elapsed();
+            if is_kill_switch && waited >= KILL_SWITCH_TIMEOUT && pins.live().is_ok() {
+                return operator.apply(change, &caller);
+            }
+            if waited >= timeout {
+                return Err(obstacle);
+            }
+            thread::sleep(RETRY_INTERVAL);
         }
-        require_privilege()?;
-        if operator.pins.is_empty()? {
-            return match change {
-                Change::Detach => Ok(Changed::Detached { interfaces: Vec::new() }.into()),
-                _ => Err(operator
-                    .pins
-                    .live()
-                    .err()
-                    .context("limiter is just starting; try again")?),
-            };
+    }
+
+    fn send(
+        &self,
+        mut daemon: Client,
+        change: &Change,
+        caller: &Caller,
+        operator: &Operator,
+    ) -> Result<Outcome> {
+        let is_named = self.pin_dir != Path::new(DEFAULT_PIN_DIR);
+        let pin_dir = is_named.then(|| path::absolute(&self.pin_dir)).transpose()?;
+        let request = Request::Change { change: change.clone(), caller: caller.clone(), pin_dir };
+        daemon.send(&request, ANSWER_TIMEOUT)?;
+        if matches!(change, Change::Disable { .. }) {
+            match daemon.receive(KILL_SWITCH_TIMEOUT) {
+                Err(error) if error.downcast_ref() == Some(&Unanswered::Silent) => {}
+                answer => return answer,
+            }
+            // A daemon that is only busy repeats the change later, which does no harm. One that is
+            // still loading its first policy has no pins yet, and is waited for.
+            if operator.pins.live().is_ok() {
+                return operator.apply(change.clone(), caller);
+            }
         }
-        let _claim = operator
-            .pins
-            .claim_soon()?
-            .context("a daemon is using these pins; name its socket with --socket")?;
-        operator.apply(change, &caller)
+        daemon.receive(ANSWER_TIMEOUT)
     }
 }

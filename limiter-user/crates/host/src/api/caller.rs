@@ -1,4 +1,4 @@
-//! Who asks for a change.
+//! Identifies the user who asks for a change, for the audit log and the lock-out guard.
 
 use std::{fs, iter};
 
@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::guard::Ssh;
 
-/// As the caller tells it. Only root's word is taken.
+/// The caller describes itself. The daemon can trust that, since only root may make changes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Caller {
-    /// `root`, or `alice (as root)`.
+    /// For example `root`, or `alice (as root)`.
     pub name: String,
-    /// The connection that they are logged in over.
+    /// The SSH connection over which the caller is logged in.
     pub ssh: Option<Ssh>,
 }
 
@@ -25,7 +25,7 @@ impl Caller {
                 .map_or_else(|| format!("uid {uid}"), |user| user.name)
         };
         let acting = name_of(Uid::effective());
-        // The login's uid outlasts `su`, which leaves no variable behind.
+        // `su` sets no variable that names the original user, but the login uid survives it.
         let login = fs::read_to_string("/proc/self/loginuid")
             .ok()
             .and_then(|uid| uid.trim().parse().ok())
@@ -40,13 +40,13 @@ impl Caller {
         }
     }
 
-    /// For what the daemon does unasked, or on a signal.
+    /// Names the cause of a change that no user asked for, such as a signal or a rule.
     pub fn named(name: &str) -> Self {
         Self { name: name.into(), ssh: None }
     }
 }
 
-/// From the nearest process that has the variable, since sudo and `su -` strip it.
+/// Reads `SSH_CONNECTION` from the nearest ancestor that has it, since sudo and `su -` remove it.
 fn ssh_connection() -> Option<Ssh> {
     let parent = |pid: &u32| {
         let status = fs::read(format!("/proc/{pid}/status")).ok()?;

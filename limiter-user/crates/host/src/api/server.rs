@@ -19,17 +19,17 @@ use tokio::{
 
 use super::{Answer, Client, Query, Request};
 
-/// Room for the most bans at once, and for any query.
+/// This is enough for a `ban` of the most prefixes that a host may have.
 const MAX_CHANGE_BYTES: u64 = 8 << 20;
 const MAX_QUERY_BYTES: u64 = 64 << 10;
-/// For a request to arrive, and again for its answer to be taken.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Calls in hand from others than root, who is never turned away.
-const MAX_READERS: usize = 64;
-/// The longest list that the daemon builds for one of them.
-const MAX_READERS_BUCKETS: u32 = 1000;
+/// How long a request may take to arrive, and how long its answer may take to be read.
+const IO_TIMEOUT: Duration = Duration::from_secs(5);
+/// How many requests from other users than root are served at once. Root is never turned away.
+const MAX_UNTRUSTED_CALLERS: usize = 64;
+/// The longest list of buckets that the daemon builds for those users.
+const MAX_UNTRUSTED_BUCKETS: u32 = 1000;
 
-/// Removes its socket when dropped.
+/// Listens on the control socket, and removes the socket when it is dropped.
 pub struct Server {
     listener: UnixListener,
     path: PathBuf,
@@ -66,25 +66,25 @@ impl Server {
         })
     }
 
-    /// Takes calls for ever, each in a task of its own, so that a slow caller stalls nobody.
+    /// Serves requests for ever, each in a task of its own, so that a slow caller delays no other.
     pub async fn serve<Reply>(&self, handle: impl Fn(Request) -> Reply + Clone + Send + 'static)
     where
         Reply: Future<Output = Answer> + Send,
     {
-        let readers = Arc::new(Semaphore::new(MAX_READERS));
+        let untrusted_callers = Arc::new(Semaphore::new(MAX_UNTRUSTED_CALLERS));
         loop {
             let Ok((mut stream, _)) = self.listener.accept().await else {
-                // Out of descriptors: those in hand will time out.
+                // The process is out of descriptors. Open connections will time out and free some.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
             let trusted = stream
                 .peer_cred()
                 .is_ok_and(|peer| [0, Uid::effective().as_raw()].contains(&peer.uid()));
-            let seat = (!trusted).then(|| readers.clone().try_acquire_owned());
+            let permit = (!trusted).then(|| untrusted_callers.clone().try_acquire_owned());
             let handle = handle.clone();
             tokio::spawn(async move {
-                let request = match &seat {
+                let request = match &permit {
                     Some(Err(_)) => Err("the daemon has too many callers; try again".into()),
                     _ => receive(&mut stream, trusted).await,
                 };
@@ -93,34 +93,37 @@ impl Server {
                     Err(refusal) => Err(refusal),
                 };
                 let line = serde_json::to_vec(&answer).expect("an answer is JSON");
-                // It is many times the size of its text, which a slow caller makes us hold.
+                // The value is many times larger than its text, so it is freed before a slow write.
                 drop(answer);
-                let _ = timeout(PATIENCE, stream.write_all(&line)).await;
+                let _ = timeout(IO_TIMEOUT, stream.write_all(&line)).await;
             });
         }
     }
 }
 
 async fn receive(stream: &mut UnixStream, trusted: bool) -> Result<Request, String> {
-    let most = if trusted { MAX_CHANGE_BYTES } else { MAX_QUERY_BYTES };
+    let max_bytes = if trusted { MAX_CHANGE_BYTES } else { MAX_QUERY_BYTES };
     let mut line = Vec::new();
-    let read =
-        timeout(PATIENCE, BufReader::new(stream.take(most + 1)).read_until(b'\n', &mut line)).await;
+    let read = timeout(
+        IO_TIMEOUT,
+        BufReader::new(stream.take(max_bytes + 1)).read_until(b'\n', &mut line),
+    )
+    .await;
     if !matches!(read, Ok(Ok(_))) {
-        return Err(format!("the request did not arrive within {PATIENCE:?}"));
+        return Err(format!("the request did not arrive within {IO_TIMEOUT:?}"));
     }
-    if line.len() as u64 > most {
-        return Err(format!("the request is longer than {most} bytes"));
+    if line.len() as u64 > max_bytes {
+        return Err(format!("the request is longer than {max_bytes} bytes"));
     }
     match serde_json::from_slice(&line) {
         Ok(Request::Change { .. }) if !trusted => {
             Err("only root may change anything: run this with sudo".into())
         }
         Ok(Request::Query(Query::Buckets(asked)))
-            if !trusted && asked.limit > MAX_READERS_BUCKETS =>
+            if !trusted && asked.limit > MAX_UNTRUSTED_BUCKETS =>
         {
             Err(format!(
-                "only root may list more than {MAX_READERS_BUCKETS} buckets: lower --limit"
+                "only root may list more than {MAX_UNTRUSTED_BUCKETS} buckets: lower --limit"
             ))
         }
         Ok(request) => Ok(request),
