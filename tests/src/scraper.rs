@@ -26,7 +26,7 @@ impl Scraper {
         stream
     }
 
-    /// The status and the body.
+    /// Sends `request`, and returns the status and the body of the response.
     #[track_caller]
     pub fn exchange(&self, request: &str) -> (u16, String) {
         let (mut stream, mut reply) = (self.connect(), Vec::new());
@@ -42,7 +42,7 @@ impl Scraper {
         self.exchange(&format!("GET {path} HTTP/1.1\r\nHost: {ADDRESS}\r\n\r\n"))
     }
 
-    /// The value of a series, written with all its labels.
+    /// Returns the value of a series, which must be written with all its labels.
     pub fn value(&self, series: &str) -> Option<u64> {
         let (_, page) = self.get("/metrics");
         page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())

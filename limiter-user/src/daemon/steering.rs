@@ -1,4 +1,4 @@
-//! Moves the rates of adaptive limits. Each has a task that watches its signals, and posts to the keeper.
+//! Adjusts adaptive rates. Each limit has a task that reads its signals and tells the event loop.
 
 use std::sync::mpsc::Sender;
 
@@ -12,8 +12,8 @@ use tracing::{info, warn};
 
 use super::keeper::{self, Job, Keeper};
 
-/// A rate that is not renewed for this many intervals gives way to the ceiling, in the kernel.
-const INTERVALS_HELD: u32 = 10;
+/// The kernel goes back to the ceiling if a lowered rate is not renewed for this many intervals.
+const LEASE_INTERVALS: u32 = 10;
 
 #[derive(Clone, PartialEq)]
 pub struct Steered {
@@ -34,7 +34,8 @@ pub fn steered(policy: &Policy) -> Vec<Steered> {
     packets.chain(requests).filter_map(of).collect()
 }
 
-/// A limit that a reload leaves as it was keeps its task, and so all that its controller has learned.
+/// Keeps one task running for each adaptive limit. A limit that a reload leaves unchanged keeps its
+/// task, and so its controller's state.
 pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
     let mut tasks = Vec::<(Steered, AbortHandle)>::new();
     loop {
@@ -58,18 +59,18 @@ impl Steered {
     async fn steer(self, jobs: Sender<Job>) {
         let (name, floor, ceiling) =
             (&self.name, self.adaptive.floor.per_second(), self.ceiling.per_second());
-        // An earlier daemon, or an earlier policy, may have lowered it.
+        // An earlier daemon or policy may have lowered the rate already.
         let limit = self.clone();
         let found = keeper::ask(&jobs, move |keeper| limit.in_force(keeper)).await;
         let mut rate = found.ok().flatten().unwrap_or(ceiling);
-        let (mut controller, mut trouble) = (Controller::new(floor, ceiling, rate), None);
+        let (mut controller, mut last_failure) = (Controller::new(floor, ceiling, rate), None);
         loop {
             let (before, mut failure) = (rate, None);
             match signal::read(&self.adaptive).await {
                 Ok(reading) => {
-                    controller.observe(reading.strain);
+                    controller.observe(reading.pressure);
                     if before == ceiling && controller.rate() < ceiling {
-                        info!("\"{name}\" is lowering its rate: {}", reading.words);
+                        info!("\"{name}\" is lowering its rate: {}", reading.description);
                     }
                 }
                 Err(error) => {
@@ -87,10 +88,11 @@ impl Steered {
                 failure = failure.or(set.err());
             }
             let failure = failure.map(|error| format!("{error:#}"));
-            if let Some(failure) = failure.as_ref().filter(|&it| Some(it) != trouble.as_ref()) {
+            if let Some(failure) = failure.as_ref().filter(|&it| Some(it) != last_failure.as_ref())
+            {
                 warn!("\"{name}\" cannot adapt: {failure}");
             }
-            trouble = failure;
+            last_failure = failure;
         }
     }
 
@@ -103,7 +105,8 @@ impl Steered {
     }
 
     fn set(&self, keeper: &Keeper, per_second: f64) -> Result<()> {
-        // This may have waited behind a reload, after which nobody would raise the rate again.
+        // A reload may have removed this limit while the job was queued, and nothing would then
+        // raise the rate again.
         if !keeper.policies.steered.borrow().contains(self) {
             return Ok(());
         }
@@ -118,7 +121,7 @@ impl Steered {
         let terms = Terms {
             share: Share::of(rate, self.burst),
             asked: now,
-            expiry: now + (INTERVALS_HELD * self.adaptive.interval).as_nanos() as u64,
+            expiry: now + (LEASE_INTERVALS * self.adaptive.interval).as_nanos() as u64,
             fallback: Some(Share::of(self.ceiling, self.burst)),
         };
         generation.lease(self.name.as_str(), &terms, now)

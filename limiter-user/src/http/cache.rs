@@ -1,4 +1,4 @@
-//! Keeps a reading for a while, and a costly one for longer.
+//! Caches a value for a fixed time, or for longer if it was expensive to compute.
 
 use std::{
     sync::{Mutex, PoisonError},
@@ -8,30 +8,30 @@ use std::{
 use anyhow::{Result, anyhow};
 use nix::time::ClockId;
 
-/// However often it is asked for, a reading takes at most one part in this many of a CPU.
-const THRIFT: u32 = 100;
-/// The least that a failure is kept, whatever a success is.
-const FAILURE_LASTS: Duration = Duration::from_millis(100);
+/// A value is cached for this multiple of the CPU time that it took, which bounds its CPU share.
+const CPU_SHARE: u32 = 100;
+/// An error is cached for this long, whatever the lifetime of a value is.
+const FAILURE_LIFETIME: Duration = Duration::from_millis(100);
 
-pub struct Cache<T> {
+pub(super) struct Cache<T> {
     lifetime: Duration,
-    kept: Mutex<Option<(Instant, Result<T, String>)>>,
+    cached: Mutex<Option<(Instant, Result<T, String>)>>,
 }
 
 impl<T: Clone> Cache<T> {
-    pub fn new(lifetime: Duration) -> Self {
-        Self { lifetime, kept: Mutex::new(None) }
+    pub(super) fn new(lifetime: Duration) -> Self {
+        Self { lifetime, cached: Mutex::new(None) }
     }
 
-    /// Callers that come during a reading wait for it, and share it.
-    pub fn get(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.take_if(|(expiry, _)| *expiry <= Instant::now());
-        let (_, reading) = kept.get_or_insert_with(|| {
+    /// Callers that arrive while `read` runs wait for it, and share its result.
+    pub(super) fn get(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut cached = self.cached.lock().unwrap_or_else(PoisonError::into_inner);
+        cached.take_if(|(expiry, _)| *expiry <= Instant::now());
+        let (_, reading) = cached.get_or_insert_with(|| {
             let start = cpu_time();
             let reading = read().map_err(|error| format!("{error:#}"));
-            let least = if reading.is_ok() { self.lifetime } else { FAILURE_LASTS };
-            (Instant::now() + least.max((cpu_time() - start) * THRIFT), reading)
+            let least = if reading.is_ok() { self.lifetime } else { FAILURE_LIFETIME };
+            (Instant::now() + least.max((cpu_time() - start) * CPU_SHARE), reading)
         });
         reading.clone().map_err(|why| anyhow!(why))
     }
@@ -49,7 +49,7 @@ mod tests {
     fn a_reading_is_shared_until_it_expires() {
         let cache = Cache::new(Duration::from_secs(3600));
         assert_eq!([1, 2].map(|value| cache.get(|| Ok(value)).unwrap()), [1, 1]);
-        cache.kept.lock().unwrap().as_mut().unwrap().0 = Instant::now();
+        cache.cached.lock().unwrap().as_mut().unwrap().0 = Instant::now();
         assert_eq!(cache.get(|| Ok(3)).unwrap(), 3);
     }
 }

@@ -1,9 +1,8 @@
-//! The metrics, in Prometheus's text format. Labels come from the policy, never from traffic.
+//! Defines the Prometheus metrics. Labels come from the policy, and never from traffic.
 
-use std::fmt::{Display, Write};
+use std::{fmt, iter::zip};
 
 use anyhow::Result;
-use bytes::Bytes;
 use limiter_common::layout::{self, Table};
 use limiter_engine::report::{RuleTally, Tally};
 use limiter_host::{
@@ -12,22 +11,29 @@ use limiter_host::{
     report::{AdaptiveRate, HostLease, LeaseState, RequestCounts, RequestTally, Status},
 };
 use limiter_policy::{Mode, RuleName, Unit};
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric, prometheus_text},
+    metrics::{MetricType, counter::ConstCounter},
+    registry::Registry,
+};
 
-/// What only a walk through the maps can tell.
-#[derive(Clone, Default)]
-pub struct Occupancy {
-    /// By [`Table`].
-    entries: [u64; 3],
+/// The figures that take a scan of the BPF maps.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Occupancy {
+    /// Indexed by [`Table`].
+    entries: [u32; 3],
     capacities: [u32; 3],
     manual_bans: usize,
     rule_bans: usize,
-    /// The part of each that its heaviest key has used.
+    /// The fraction of each packet quota that its heaviest key has used.
     quotas: Vec<(RuleName, f64)>,
 }
 
 impl Occupancy {
-    /// Packets look entries up without the locks that this takes, and it refreshes no entry's age.
-    pub fn scan(pins: &Pins) -> Result<Self> {
+    /// Does not disturb packets: lookups take none of its locks, and it refreshes no entry's LRU
+    /// age.
+    pub(super) fn scan(pins: &Pins) -> Result<Self> {
         let ((generation, state), bans) = (pins.live()?, live::bans(pins)?.bans);
         let quotas = live::quotas(&generation, &state)?;
         let quotas = quotas.iter().map(|quota| (quota.rule.name.clone(), quota.ratio())).collect();
@@ -41,240 +47,232 @@ impl Occupancy {
     }
 }
 
-#[derive(Default)]
-pub struct Page {
-    text: String,
-    family: String,
+/// All that one scrape reports.
+#[derive(Debug)]
+pub(super) struct Metrics {
+    pub status: Status,
+    pub occupancy: Occupancy,
+    pub reload_failures: u64,
 }
 
-impl Page {
-    pub fn new(status: &Status, occupancy: &Occupancy, reload_failures: u64) -> Self {
-        let mut page = Self::default();
-        page.traffic(&status.tally);
-        page.rules(&status.tally.rules);
-        page.leases(&status.leases);
-        page.requests(&status.requests.clone().unwrap_or_default());
-        page.outcomes(&status.tally);
-        page.adaptive(&status.adaptive);
-        page.tables(occupancy);
-        page.state(status, reload_failures);
-        page
+impl Metrics {
+    pub(super) fn into_text(self) -> Result<String> {
+        let (mut registry, mut text) = (Registry::with_prefix("limiter"), String::new());
+        registry.register_collector(Box::new(self));
+        prometheus_text::encode(&mut text, &registry)?;
+        Ok(text)
     }
+}
 
-    fn traffic(&mut self, tally: &Tally) {
-        self.counter("challenged_packets", "Dropped, and answered with a SYN cookie.")
-            .only(tally.challenged);
-        for (unit, [passed, dropped, would_drop, malformed, banned]) in [
+impl Collector for Metrics {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let (mut page, status) = (Page(encoder), &self.status);
+        let requests = status.requests.clone().unwrap_or_default();
+        page.traffic(&status.tally)?;
+        page.rules(&status.tally.rules)?;
+        page.leases(&status.leases)?;
+        page.requests(&requests)?;
+        page.adaptive(&status.adaptive)?;
+        page.tables(&self.occupancy)?;
+        page.quotas(&self.occupancy, &requests)?;
+        page.daemon(status, self.reload_failures)
+    }
+}
+
+/// The labels of a series, as names and values.
+type Labels<'a, const N: usize> = [(&'a str, &'a str); N];
+
+fn rule(name: &RuleName) -> Labels<'_, 1> {
+    [("rule", name.as_str())]
+}
+
+/// Returns the series of one rule that differ in `label`.
+fn split<'a, T>(
+    rule: &'a RuleName,
+    label: &'a str,
+    values: impl IntoIterator<Item = (&'a str, T)>,
+) -> impl Iterator<Item = (Labels<'a, 2>, T)> {
+    values.into_iter().map(move |(text, value)| ([("rule", rule.as_str()), (label, text)], value))
+}
+
+fn outcomes(passed: u64, dropped: u64) -> [(Labels<'static, 1>, u64); 2] {
+    [([("outcome", "passed")], passed), ([("outcome", "dropped")], dropped)]
+}
+
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
+    fn traffic(&mut self, tally: &Tally) -> fmt::Result {
+        let help = "All traffic, by outcome.";
+        self.counter("packets", help, outcomes(tally.passed, tally.dropped))?;
+        self.counter("bytes", help, outcomes(tally.passed_bytes, tally.dropped_bytes))?;
+        for (name, help, packets, bytes) in [
             (
-                "packets",
-                [tally.passed, tally.dropped, tally.would_drop, tally.malformed, tally.banned],
+                "would_drop",
+                "Passed in shadow or while disabled.",
+                tally.would_drop,
+                tally.would_drop_bytes,
             ),
-            (
-                "bytes",
-                [
-                    tally.passed_bytes,
-                    tally.dropped_bytes,
-                    tally.would_drop_bytes,
-                    tally.malformed_bytes,
-                    tally.banned_bytes,
-                ],
-            ),
+            ("malformed", "Dropped as malformed.", tally.malformed, tally.malformed_bytes),
+            ("banned", "Dropped under any ban.", tally.banned, tally.banned_bytes),
         ] {
-            self.counter(unit, "All traffic, by outcome.")
-                .sample(&[("outcome", "passed")], passed)
-                .sample(&[("outcome", "dropped")], dropped);
-            self.counter(&format!("would_drop_{unit}"), "Passed, though refused.").only(would_drop);
-            self.counter(&format!("malformed_{unit}"), "Dropped as malformed.").only(malformed);
-            self.counter(&format!("banned_{unit}"), "Dropped under any ban.").only(banned);
+            self.counter(&format!("{name}_packets"), help, [([], packets)])?;
+            self.counter(&format!("{name}_bytes"), help, [([], bytes)])?;
         }
-        self.counter("raced_packets", "Refused by one limit after paying another.")
-            .only(tally.raced);
+        let help = "Dropped, and answered with a SYN cookie.";
+        self.counter("challenged_packets", help, [([], tally.challenged)])?;
+        let help = "Refused by one limit after being charged to another.";
+        self.counter("raced_packets", help, [([], tally.raced)])?;
+        let actions = tally.outcomes.named().map(|(action, count)| ([("action", action)], count));
+        self.counter("action_packets", "Packets that were rejected, redirected or marked.", actions)
     }
 
-    fn rules(&mut self, rules: &[RuleTally]) {
-        self.rule_counters("packets", rules, |rule| {
-            [rule.matched, rule.dropped, rule.banned, rule.would_drop]
+    fn rules(&mut self, rules: &[RuleTally]) -> fmt::Result {
+        self.rule_traffic("packets", rules, |it| {
+            [it.matched, it.dropped, it.banned, it.would_drop]
+        })?;
+        self.rule_traffic("bytes", rules, |it| {
+            [it.matched_bytes, it.dropped_bytes, it.banned_bytes, it.would_drop_bytes]
+        })?;
+        let actions = rules.iter().flat_map(|it| split(&it.name, "action", it.outcomes.named()));
+        // A rule has one action at a time, so most of these series would stay at zero.
+        let actions = actions.filter(|&(_, count)| count > 0);
+        let help = "Packets that the rule rejected, redirected or marked.";
+        self.counter("rule_action_packets", help, actions)?;
+        let info = rules.iter().map(|it| {
+            let mode = if it.mode == Mode::Shadow { "shadow" } else { "enforce" };
+            ([("rule", it.name.as_str()), ("kind", it.kind.name()), ("mode", mode)], 1)
         });
-        self.rule_counters("bytes", rules, |rule| {
-            [rule.matched_bytes, rule.dropped_bytes, rule.banned_bytes, rule.would_drop_bytes]
-        });
-        self.gauge("rule_info", "Each rule's kind and mode.");
-        for rule in rules {
-            let mode = if rule.mode == Mode::Shadow { "shadow" } else { "enforce" };
-            self.sample(
-                &[("rule", rule.name.as_str()), ("kind", rule.kind.name()), ("mode", mode)],
-                1,
-            );
-        }
-        self.gauge("rule_disabled", "Whether the rule is disabled.");
-        for rule in rules {
-            self.sample(&[("rule", rule.name.as_str())], u8::from(rule.disabled));
-        }
+        self.gauge("rule_info", "Each rule's kind and mode.", info)?;
+        let disabled = rules.iter().map(|it| (rule(&it.name), it.disabled));
+        self.gauge("rule_disabled", "Whether the rule is disabled.", disabled)
     }
 
-    fn rule_counters(
+    /// `counts` returns what a rule has matched, dropped, banned and would have dropped.
+    fn rule_traffic(
         &mut self,
         unit: &str,
         rules: &[RuleTally],
         counts: fn(&RuleTally) -> [u64; 4],
-    ) {
-        self.counter(&format!("rule_matched_{unit}"), "Traffic that the rule matched.");
-        for rule in rules {
-            self.sample(&[("rule", rule.name.as_str())], counts(rule)[0]);
-        }
-        self.counter(&format!("rule_{unit}"), "Traffic that the rule refused, by outcome.");
-        for rule in rules {
-            for (outcome, count) in
-                ["dropped", "banned", "would_drop"].iter().zip(&counts(rule)[1..])
-            {
-                self.sample(&[("rule", rule.name.as_str()), ("outcome", outcome)], count);
-            }
-        }
-    }
-
-    fn leases(&mut self, leases: &[HostLease]) {
-        self.gauge("lease_share", "What a fleet limit admits here, each second.");
-        for HostLease { limit, unit, share, .. } in leases {
-            let unit = if *unit == Unit::Bytes { "bytes" } else { "packets" };
-            let share = share.map_or("+Inf".into(), |share| share.to_string());
-            self.sample(&[("rule", limit.as_str()), ("unit", unit)], share);
-        }
-        self.gauge("lease_age_seconds", "Time since the last lease was asked for.");
-        for (limit, age) in leases.iter().filter_map(|it| Some((&it.limit, it.lease_age?))) {
-            self.sample(&[("rule", limit.as_str())], age);
-        }
-        self.gauge("lease_on_fallback", "Whether a fleet limit is on its fallback.");
-        for HostLease { limit, state, .. } in leases {
-            self.sample(&[("rule", limit.as_str())], u8::from(*state == LeaseState::Fallback));
-        }
-    }
-
-    fn requests(&mut self, tally: &RequestTally) {
-        self.counter("requests", "All requests that a proxy asked about, by outcome.")
-            .sample(&[("outcome", "passed")], tally.passed)
-            .sample(&[("outcome", "dropped")], tally.counts.dropped);
-        self.counter(
-            "rule_requests",
-            "Requests that the rule had no room for at once, by outcome.",
-        );
-        for rule in &tally.rules {
-            let RequestCounts { dropped, would_drop, delayed, .. } = rule.counts;
-            for (outcome, count) in
-                [("dropped", dropped), ("would_drop", would_drop), ("delayed", delayed)]
-            {
-                self.sample(&[("rule", rule.name.as_str()), ("outcome", outcome)], count);
-            }
-        }
-        let mut by_rule = |name, help, count: fn(&RequestCounts) -> u64| {
-            self.counter(name, help);
-            for rule in &tally.rules {
-                self.sample(&[("rule", rule.name.as_str())], count(&rule.counts));
-            }
-        };
-        by_rule("rule_matched_requests", "Requests that the rule matched.", |it| it.matched);
-        by_rule("rule_fallback_requests", "Requests judged without Redis.", |it| it.fell_back);
-        by_rule("rule_quota_warnings", "Keys that passed 80% of a quota.", |it| it.quota_warnings);
-        self.gauge("request_rule_disabled", "Whether the request rule is disabled.");
-        for rule in &tally.rules {
-            self.sample(&[("rule", rule.name.as_str())], u8::from(rule.disabled));
-        }
-        self.gauge("redis_up", "Whether Redis answers.");
-        tally.redis_up.into_iter().for_each(|up| self.only(u8::from(up)));
-    }
-
-    fn outcomes(&mut self, tally: &Tally) {
-        self.counter("action_packets", "Packets that were rejected, redirected or marked.");
-        for (action, count) in tally.outcomes.named() {
-            self.sample(&[("action", action)], count);
-        }
-        self.counter(
-            "rule_action_packets",
-            "Packets that the rule rejected, redirected or marked.",
-        );
-        for rule in &tally.rules {
-            // A rule has one action at a time, so most of these series would stay at zero.
-            for (action, count) in rule.outcomes.named().into_iter().filter(|it| it.1 > 0) {
-                self.sample(&[("rule", rule.name.as_str()), ("action", action)], count);
-            }
-        }
-    }
-
-    fn adaptive(&mut self, rates: &[AdaptiveRate]) {
-        self.gauge("adaptive_rate", "An adaptive limit's rate a second, and its two bounds.");
-        for AdaptiveRate { limit, rate, floor, ceiling, .. } in rates {
-            for (level, value) in [("current", rate), ("floor", floor), ("ceiling", ceiling)] {
-                self.sample(&[("rule", limit.as_str()), ("level", level)], value);
-            }
-        }
-    }
-
-    fn tables(&mut self, occupancy: &Occupancy) {
-        let labels = ["sources", "services", "offenders"].map(|table| [("table", table)]);
-        self.gauge("table_entries", "Entries in the table, idle ones included.");
-        for (labels, entries) in labels.iter().zip(occupancy.entries) {
-            self.sample(labels, entries);
-        }
-        self.gauge("table_capacity", "Entries that the table has room for.");
-        for (labels, capacity) in labels.iter().zip(occupancy.capacities) {
-            self.sample(labels, capacity);
-        }
-        self.gauge("bans", "Running bans, by what made them.")
-            .sample(&[("origin", "manual")], occupancy.manual_bans)
-            .sample(&[("origin", "rule")], occupancy.rule_bans);
-        self.gauge("quota_used_ratio", "The part of the quota that its heaviest key has used.");
-        for (rule, ratio) in &occupancy.quotas {
-            self.sample(&[("rule", rule.as_str())], ratio);
-        }
-    }
-
-    fn state(&mut self, status: &Status, reload_failures: u64) {
-        self.gauge("interface_attached", "Whether the interface is guarded.");
-        for interface in &status.interfaces {
-            let labels = [("interface", &*interface.name), ("mode", &*interface.mode)];
-            self.sample(&labels, u8::from(interface.attached));
-        }
-        self.gauge("policy_version", "Rises with every policy loaded.").only(status.policy_version);
-        self.counter("reload_failures", "Reloads that failed.").only(reload_failures);
-        self.gauge("disabled", "Whether all dropping is disabled.").only(u8::from(status.disabled));
-        self.gauge("shadow", "Whether the daemon runs in shadow.").only(u8::from(status.shadow));
-        self.gauge("unconfirmed", "Whether the policy awaits confirmation.")
-            .only(u8::from(status.confirm_within.is_some()));
-        let layout = layout::VERSION.to_string();
-        self.gauge("build_info", "The version of the daemon and of its maps.")
-            .sample(&[("version", env!("CARGO_PKG_VERSION")), ("layout", &layout)], 1);
-    }
-
-    fn counter(&mut self, name: &str, help: &str) -> &mut Self {
-        self.open(format!("limiter_{name}_total"), "counter", help)
-    }
-
-    fn gauge(&mut self, name: &str, help: &str) -> &mut Self {
-        self.open(format!("limiter_{name}"), "gauge", help)
-    }
-
-    fn open(&mut self, family: String, kind: &str, help: &str) -> &mut Self {
-        let _ = writeln!(self.text, "# HELP {family} {help}\n# TYPE {family} {kind}");
-        self.family = family;
-        self
-    }
-
-    fn only(&mut self, value: impl Display) {
-        let _ = writeln!(self.text, "{} {value}", self.family);
-    }
-
-    fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) -> &mut Self {
-        let labels = labels.iter().map(|(name, text)| {
-            let text = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-            format!("{name}=\"{text}\"")
+    ) -> fmt::Result {
+        let matched = rules.iter().map(|it| (rule(&it.name), counts(it)[0]));
+        self.counter(&format!("rule_matched_{unit}"), "Traffic that the rule matched.", matched)?;
+        let refused = rules.iter().flat_map(|it| {
+            let [_, refused @ ..] = counts(it);
+            split(&it.name, "outcome", zip(["dropped", "banned", "would_drop"], refused))
         });
-        let _ =
-            writeln!(self.text, "{}{{{}}} {value}", self.family, Vec::from_iter(labels).join(","));
-        self
+        self.counter(&format!("rule_{unit}"), "Traffic that the rule refused, by outcome.", refused)
     }
-}
 
-impl From<Page> for Bytes {
-    fn from(page: Page) -> Self {
-        page.text.into()
+    fn leases(&mut self, leases: &[HostLease]) -> fmt::Result {
+        let shares = leases.iter().flat_map(|it| {
+            let unit = if it.unit == Unit::Bytes { "bytes" } else { "packets" };
+            split(&it.limit, "unit", [(unit, it.share.unwrap_or(f64::INFINITY))])
+        });
+        self.gauge("lease_share", "What a fleet limit admits on this host each second.", shares)?;
+        let ages = leases.iter().filter_map(|it| Some((rule(&it.limit), it.lease_age?)));
+        self.gauge("lease_age_seconds", "Time since the last lease was requested.", ages)?;
+        let states = leases.iter().map(|it| (rule(&it.limit), it.state == LeaseState::Fallback));
+        self.gauge("lease_on_fallback", "Whether a fleet limit is on its fallback.", states)
+    }
+
+    fn requests(&mut self, tally: &RequestTally) -> fmt::Result {
+        let help = "All requests that a proxy asked about, by outcome.";
+        self.counter("requests", help, outcomes(tally.passed, tally.counts.dropped))?;
+        let limited = tally.rules.iter().flat_map(|it| {
+            let counts = [it.counts.dropped, it.counts.would_drop, it.counts.delayed];
+            split(&it.name, "outcome", zip(["dropped", "would_drop", "delayed"], counts))
+        });
+        self.counter("rule_requests", "Requests over the rule's limit, by outcome.", limited)?;
+        let mut by_rule = |name, help, count: fn(&RequestCounts) -> u64| {
+            self.counter(
+                name,
+                help,
+                tally.rules.iter().map(|it| (rule(&it.name), count(&it.counts))),
+            )
+        };
+        by_rule("rule_matched_requests", "Requests that the rule matched.", |it| it.matched)?;
+        by_rule("rule_fallback_requests", "Requests decided without Redis.", |it| it.fell_back)?;
+        by_rule("rule_quota_warnings", "Keys that passed 80% of a quota.", |it| it.quota_warnings)?;
+        let disabled = tally.rules.iter().map(|it| (rule(&it.name), it.disabled));
+        self.gauge("request_rule_disabled", "Whether the request rule is disabled.", disabled)?;
+        self.gauge("redis_up", "Whether Redis answers.", tally.redis_up.map(|up| ([], up)))
+    }
+
+    fn adaptive(&mut self, rates: &[AdaptiveRate]) -> fmt::Result {
+        let levels = rates.iter().flat_map(|it| {
+            let rates = [it.rate, it.floor, it.ceiling];
+            split(&it.limit, "level", zip(["current", "floor", "ceiling"], rates))
+        });
+        self.gauge("adaptive_rate", "An adaptive limit's rate a second, and its bounds.", levels)
+    }
+
+    fn tables(&mut self, occupancy: &Occupancy) -> fmt::Result {
+        let tables = ["sources", "services", "offenders"].map(|table| [("table", table)]);
+        let help = "Entries in the table, idle ones included.";
+        self.gauge("table_entries", help, zip(tables, occupancy.entries))?;
+        let help = "Entries that the table has room for.";
+        self.gauge("table_capacity", help, zip(tables, occupancy.capacities))?;
+        let origins = ["manual", "rule"].map(|origin| [("origin", origin)]);
+        let bans = [occupancy.manual_bans as f64, occupancy.rule_bans as f64];
+        self.gauge("bans", "Active bans, by origin.", zip(origins, bans))
+    }
+
+    fn quotas(&mut self, occupancy: &Occupancy, requests: &RequestTally) -> fmt::Result {
+        let of_requests =
+            requests.rules.iter().filter_map(|it| Some((rule(&it.name), it.quota_used?)));
+        // Occupancy is cached, so after a reload it may still have a name that is now a request rule's.
+        let of_packets =
+            occupancy.quotas.iter().filter(|it| requests.rule(it.0.as_str()).is_none());
+        let ratios = of_packets.map(|(name, ratio)| (rule(name), *ratio)).chain(of_requests);
+        let help = "The fraction of the quota that its heaviest key has used.";
+        self.gauge("quota_used_ratio", help, ratios)
+    }
+
+    fn daemon(&mut self, status: &Status, reload_failures: u64) -> fmt::Result {
+        let interfaces = (status.interfaces.iter())
+            .map(|it| ([("interface", &*it.name), ("mode", &*it.mode)], it.attached));
+        self.gauge("interface_attached", "Whether the interface is guarded.", interfaces)?;
+        let help = "Increases with every policy loaded.";
+        self.gauge("policy_version", help, [([], status.policy_version)])?;
+        self.counter("reload_failures", "Reloads that failed.", [([], reload_failures)])?;
+        let help = "Log lines dropped because stderr was stalled.";
+        self.counter("log_lines_dropped", help, [([], status.dropped_log_lines)])?;
+        self.gauge("disabled", "Whether all dropping is disabled.", [([], status.disabled)])?;
+        self.gauge("shadow", "Whether the daemon runs in shadow.", [([], status.shadow)])?;
+        let unconfirmed = status.confirm_within.is_some();
+        self.gauge("unconfirmed", "Whether the policy awaits confirmation.", [([], unconfirmed)])?;
+        let layout = layout::VERSION.to_string();
+        let labels = [("version", env!("CARGO_PKG_VERSION")), ("layout", &layout)];
+        self.gauge("build_info", "The version of the daemon and of its maps.", [(labels, 1)])
+    }
+
+    fn counter<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels<'a, N>, u64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        (series.into_iter()).try_for_each(|(labels, count)| {
+            ConstCounter::new(count).encode(family.encode_family(&labels)?)
+        })
+    }
+
+    fn gauge<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels<'a, N>, impl Into<f64>)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        series.into_iter().try_for_each(|(labels, value)| {
+            let (mut sample, value) = (family.encode_family(&labels)?, value.into());
+            // A whole number is written as "1" and not as "1.0", for scripts that match the text.
+            match value as u64 {
+                whole if whole as f64 == value => sample.encode_gauge(&whole),
+                _ => sample.encode_gauge(&value),
+            }
+        })
     }
 }

@@ -1,10 +1,13 @@
-//! Serves `/metrics` and `/healthz`, at a cost that no client can raise.
+//! Serves `/metrics` and `/healthz`, at a bounded cost however often they are requested.
 
 mod cache;
 mod metrics;
-mod server;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -14,16 +17,33 @@ use hyper::{
     header::{ALLOW, CONTENT_TYPE, HeaderValue},
 };
 use limiter_host::{kernel::Pins, report::Status};
-use metrics::{Occupancy, Page};
-use server::Server;
+use limiter_requests::server::{Handler, Limits, Server};
+use metrics::{Metrics, Occupancy};
+use prometheus_client::encoding::prometheus_text;
+use tokio::{
+    sync::{Mutex, Semaphore},
+    task::{JoinHandle, spawn_blocking},
+    time::sleep,
+};
 
 const TEXT: &str = "text/plain; charset=utf-8";
-const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
-/// Counters are cheap to read. Occupancy takes a walk through every table.
-const COUNTERS_LAST: Duration = Duration::from_millis(100);
-const OCCUPANCY_LASTS: Duration = Duration::from_secs(10);
+const LIMITS: Limits =
+    Limits { connections: 256, head_bytes: 16 << 10, timeout: Duration::from_secs(15) };
+/// The least time between two answers.
+const PACE: Duration = Duration::from_millis(5);
+const MAX_THREADS: usize = 64;
+/// Counters are cheap to read, while occupancy takes a scan of every table.
+const COUNTERS_LIFETIME: Duration = Duration::from_millis(100);
+const OCCUPANCY_LIFETIME: Duration = Duration::from_secs(10);
 
-pub struct Exporter(Server);
+pub(crate) struct Exporter(Server);
+
+/// Renders pages on blocking threads, at a bounded rate.
+struct Renderer {
+    pages: Arc<Pages>,
+    pace: Mutex<()>,
+    threads: Arc<Semaphore>,
+}
 
 struct Pages {
     /// `None` on a daemon without an interface.
@@ -36,39 +56,59 @@ struct Pages {
 }
 
 impl Exporter {
-    pub fn bind(address: SocketAddr) -> Result<Self> {
-        Server::bind(address).map(Self)
+    pub(crate) fn bind(address: SocketAddr) -> Result<Self> {
+        Server::bind(address, "--metrics", LIMITS).map(Self)
     }
 
-    /// Serves in the background, for as long as the runtime lasts.
-    pub fn start(
+    /// Serves in a background task. Aborting that task frees the address.
+    pub(crate) fn start(
         self,
         pins: Option<Pins>,
         status: impl Fn() -> Result<Status> + Send + Sync + 'static,
         reload_failures: impl Fn() -> u64 + Send + Sync + 'static,
-    ) {
+    ) -> JoinHandle<()> {
         let pages = Arc::new(Pages {
             pins,
             status: Box::new(status),
             reload_failures: Box::new(reload_failures),
-            health: Cache::new(COUNTERS_LAST),
-            metrics: Cache::new(COUNTERS_LAST),
-            occupancy: Cache::new(OCCUPANCY_LASTS),
+            health: Cache::new(COUNTERS_LIFETIME),
+            metrics: Cache::new(COUNTERS_LIFETIME),
+            occupancy: Cache::new(OCCUPANCY_LIFETIME),
         });
+        let threads = Arc::new(Semaphore::new(MAX_THREADS));
+        let renderer = Arc::new(Renderer { pages, pace: Mutex::new(()), threads });
         tracing::info!("serving http://{}/metrics", self.0.address);
-        tokio::spawn(self.0.serve(move |request| pages.answer(request)));
+        tokio::spawn(async move { self.0.serve(renderer).await })
+    }
+}
+
+impl Handler for Renderer {
+    fn keeps_alive(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    async fn answer(&self, _: IpAddr, request: Request<()>) -> Response<Bytes> {
+        let turn = self.pace.lock().await;
+        sleep(PACE).await;
+        drop(turn);
+        // The thread holds the permit, so work that outlasts its connection still counts.
+        let (permit, pages) = (self.threads.clone().acquire_owned().await, self.pages.clone());
+        let rendered = spawn_blocking(move || (pages.render(request), permit).0).await;
+        rendered.unwrap_or_else(|why| {
+            respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n"))
+        })
     }
 }
 
 impl Pages {
-    fn answer(&self, request: Request<()>) -> Response<Bytes> {
+    fn render(&self, request: Request<()>) -> Response<Bytes> {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             let mut refusal = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n");
             refusal.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
             return refusal;
         }
         let (page, kind) = match request.uri().path() {
-            "/metrics" => (self.metrics.get(|| self.metrics()), PROMETHEUS),
+            "/metrics" => (self.metrics.get(|| self.metrics()), prometheus_text::CONTENT_TYPE),
             "/healthz" => (self.health.get(|| self.health()), TEXT),
             _ => return respond(StatusCode::NOT_FOUND, TEXT, "try /metrics or /healthz\n"),
         };
@@ -83,16 +123,17 @@ impl Pages {
             Some(pins) => self.occupancy.get(|| Occupancy::scan(pins))?,
             None => Occupancy::default(),
         };
-        let status = (self.status)()?;
-        Ok(Page::new(&status, &occupancy, (self.reload_failures)()).into())
+        let (status, reload_failures) = ((self.status)()?, (self.reload_failures)());
+        Ok(Metrics { status, occupancy, reload_failures }.into_text()?.into())
     }
 
     fn health(&self) -> Result<Bytes> {
-        let interfaces = (self.status)()?.interfaces;
+        let Status { interfaces, problems, .. } = (self.status)()?;
+        ensure!(problems.is_empty(), "{}", problems.join("; "));
         ensure!(!interfaces.is_empty() || self.pins.is_none(), "no interface is guarded");
-        let bare = interfaces.iter().filter(|interface| !interface.attached);
-        let bare: Vec<_> = bare.map(ToString::to_string).collect();
-        ensure!(bare.is_empty(), "not guarded: {}", bare.join(", "));
+        let unguarded = interfaces.iter().filter(|interface| !interface.attached);
+        let unguarded = Vec::from_iter(unguarded.map(ToString::to_string));
+        ensure!(unguarded.is_empty(), "not guarded: {}", unguarded.join(", "));
         Ok("ok\n".into())
     }
 }

@@ -1,4 +1,4 @@
-//! An HTTP client that sends exactly the bytes it is given, as no library would.
+//! An HTTP client that sends exactly the bytes that it is given, even invalid ones.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ pub struct Client(BufReader<TcpStream>);
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
-    /// By their names in lower case.
+    /// Indexed by lower-case name.
     pub headers: BTreeMap<String, String>,
     pub body: String,
 }
@@ -60,22 +60,14 @@ impl Client {
     }
 
     /// Asks the endpoint about a GET, as a proxy does.
-    pub fn try_check(&mut self, client: &str, target: &str, headers: &[&str]) -> io::Result<Reply> {
-        let (client, uri) =
-            (format!("X-Forwarded-For: {client}"), format!("X-Forwarded-Uri: {target}"));
-        self.send(
-            "GET /check",
-            &[&[&client, "X-Forwarded-Method: GET", &uri], headers].concat(),
-            "",
-        )
-    }
-
     #[track_caller]
     pub fn check(&mut self, client: &str, target: &str, headers: &[&str]) -> Reply {
-        self.try_check(client, target, headers).unwrap()
+        let (client, uri) =
+            (format!("X-Forwarded-For: {client}"), format!("X-Forwarded-Uri: {target}"));
+        self.get("/check", &[&[&client, "X-Forwarded-Method: GET", &uri], headers].concat())
     }
 
-    /// How many of `count` checks pass. The others must be refused with 429.
+    /// Returns how many of `count` checks pass. The others must be refused with 429.
     #[track_caller]
     pub fn passes(&mut self, client: &str, target: &str, count: usize) -> usize {
         let statuses = Vec::from_iter((0..count).map(|_| self.check(client, target, &[]).status));

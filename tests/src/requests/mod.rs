@@ -1,4 +1,4 @@
-//! The request endpoint with what stands around it: a client, nginx and Redis.
+//! Test fixtures for the request endpoint: a client, nginx and Redis.
 
 mod client;
 mod proxy;
@@ -11,23 +11,23 @@ use serde_json::Value;
 
 use crate::daemon::{Instance, Running};
 
-/// On the loopback of an instance's own namespace.
+/// The endpoint's address, on the loopback of an instance's own namespace.
 pub const ENDPOINT: &str = "127.0.0.1:9470";
 
 impl Instance {
-    /// Starts the daemon on no interface, and returns once it answers proxies.
+    /// Starts the daemon without an interface, and returns once it answers checks.
     #[track_caller]
     pub fn serve(&self, policy: &str, arguments: &str) -> Running {
         self.write("policy.toml", policy);
         self.spawn(&format!("run --policy policy.toml --requests {ENDPOINT} {arguments}")).serving()
     }
 
-    /// A connection from the host to one of its own servers.
+    /// Connects from the host to one of its own servers.
     pub fn connect(&self, server: &str) -> Client {
         Client::connect(&self.wire.host.namespace, server).unwrap()
     }
 
-    /// What `status --json` says of requests.
+    /// Returns the `requests` object of `status --json`.
     #[track_caller]
     pub fn requests(&self) -> Value {
         self.status().0["requests"].take()

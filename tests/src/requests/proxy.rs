@@ -10,13 +10,13 @@ use tempfile::TempDir;
 pub const GUARDED: &str = "127.0.0.1:80";
 /// The same site without the snippets.
 pub const UNGUARDED: &str = "127.0.0.1:81";
-/// What stands behind both. At `/empty` it gives an empty response.
+/// The backend of both sites. It answers `/empty` with an empty response.
 pub const BACKEND: &str = "127.0.0.1:82";
 
 pub struct Proxy(Server);
 
 impl Proxy {
-    /// `failing` is `open` or `closed`.
+    /// `failing` is "open" or "closed", and chooses the snippet.
     pub fn start(host: &Namespace, failing: &str) -> Result<Self> {
         let files = TempDir::with_prefix("limiter-proxy-")?;
         let contrib = Path::new(env!("CARGO_MANIFEST_DIR")).join("../contrib/nginx");

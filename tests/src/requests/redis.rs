@@ -10,7 +10,7 @@ use tempfile::TempDir;
 pub struct Redis(Server);
 
 impl Redis {
-    /// Over TCP, on the loopback of the namespace that it was started in.
+    /// Its TCP address, on the loopback of the namespace that it was started in.
     pub const NEAR: &str = "redis://127.0.0.1:7379";
 
     /// `settings` are more lines for its configuration.
@@ -22,7 +22,7 @@ impl Redis {
         Server::start(host.command("redis-server").arg("redis.conf"), files, "to accept").map(Self)
     }
 
-    /// Reaches it from any namespace.
+    /// Returns a URL that works from any namespace.
     pub fn url(&self) -> String {
         format!("unix://{}", self.0.files.path().join("socket").display())
     }
@@ -37,7 +37,7 @@ impl Redis {
 }
 
 impl Drop for Redis {
-    /// A server that has been stopped would not hear a request to end.
+    /// Uses SIGKILL, because a server that was stopped with SIGSTOP would not act on SIGTERM.
     fn drop(&mut self) {
         let _ = self.0.daemon.process.signal(Signal::SIGKILL);
     }

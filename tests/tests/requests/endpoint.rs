@@ -7,7 +7,7 @@ use std::{
 };
 
 use limiter_tests::{
-    daemon::{Instance, wait_for},
+    daemon::Instance,
     requests::{Client, ENDPOINT},
 };
 use serde_json::json;
@@ -86,7 +86,7 @@ fn many_connections_share_one_exact_limit_and_a_log_that_explains_every_id() {
 }
 
 #[test]
-fn a_leaky_bucket_holds_requests_back() {
+fn a_leaky_bucket_delays_requests() {
     let host = Instance::new();
     let keys = "per = 'total'; rate = '5/s'; algorithm = 'leaky-bucket'";
     let _daemon = host.serve(&rule("r", keys), "");
@@ -102,12 +102,11 @@ fn only_a_listed_proxy_may_ask() {
     host.write("policy.toml", &policy);
     let address = format!("{}:9470", host.wire.host.ipv4);
     let daemon = host.spawn(&format!("run --policy policy.toml --requests {address}")).serving();
-    let afar = || Client::connect(&host.wire.peer.namespace, &address).unwrap();
-    // The daemon hangs up on a stranger who takes a second to ask.
-    let refusal = wait_for("it answers", || afar().try_check(CLIENT, "/", &[]).ok());
+    let remote = || Client::connect(&host.wire.peer.namespace, &address).unwrap();
+    let refusal = remote().check(CLIENT, "/", &[]);
     assert_eq!(refusal.problem()["status"], 403);
     daemon.await_log("is not in the policy's `proxies`");
 
     host.reload(&format!("proxies = '{}'\n{policy}", host.wire.peer.ipv4), "").success();
-    assert_eq!([CLIENT, "192.0.2.2"].map(|client| afar().passes(client, "/", 3)), [1, 1]);
+    assert_eq!([CLIENT, "192.0.2.2"].map(|client| remote().passes(client, "/", 3)), [1, 1]);
 }

@@ -1,14 +1,16 @@
 //! Request rules, from the endpoint to real nginx and real Redis.
 //!
-//! Limits here refill by the day unless they must not, so a slow machine earns nothing.
+//! Most limits here refill by the day, so that no token comes back on a slow machine.
 
 mod bans;
+mod connections;
 mod endpoint;
 mod fleet;
 mod nginx;
 mod operating;
 mod redis;
 mod script;
+mod state;
 
 use limiter_tests::scene::rules::request as rule;
 

@@ -1,4 +1,4 @@
-//! A real nginx that asks the endpoint, by way of the shipped snippets.
+//! A real nginx that asks the endpoint through the shipped snippets.
 
 use limiter_tests::{
     daemon::Instance,
@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use crate::rule;
 
-/// On a connection of its own, from the far end of the wire.
+/// Sends a request from the peer, on a new connection.
 fn send(host: &Instance, line: &str, headers: &[&str], body: &str) -> Reply {
     let site = format!("{}:80", host.wire.host.ipv4);
     Client::connect(&host.wire.peer.namespace, &site).unwrap().send(line, headers, body).unwrap()

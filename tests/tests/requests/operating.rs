@@ -1,4 +1,4 @@
-//! The commands, on a daemon that has request rules.
+//! The command line, against a daemon that has request rules.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -31,8 +31,8 @@ fn without_an_interface_neither_the_daemon_nor_its_commands_need_root() {
     assert!(host.pinned().is_empty());
 }
 
-/// On a daemon without an interface, and on one with.
-fn on_both(policy: &str, arguments: &str, test: impl Fn(&Instance)) {
+/// Runs `test` on a daemon without an interface, and then on one with an interface.
+fn with_and_without_interface(policy: &str, arguments: &str, test: impl Fn(&Instance)) {
     let host = Instance::new();
     let daemon = host.serve(policy, arguments);
     test(&host);
@@ -44,7 +44,7 @@ fn on_both(policy: &str, arguments: &str, test: impl Fn(&Instance)) {
 
 #[test]
 fn a_reload_shows_its_difference_keeps_what_is_spent_and_can_be_undone() {
-    on_both(
+    with_and_without_interface(
         &(rule("api", THREE) + &rule("old", "path = '/old'; per = 'total'; rate = '1/s'")),
         "",
         |host| {
@@ -81,7 +81,7 @@ fn a_reload_shows_its_difference_keeps_what_is_spent_and_can_be_undone() {
 
 #[test]
 fn disable_stops_one_request_rule_or_all_and_enable_undoes_it() {
-    on_both(&rule("api", THREE), "", |host| {
+    with_and_without_interface(&rule("api", THREE), "", |host| {
         let through_daemon = |command: &str| within(KILL_SWITCH_PATIENCE, || host.limiter(command));
         let mut proxy = host.connect(ENDPOINT);
         assert_eq!(proxy.passes(CLIENT, "/", 5), 3);
@@ -101,7 +101,7 @@ fn disable_stops_one_request_rule_or_all_and_enable_undoes_it() {
 
 #[test]
 fn in_shadow_nothing_is_refused_and_metrics_and_drops_show_what_would_be() {
-    on_both(&rule("api", THREE), "--shadow --metrics 127.0.0.1:9469", |host| {
+    with_and_without_interface(&rule("api", THREE), "--shadow --metrics 127.0.0.1:9469", |host| {
         let mut proxy = host.connect(ENDPOINT);
         assert_eq!(proxy.passes(CLIENT, "/", 5), 5);
         assert_eq!(host.connect("127.0.0.1:9469").get("/healthz", &[]).status, 200);
@@ -121,7 +121,7 @@ fn in_shadow_nothing_is_refused_and_metrics_and_drops_show_what_would_be() {
 }
 
 #[test]
-fn a_quota_warns_at_four_fifths_and_outlasts_a_crash_and_any_limit_a_stop() {
+fn a_quota_warns_at_80_percent_and_survives_a_crash_and_any_limit_survives_a_stop() {
     let host = Instance::new();
     let policy = rule("month", "path = '/q'; per = 'source'; quota = '10/month'")
         + &rule("day", &format!("path = '/d'; {THREE}"));
@@ -143,9 +143,8 @@ fn a_quota_warns_at_four_fifths_and_outlasts_a_crash_and_any_limit_a_stop() {
 
     let newer = saved().replacen("\"version\":1", "\"version\":2", 1);
     fs::write(&file, &newer).unwrap();
-    let complaint =
-        host.limiter(&format!("run --policy policy.toml --requests {ENDPOINT}")).failure();
-    assert!(complaint.contains("requests.json") && complaint.contains("version 2"), "{complaint}");
+    let error = host.limiter(&format!("run --policy policy.toml --requests {ENDPOINT}")).failure();
+    assert!(error.contains("requests.json") && error.contains("version 2"), "{error}");
     assert_eq!(saved(), newer);
 }
 
@@ -169,7 +168,7 @@ fn check_describes_request_rules_and_a_daemon_says_when_it_cannot_serve_them() {
 #[test]
 fn the_example_does_what_its_comments_say() {
     let host = Instance::new();
-    // A minute's rate becomes a day's, so that a slow machine earns nothing.
+    // Rates per minute become rates per day, so that no token comes back on a slow machine.
     let policy = include_str!("../../../examples/api.toml").replace("/min", "/day");
     let _daemon = host.serve(&policy, "");
     let mut proxy = host.connect(ENDPOINT);

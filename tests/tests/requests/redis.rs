@@ -10,8 +10,8 @@ use nix::sys::signal::Signal;
 
 use crate::{CLIENT, rule};
 
-/// So that a loaded machine is not taken for a dead Redis.
-const PATIENT: &str = "--redis-timeout 60s";
+/// With this, a slow machine is not mistaken for a dead Redis.
+const LONG_TIMEOUT: &str = "--redis-timeout 60s";
 
 fn fleet(name: &str, keys: &str) -> String {
     rule(name, &format!("scope = 'fleet'; fallback = 'closed'; {keys}"))
@@ -21,13 +21,13 @@ fn three_hosts(policy: &str) -> (Redis, [(Instance, Running); 3]) {
     let hosts = [(); 3].map(|()| Instance::new());
     let redis = Redis::start(&hosts[0].wire.host.namespace, "").unwrap();
     let hosts = hosts.map(|host| {
-        let daemon = host.serve(policy, &format!("--redis {} {PATIENT}", redis.url()));
+        let daemon = host.serve(policy, &format!("--redis {} {LONG_TIMEOUT}", redis.url()));
         (host, daemon)
     });
     (redis, hosts)
 }
 
-/// Sends `count` requests down each of three connections to every host, all at once.
+/// Sends `count` requests on three connections to each host at once, and returns how many pass.
 fn together(hosts: &[(Instance, Running)], client: &str, count: usize) -> usize {
     thread::scope(|scope| {
         let senders = hosts.iter().flat_map(|(host, _)| [host; 3]);
@@ -103,7 +103,8 @@ fn a_password_comes_from_a_file_and_is_never_shown() {
     let host = Instance::new();
     let _redis = Redis::start(&host.wire.host.namespace, "requirepass 's3cret word'").unwrap();
     let policy = fleet("r", "per = 'source'; rate = '2/day'");
-    let arguments = format!("--redis {} --redis-password-file password {PATIENT}", Redis::NEAR);
+    let arguments =
+        format!("--redis {} --redis-password-file password {LONG_TIMEOUT}", Redis::NEAR);
     for (password, status) in [("s3cret mistake", 503), ("\u{feff}s3cret word \r\n \r\n", 204)] {
         host.write("password", password);
         let daemon = host.serve(&policy, &arguments);
@@ -112,7 +113,7 @@ fn a_password_comes_from_a_file_and_is_never_shown() {
     }
     for url in ["redis://:s3cret@127.0.0.1:7379", "rediss://:s3cret@127.0.0.1:7379", "s3cret"] {
         let run = format!("run --policy policy.toml --requests {ENDPOINT} --redis {url}");
-        let complaint = host.limiter(&run).failure();
-        assert!(complaint.contains("--redis") && !complaint.contains("s3cret"), "{complaint}");
+        let error = host.limiter(&run).failure();
+        assert!(error.contains("--redis") && !error.contains("s3cret"), "{error}");
     }
 }

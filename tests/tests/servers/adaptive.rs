@@ -1,4 +1,4 @@
-//! Rates that follow a probe, or the CPU's pressure.
+//! Adaptive rates, driven by a health probe or by CPU pressure.
 
 use std::{
     hint,
@@ -21,9 +21,9 @@ use nix::sys::signal::Signal;
 
 #[derive(Clone, Copy)]
 enum Health {
-    Well,
+    Healthy,
     Failing,
-    /// It takes connections, and answers none.
+    /// The service accepts connections and never answers.
     Hung,
 }
 
@@ -43,7 +43,7 @@ impl Service {
                 let asked = lines.next().is_some_and(|line| line == "GET /health?deep HTTP/1.1");
                 lines.find(String::is_empty);
                 let status = match health {
-                    Health::Well if asked => 200,
+                    Health::Healthy if asked => 200,
                     Health::Hung => lines.count(),
                     _ => 503,
                 };
@@ -86,7 +86,8 @@ fn errors_lower_the_rate_in_the_kernel_and_health_raises_it_again() {
     wait_until("the rate is at its floor", || rate(&host) == 250.0);
     assert!(host.limiter("status").success().contains("between 250/s and 1k/s, and is at"));
 
-    // A daemon that is starved for a second lets the ceiling back, so this may take another try.
+    // If the daemon gets no CPU for a second, the kernel goes back to the ceiling, so this may need
+    // another try.
     wait_until("the floor holds a flood", || {
         let (start, before) = (Instant::now(), host.status());
         host.under_flood(Flood::of(&udp()), || thread::sleep(Duration::from_millis(600)));
@@ -97,12 +98,12 @@ fn errors_lower_the_rate_in_the_kernel_and_health_raises_it_again() {
         sent > 1000 && (20.0..=most).contains(&((sent - dropped) as f64))
     });
 
-    service.set(Health::Well);
+    service.set(Health::Healthy);
     daemon.await_log("is back at its full rate");
 }
 
 #[test]
-fn a_lowered_rate_outlasts_a_reload_but_not_a_dead_daemon() {
+fn a_lowered_rate_survives_a_reload_but_not_the_daemons_death() {
     let host = Instance::new();
     let _service = Service::start(&host, Health::Hung);
     // The kernel holds a rate for ten intervals, and no renewal comes while a reload lasts.
@@ -132,7 +133,7 @@ fn a_request_rule_adapts_too() {
         .wait()
         .success();
     assert!(page.contains("limiter_adaptive_rate{rule=\"api\",level=\"current\"} 800"), "{page}");
-    service.set(Health::Well);
+    service.set(Health::Healthy);
     wait_until("the rate is at its ceiling", || rate(&host) == 1000.0);
 }
 

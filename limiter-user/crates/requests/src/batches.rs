@@ -1,114 +1,106 @@
-//! What a host holds of the fleet's allowance: tokens taken ahead, and news of keys that are dry.
+//! Caches what Redis said about each key of a fleet rule: prefetched tokens, and refusals.
 
 use std::collections::HashMap;
 
 use limiter_policy::{SECOND, request::Key};
 
-use super::{
-    buckets::Bid,
-    decision::{Room, Standing},
-};
+use crate::decision::{Balance, Charge, Grant, Verdict};
 
-/// Keys beyond these ask the store for each request.
+/// Keys beyond this number are not cached, and ask Redis for each request.
 const MAX_KEYS: usize = 1 << 14;
-/// A batch that goes faster than this is followed by a larger one, and any other by a smaller.
-const BRISK_NS: u64 = SECOND;
-/// After this long unused, what is left of a batch is lost.
+/// The batch size doubles if the last batch was used up within this time, and otherwise halves.
+const QUICK_NS: u64 = SECOND;
+/// The rest of a batch is discarded after it has been unused for this long.
 const IDLE_NS: u64 = 60 * SECOND;
-/// A refusal is believed for no longer, since another host may load a more generous policy.
-const BELIEVED_NS: u64 = SECOND;
-
-/// The store's answer about one claim.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grant {
-    pub room: Room,
-    /// What it charged: nothing if any rule refused, and otherwise at least the cost.
-    pub tokens: u64,
-    pub standing: Standing,
-}
+/// A refusal is cached only briefly, because another host may load a more generous policy.
+const REFUSAL_CACHE_NS: u64 = SECOND;
 
 #[derive(Default)]
 struct Batch {
     tokens: u64,
     size: u64,
-    /// A batch is on its way, so other requests ask only for what they cost.
-    awaited: bool,
+    /// True while a batch has been requested. Other requests then ask only for their own cost.
+    in_flight: bool,
     used: u64,
-    heard: u64,
-    standing: Standing,
-    /// The cost that was refused, and when it will fit.
-    dry: Option<(u64, u64)>,
+    answered: u64,
+    balance: Balance,
+    /// The cost that Redis refused, and the time at which it will fit.
+    refusal: Option<(u64, u64)>,
 }
 
 #[derive(Default)]
-pub struct Batches(HashMap<Key, Batch>);
+pub(crate) struct Batches(HashMap<Key, Batch>);
 
 impl Batches {
-    /// Takes the cost from the key's batch, or repeats a refusal, or does not know.
-    pub fn take(&mut self, bid: Bid, now: u64) -> Option<(Room, Standing)> {
-        let batch = self.0.get_mut(&bid.key)?;
-        let age = now.saturating_sub(batch.heard);
-        let room = match batch.dry {
-            _ if batch.tokens >= bid.cost => {
-                (batch.tokens, batch.used) = (batch.tokens - bid.cost, now);
-                Room::After(0)
+    /// Takes the cost from the key's batch, or repeats a cached refusal. Returns `None` if Redis
+    /// must be asked.
+    pub(crate) fn take(&mut self, charge: Charge, now: u64) -> Option<(Verdict, Balance)> {
+        let batch = self.0.get_mut(&charge.key)?;
+        let age = now.saturating_sub(batch.answered);
+        let verdict = match batch.refusal {
+            _ if batch.tokens >= charge.cost => {
+                (batch.tokens, batch.used) = (batch.tokens - charge.cost, now);
+                Verdict::AllowAfter(0)
             }
-            Some((cost, until)) if cost == bid.cost && now < until && age < BELIEVED_NS => {
-                Room::NoneFor(until - now)
+            Some((cost, until)) if cost == charge.cost && now < until && age < REFUSAL_CACHE_NS => {
+                Verdict::RetryAfter(until - now)
             }
             _ => return None,
         };
-        let Standing { remaining, whole_in } = batch.standing;
-        let (remaining, whole_in) =
-            (remaining + batch.tokens, whole_in.saturating_sub(age / SECOND));
-        Some((room, Standing { remaining, whole_in }))
+        let Balance { remaining, full_in_secs } = batch.balance;
+        let (remaining, full_in_secs) =
+            (remaining + batch.tokens, full_in_secs.saturating_sub(age / SECOND));
+        Some((verdict, Balance { remaining, full_in_secs }))
     }
 
-    pub fn give_back(&mut self, bid: Bid) {
-        self.0.entry(bid.key).and_modify(|batch| batch.tokens += bid.cost);
+    pub(crate) fn give_back(&mut self, charge: Charge) {
+        self.0.entry(charge.key).and_modify(|batch| batch.tokens += charge.cost);
     }
 
-    /// How much to ask the store for. No more than `most` is ever in hand.
-    pub fn order(&mut self, bid: Bid, most: u64, now: u64) -> u64 {
-        let Some(batch) = self.0.get_mut(&bid.key).filter(|it| !it.awaited) else {
-            return bid.cost;
+    /// Returns the number of tokens to ask Redis for, which is the cost or at most `max_size`.
+    pub(crate) fn next_size(&mut self, charge: Charge, max_size: u64, now: u64) -> u64 {
+        let Some(batch) = self.0.get_mut(&charge.key).filter(|it| !it.in_flight) else {
+            return charge.cost;
         };
-        let brisk = now.saturating_sub(batch.heard) < BRISK_NS;
-        batch.size = if brisk { batch.size * 2 } else { batch.size / 2 }.min(most).max(bid.cost);
-        batch.awaited = batch.size > bid.cost;
+        let quick = now.saturating_sub(batch.answered) < QUICK_NS;
+        batch.size =
+            if quick { batch.size * 2 } else { batch.size / 2 }.min(max_size).max(charge.cost);
+        batch.in_flight = batch.size > charge.cost;
         batch.size
     }
 
-    /// Takes in the answer to an order, if one came. Returns the tokens in hand.
-    pub fn receive(
+    /// Records the answer to a call for `wanted` tokens, and returns the key's prefetched tokens.
+    /// `grant` holds the answer, if one came, and whether the rule uses batches.
+    pub(crate) fn receive(
         &mut self,
-        bid: Bid,
-        ordered: u64,
+        charge: Charge,
+        wanted: u64,
         grant: Option<(Grant, bool)>,
         now: u64,
     ) -> u64 {
-        if ordered > bid.cost {
-            self.0.entry(bid.key).and_modify(|batch| batch.awaited = false);
+        if wanted > charge.cost {
+            self.0.entry(charge.key).and_modify(|batch| batch.in_flight = false);
         }
         let Some((grant, batching)) = grant else { return 0 };
-        let dry = match grant.room {
-            Room::NoneFor(time) => Some((bid.cost, now + time)),
+        let refusal = match grant.verdict {
+            Verdict::RetryAfter(time) => Some((charge.cost, now + time)),
             _ => None,
         };
-        let fits = self.0.len() < MAX_KEYS || self.0.contains_key(&bid.key);
-        if !fits || !batching && dry.is_none() {
+        let fits = self.0.len() < MAX_KEYS || self.0.contains_key(&charge.key);
+        if !fits || !batching && refusal.is_none() {
             return 0;
         }
-        let batch = self.0.entry(bid.key).or_default();
-        batch.tokens += grant.tokens.saturating_sub(bid.cost);
-        batch.size = batch.size.max(bid.cost);
-        (batch.heard, batch.used, batch.standing, batch.dry) = (now, now, grant.standing, dry);
+        let batch = self.0.entry(charge.key).or_default();
+        batch.tokens += grant.tokens.saturating_sub(charge.cost);
+        batch.size = batch.size.max(charge.cost);
+        (batch.answered, batch.used, batch.balance, batch.refusal) =
+            (now, now, grant.balance, refusal);
         batch.tokens
     }
 
-    pub fn sweep(&mut self, now: u64) {
+    pub(crate) fn sweep(&mut self, now: u64) {
         self.0.retain(|_, batch| {
-            now.saturating_sub(batch.used) < if batch.tokens > 0 { IDLE_NS } else { 2 * BRISK_NS }
+            now.saturating_sub(batch.used) < if batch.tokens > 0 { IDLE_NS } else { 2 * QUICK_NS }
         });
     }
 }

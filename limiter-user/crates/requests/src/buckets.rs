@@ -1,4 +1,4 @@
-//! One allowance's buckets on this host, counted by the same meters as the kernel's.
+//! The buckets of one limit on this host. They use the same arithmetic as the XDP program.
 
 use std::collections::HashMap;
 
@@ -7,197 +7,242 @@ use limiter_engine::compile::{Gauge, Moment, quota};
 use limiter_policy::{Calendar, DAY, Limit, SECOND, request::Key};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    decision::{Room, Standing},
-    table::{Debts, Table},
+use crate::{
+    decision::{Balance, Charge, Verdict},
+    saved::Extent,
+    table::{SavedTable, Table},
 };
 
-/// No allowance remembers anything for longer.
-const FORGOTTEN_NS: u64 = 2 * 366 * DAY;
+/// Every bucket refills within this time.
+const LONGEST_REFILL_NS: u64 = 2 * 366 * DAY;
+/// Buckets that refill sooner than this are saved only when the daemon stops.
+const SLOW_REFILL_NS: u64 = 60 * SECOND;
 
-/// What one request asks of a bucket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bid {
-    pub key: Key,
-    pub cost: u64,
-    /// The nanoseconds that it may be held back.
-    pub patience: u64,
-}
-
-pub struct Buckets {
+pub(crate) struct Buckets {
     gauge: Gauge,
     meter: Meter,
     quota: Option<(Calendar, Term)>,
     table: Table,
-    /// Bids that have been promised room while the fleet's store is asked about their requests.
-    held: HashMap<Key, Vec<Bid>>,
+    /// The TAT of the key that has spent most.
+    highest_tat: u64,
+    /// The charges of requests that are waiting for Redis to decide their other rules.
+    reserved: HashMap<Key, Vec<Charge>>,
 }
 
-/// Buckets as they stood at some time by the calendar.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Frozen {
-    unix_ns: u64,
-    gauge: Gauge,
+/// The state of [`Buckets`] at one wall-clock time.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedBuckets {
+    pub unix_ns: u64,
+    pub gauge: Gauge,
     calendar: Option<Calendar>,
+    /// The TAT of a full bucket at `unix_ns`.
     level: u64,
-    debts: Debts,
+    #[serde(rename = "debts")]
+    pub table: SavedTable,
 }
 
 impl Buckets {
-    pub fn new(limit: &Limit, entries: usize, salt: [u64; 2], at: Moment) -> Self {
+    pub(crate) fn new(limit: &Limit, entries: usize, salt: [u64; 2], at: Moment) -> Self {
         let gauge = Gauge::new(limit);
         let table = Table::new(entries, gauge.lanes as usize, salt);
-        Self::on(gauge, gauge.meter(None, at), limit.calendar.as_ref(), table, at)
+        Self::assemble(gauge, gauge.meter(None, at), limit.calendar.as_ref(), table, at)
     }
 
-    fn on(gauge: Gauge, meter: Meter, by: Option<&Calendar>, table: Table, at: Moment) -> Self {
-        let quota = by.map(|calendar| (calendar.clone(), quota::first(calendar, &meter, at)));
-        Self { gauge, meter, quota, table, held: HashMap::new() }
+    /// If the wall clock has gone back since the save, no time counts as having passed.
+    pub(crate) fn restore(saved: &SavedBuckets, entries: usize, at: Moment) -> Self {
+        let SavedBuckets { unix_ns, gauge, calendar, level, table } = saved;
+        let since = at.unix.saturating_sub(*unix_ns).min(LONGEST_REFILL_NS);
+        let then = Moment { now: at.now - since, unix: (at.unix - since).max(*unix_ns) };
+        let meter = Meter { base: *level, ..gauge.meter(None, then) };
+        let restored = Table::restore(entries, gauge.lanes as usize, table);
+        let mut buckets = Self::assemble(*gauge, meter, calendar.as_ref(), restored, then);
+        buckets.highest_tat = table.highest_tat();
+        if !buckets.refills_slowly() {
+            buckets.table.stop_tracking();
+        }
+        buckets
     }
 
-    /// Whether what has been spent here can go on counting under `limit`.
-    pub fn can_serve(&self, limit: &Limit) -> bool {
+    fn assemble(
+        gauge: Gauge,
+        meter: Meter,
+        calendar: Option<&Calendar>,
+        table: Table,
+        at: Moment,
+    ) -> Self {
+        let quota = calendar.map(|it| (it.clone(), quota::first(it, &meter, at)));
+        Self { gauge, meter, quota, table, highest_tat: 0, reserved: HashMap::new() }
+    }
+
+    /// Returns true if what has been spent here can keep counting under `limit`.
+    pub(crate) fn is_compatible(&self, limit: &Limit) -> bool {
         self.gauge.carry(limit).is_some()
     }
 
-    /// Moves to a limit that it [can serve](Self::can_serve), keeping what is spent up to its burst.
-    pub fn serve(&mut self, limit: &Limit, entries: usize, at: Moment) {
+    /// Switches to a compatible limit, and keeps what has been spent up to its burst.
+    pub(crate) fn reload(&mut self, limit: &Limit, entries: usize, at: Moment) {
         let burst = self.gauge.burst;
         self.adapt(limit, entries, at);
         if self.gauge.burst < burst {
-            self.table.cap(self.meter(at.now).bounds(at.now).ceiling);
+            let ceiling = self.meter(at.now).bounds(at.now).ceiling;
+            self.table.cap(ceiling);
+            self.highest_tat = self.highest_tat.min(ceiling);
         }
     }
 
-    /// The same for a passing change. It forgives nothing, since the burst will grow back.
-    pub fn adapt(&mut self, limit: &Limit, entries: usize, at: Moment) {
+    /// Switches to a temporary limit. All that has been spent is kept, as the burst will grow back.
+    pub(crate) fn adapt(&mut self, limit: &Limit, entries: usize, at: Moment) {
         let Some(gauge) = self.gauge.carry(limit) else { return };
-        self.turn(at);
+        self.roll_over(at);
         let earlier = *self.meter(at.now);
         self.meter = gauge.meter(Some(&earlier), at);
         self.quota = limit.calendar.as_ref().map(|calendar| match &self.quota {
-            Some((old, term)) if old == calendar => {
-                (calendar.clone(), quota::renew(calendar, &self.meter, term, at))
+            Some((old, period)) if old == calendar => {
+                (calendar.clone(), quota::renew(calendar, &self.meter, period, at))
             }
             _ => (calendar.clone(), quota::first(calendar, &self.meter, at)),
         });
-        let lanes = gauge.lanes as usize;
-        if !self.table.has_shape(entries, lanes) {
-            self.table = Table::owing(entries, lanes, &self.table.debts(earlier.horizon(at.now)));
+        let width = gauge.lanes as usize;
+        if !self.table.has_shape(entries, width) {
+            self.table = self.table.resized(entries, width, earlier.horizon(at.now));
         }
         self.gauge = gauge;
     }
 
-    /// Opens each of a quota's periods that has begun. They differ in length, so none is skipped.
-    pub fn turn(&mut self, at: Moment) {
-        while let Some((calendar, term)) = &mut self.quota
-            && term.ends <= at.now
+    /// Advances a quota to its current period, one period at a time because they differ in length.
+    pub(crate) fn roll_over(&mut self, at: Moment) {
+        while let Some((calendar, period)) = &mut self.quota
+            && period.ends <= at.now
         {
-            let then = Moment { now: term.ends, unix: at.unix_at(term.ends) };
-            *term = quota::renew(calendar, &self.meter, term, then);
+            let then = Moment { now: period.ends, unix: at.unix_at(period.ends) };
+            *period = quota::renew(calendar, &self.meter, period, then);
         }
     }
 
     fn meter(&self, now: u64) -> &Meter {
-        self.quota.as_ref().map_or(&self.meter, |(_, term)| term.at(now))
+        self.quota.as_ref().map_or(&self.meter, |(_, period)| period.at(now))
     }
 
-    /// How the bid would fare behind those that are held. This writes nothing.
-    pub fn consider(&self, bid: Bid, now: u64) -> Room {
-        let (meter, own) = (self.meter(now), self.table.words(bid.key));
-        let mut words = [0; MAX_LANES as usize];
-        words[..own.len()].copy_from_slice(own);
-        for &held in self.held.get(&bid.key).into_iter().flatten() {
-            spend(meter, &mut words, held, now);
+    /// Returns the verdict that the charge would get after the reserved ones, and changes nothing.
+    pub(crate) fn evaluate(&self, charge: Charge, now: u64) -> Verdict {
+        let (meter, stored) = (self.meter(now), self.table.tats(charge.key));
+        let mut tats = [0; MAX_LANES as usize];
+        tats[..stored.len()].copy_from_slice(stored);
+        for &reserved in self.reserved.get(&charge.key).into_iter().flatten() {
+            spend(meter, &mut tats, reserved, now);
         }
-        spend(meter, &mut words, bid, now)
+        spend(meter, &mut tats, charge, now)
     }
 
-    pub fn pay(&mut self, bid: Bid, now: u64) {
-        let meter = *self.meter(now);
-        spend(&meter, self.table.words_mut(bid.key), bid, now);
+    pub(crate) fn pay(&mut self, charge: Charge, now: u64) {
+        let (meter, tats) = (*self.meter(now), self.table.tats_mut(charge.key));
+        spend(&meter, tats, charge, now);
+        self.highest_tat = self.highest_tat.max(tats[0]);
     }
 
-    pub fn hold(&mut self, bid: Bid) {
-        self.held.entry(bid.key).or_default().push(bid);
+    pub(crate) fn reserve(&mut self, charge: Charge) {
+        self.reserved.entry(charge.key).or_default().push(charge);
     }
 
-    pub fn release(&mut self, bid: Bid) {
-        let Some(held) = self.held.get_mut(&bid.key) else { return };
-        held.iter().position(|&it| it == bid).map(|place| held.swap_remove(place));
-        if held.is_empty() {
-            self.held.remove(&bid.key);
+    pub(crate) fn release(&mut self, charge: Charge) {
+        let Some(reserved) = self.reserved.get_mut(&charge.key) else { return };
+        reserved.iter().position(|&it| it == charge).map(|index| reserved.swap_remove(index));
+        if reserved.is_empty() {
+            self.reserved.remove(&charge.key);
         }
     }
 
-    pub fn standing(&self, key: Key, now: u64) -> Standing {
-        let (meter, words) = (self.meter(now), self.table.words(key));
-        let balance = |seconds: u64| meter.balance(now + seconds * SECOND, |it| words[it as usize]);
-        let whole = meter.balance(now, |_| 0);
-        let enough = (0..26).map(|power| 1 << power).find(|&it| balance(it) >= whole);
-        let (mut soon, mut late) = (0, enough.unwrap_or(FORGOTTEN_NS / SECOND));
-        while soon < late {
-            let middle = u64::midpoint(soon, late);
-            if balance(middle) >= whole { late = middle } else { soon = middle + 1 }
+    pub(crate) fn balance(&self, key: Key, now: u64) -> Balance {
+        let (meter, tats) = (self.meter(now), self.table.tats(key));
+        let after = |seconds: u64| meter.balance(now + seconds * SECOND, |it| tats[it as usize]);
+        let full = meter.balance(now, |_| 0);
+        let enough = (0..26).map(|power| 1 << power).find(|&it| after(it) >= full);
+        let (mut low, mut high) = (0, enough.unwrap_or(LONGEST_REFILL_NS / SECOND));
+        while low < high {
+            let middle = u64::midpoint(low, high);
+            if after(middle) >= full { high = middle } else { low = middle + 1 }
         }
-        Standing { remaining: balance(0), whole_in: late }
+        Balance { remaining: after(0), full_in_secs: high }
     }
 
-    pub fn spent(&self, key: Key, now: u64) -> u64 {
-        let (meter, words) = (self.meter(now), self.table.words(key));
-        meter.balance(now, |_| 0).saturating_sub(meter.balance(now, |it| words[it as usize]))
+    pub(crate) fn spent(&self, key: Key, now: u64) -> u64 {
+        let (meter, tats) = (self.meter(now), self.table.tats(key));
+        meter.balance(now, |_| 0).saturating_sub(meter.balance(now, |it| tats[it as usize]))
     }
 
-    /// Makes sure that a key from other buckets owes what it `spent` there, as far as it can here.
-    pub fn take_over(&mut self, key: Key, spent: u64, now: u64) {
+    /// Returns the fraction of a quota that its heaviest key has used, or `None` for a rate.
+    pub(crate) fn quota_used(&mut self, at: Moment) -> Option<f64> {
+        self.quota.as_ref()?;
+        self.roll_over(at);
+        let (left, full) =
+            (self.meter(at.now).balance(at.now, |_| self.highest_tat), self.gauge.burst);
+        Some(full.saturating_sub(left) as f64 / full as f64)
+    }
+
+    /// Charges a key what it has `spent` in another tier, as far as its bucket here allows.
+    pub(crate) fn transfer(&mut self, key: Key, spent: u64, now: u64) {
         while let Some(due @ 1..) = spent.checked_sub(self.spent(key, now))
-            && let left @ 1.. = self.standing(key, now).remaining
+            && let left @ 1.. = self.balance(key, now).remaining
         {
-            self.pay(Bid { key, cost: due.min(left), patience: 0 }, now);
+            self.pay(Charge { key, cost: due.min(left), max_delay: 0 }, now);
         }
     }
 
-    /// The longest that a debt can last, in nanoseconds.
-    pub fn memory(&self) -> u64 {
+    fn refills_slowly(&self) -> bool {
         let Gauge { rate, burst, .. } = self.gauge;
-        (u128::from(burst) * u128::from(rate.period_ns) / u128::from(rate.amount)) as u64
+        u128::from(burst) * u128::from(rate.period_ns) / u128::from(rate.amount)
+            >= SLOW_REFILL_NS.into()
     }
 
-    /// Adds one part of the table to `frozen`, which starts as `None`. Says whether there was one.
-    pub fn freeze(&mut self, part: usize, frozen: &mut Option<Frozen>, at: Moment) -> bool {
-        self.turn(at);
-        let meter = self.meter(at.now);
-        let frozen = frozen.get_or_insert_with(|| Frozen {
+    /// Returns true if these buckets must be saved, and saving only their changes will not do.
+    pub(crate) fn needs_snapshot(&self) -> bool {
+        self.refills_slowly() && !self.table.is_tracked()
+    }
+
+    /// Adds the part of the table that begins at `start` to `saved`, which stays `None` if `extent`
+    /// leaves these buckets out. Returns the start of the next part, if there is one.
+    pub(crate) fn save_part(
+        &mut self,
+        extent: Extent,
+        start: usize,
+        saved: &mut Option<SavedBuckets>,
+        at: Moment,
+    ) -> Option<usize> {
+        let included = match extent {
+            Extent::Changes => self.table.is_tracked(),
+            Extent::SlowBuckets => self.refills_slowly(),
+            Extent::Everything => true,
+        };
+        if !included {
+            self.table.stop_tracking();
+            return None;
+        }
+        self.roll_over(at);
+        let meter = *self.meter(at.now);
+        let saved = saved.get_or_insert_with(|| SavedBuckets {
             unix_ns: at.unix,
             gauge: self.gauge,
             calendar: self.quota.as_ref().map(|(calendar, _)| calendar.clone()),
             level: meter.bounds(at.now).level,
-            debts: Debts::default(),
+            table: SavedTable::default(),
         });
-        self.table.gather(part, meter.horizon(at.now), &mut frozen.debts)
-    }
-
-    /// A wall clock that has gone back is taken to have stood still.
-    pub fn thaw(frozen: &Frozen, entries: usize, at: Moment) -> Self {
-        let Frozen { unix_ns, gauge, calendar, level, debts } = frozen;
-        let since = at.unix.saturating_sub(*unix_ns).min(FORGOTTEN_NS);
-        let then = Moment { now: at.now - since, unix: (at.unix - since).max(*unix_ns) };
-        let meter = Meter { base: *level, ..gauge.meter(None, then) };
-        let table = Table::owing(entries, gauge.lanes as usize, debts);
-        Self::on(*gauge, meter, calendar.as_ref(), table, then)
+        match extent {
+            Extent::Changes => self.table.save_changes(start, &mut saved.table),
+            _ => self.table.save_all(start, meter.horizon(at.now), &mut saved.table),
+        }
     }
 }
 
-/// A request that has to wait pays as if it came when its wait is over.
-fn spend(meter: &Meter, words: &mut [u64], bid: Bid, now: u64) -> Room {
-    let word = |lane: u32| words[lane as usize];
-    let delay = meter.room_at(now, bid.cost, word).map_or(FORGOTTEN_NS, |time| time - now);
-    let stake = meter.stake(now + delay, bid.cost, word);
-    match stake.charge.on(word(stake.lane)) {
-        Ok(paid) if delay <= bid.patience => {
-            words[stake.lane as usize] = paid;
-            Room::After(delay)
+/// A request that is delayed is charged as if it arrived at the end of its delay.
+fn spend(meter: &Meter, tats: &mut [u64], charge: Charge, now: u64) -> Verdict {
+    let tat = |index: u32| tats[index as usize];
+    let delay = meter.room_at(now, charge.cost, tat).map_or(LONGEST_REFILL_NS, |time| time - now);
+    let due = meter.stake(now + delay, charge.cost, tat);
+    match due.charge.on(tat(due.lane)) {
+        Ok(paid) if delay <= charge.max_delay => {
+            tats[due.lane as usize] = paid;
+            Verdict::AllowAfter(delay)
         }
-        _ => Room::NoneFor(delay - bid.patience),
+        _ => Verdict::RetryAfter(delay - charge.max_delay),
     }
 }

@@ -1,89 +1,107 @@
-//! What is asked about a request, and what is decided.
+//! A proxy's question about a request, and the decision on it.
 
 use std::{fmt::Write, net::IpAddr, sync::Arc};
 
 use hyper::HeaderMap;
 use limiter_policy::{
     Limit, RuleName, SECOND,
-    request::{RequestRule, Tier},
+    request::{Key, RequestRule, Tier},
 };
 
-use super::buckets::Bid;
-
 /// A request that a proxy asks about.
-pub struct Question<'a> {
-    /// The proxy.
+pub struct CheckRequest<'a> {
+    /// The proxy's address.
     pub peer: IpAddr,
-    /// The client's own, and the proxy's `X-Forwarded-For`, `-Method` and `-Uri`.
+    /// The client's headers, plus the proxy's `X-Forwarded-For`, `-Method` and `-Uri`.
     pub headers: &'a HeaderMap,
-    /// Whether there is a place for one more request to be held back.
+    /// False if too many requests are being delayed already.
     pub may_wait: bool,
 }
 
-/// What one rule says to one request. Times are nanoseconds.
+/// One rule's verdict on one request. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Room {
-    After(u64),
-    NoneFor(u64),
-    /// Only the fleet's store can say.
-    Unknown,
-    /// The store is down, and the rule falls back to closed.
-    Closed,
-    /// The key is too long, or there are several.
-    Unreadable,
+pub enum Verdict {
+    AllowAfter(u64),
+    RetryAfter(u64),
+    /// The rule is shared by the fleet, and Redis has not answered yet.
+    AskRedis,
+    /// Redis is down, and the rule's fallback is "closed".
+    FailClosed,
+    /// The request's key is too long, or it has several.
+    BadKey,
 }
 
+/// What is left in a bucket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct Balance {
     pub remaining: u64,
-    /// The seconds until nothing is spent.
-    pub whole_in: u64,
+    /// The seconds until the bucket is full again.
+    pub full_in_secs: u64,
+}
+
+/// The answer from Redis for one rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub(crate) verdict: Verdict,
+    /// The tokens that Redis charged: none if any rule refused, and otherwise at least the cost.
+    pub(crate) tokens: u64,
+    pub(crate) balance: Balance,
+}
+
+/// What one request asks of a bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Charge {
+    pub key: Key,
+    pub cost: u64,
+    /// How long the request may be delayed until it fits, in nanoseconds.
+    pub max_delay: u64,
 }
 
 /// The limit in force for one tier of a rule.
 #[derive(Debug)]
-pub struct Allowance {
+pub(crate) struct Allowance {
     pub tier: Option<RuleName>,
     pub limit: Limit,
-    /// The rule's name and the tier's, in characters that need no escaping in a header or in JSON.
+    /// The names of the rule and the tier, percent-encoded to be safe in a header and in JSON.
     pub label: String,
 }
 
-/// One request's dealings with one rule.
+/// The check of one request against one rule.
 #[derive(Clone, Debug)]
-pub struct Claim {
-    pub rule: Arc<RequestRule>,
-    pub allowance: Arc<Allowance>,
-    pub bid: Bid,
-    /// The rule is in shadow or disabled: it counts, and neither refuses nor delays.
-    pub muted: bool,
-    pub room: Room,
-    /// After the request, where that is known.
-    pub standing: Option<Standing>,
-    /// This request took a quota past four fifths.
-    pub nears_quota: bool,
-    pub(super) purse: Purse,
+pub struct RuleCheck {
+    pub(crate) rule: Arc<RequestRule>,
+    pub(crate) allowance: Arc<Allowance>,
+    pub(crate) charge: Charge,
+    /// True if the rule is in shadow or disabled, so that it neither refuses nor delays.
+    pub(crate) count_only: bool,
+    pub verdict: Verdict,
+    /// The balance after the request, if it is known.
+    pub balance: Option<Balance>,
+    /// True if this request took its key past 80% of a quota.
+    pub(crate) nears_quota: bool,
+    pub(crate) backend: Backend,
 }
 
-/// What a claim is paid from.
+/// Where a request's tokens come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purse {
-    Buckets,
-    /// A batch in hand, from which the cost has been taken already.
+pub(crate) enum Backend {
+    Local,
+    /// Tokens prefetched from Redis. The cost has already been taken from them.
     Batch,
-    /// The fleet's store, which is asked for this much.
-    Store(u64),
+    /// Redis, which is asked for this many tokens.
+    Redis(u64),
     Fallback,
 }
 
+/// The results of all the rules that a request matches.
 #[derive(Debug)]
 pub struct Decision {
-    pub client: IpAddr,
-    pub claims: Vec<Claim>,
+    pub(crate) client: IpAddr,
+    pub checks: Vec<RuleCheck>,
 }
 
 impl Allowance {
-    pub fn new(rule: &RuleName, tier: &Tier, limit: Limit) -> Arc<Self> {
+    pub(crate) fn new(rule: &RuleName, tier: &Tier, limit: Limit) -> Arc<Self> {
         let mut label = String::new();
         for name in [Some(rule), tier.name.as_ref()].into_iter().flatten() {
             label.extend((!label.is_empty()).then_some('/'));
@@ -98,57 +116,60 @@ impl Allowance {
     }
 }
 
-impl Claim {
-    /// The nanoseconds after which a request that the rule has no room for may come again.
-    pub fn shortfall(&self) -> Option<u64> {
-        match self.room {
-            Room::After(_) | Room::Unknown => None,
-            Room::NoneFor(time) => Some(time),
-            Room::Closed => Some(SECOND),
-            Room::Unreadable => Some(u64::MAX),
+impl RuleCheck {
+    /// Returns the time until the request would fit, or `None` if it is within the limit.
+    pub(crate) fn retry_after_ns(&self) -> Option<u64> {
+        match self.verdict {
+            Verdict::AllowAfter(_) | Verdict::AskRedis => None,
+            Verdict::RetryAfter(time) => Some(time),
+            Verdict::FailClosed => Some(SECOND),
+            Verdict::BadKey => Some(u64::MAX),
         }
     }
 
-    pub fn refuses(&self) -> bool {
-        !self.muted && self.shortfall().is_some()
+    pub(crate) fn refuses(&self) -> bool {
+        !self.count_only && self.retry_after_ns().is_some()
     }
 
-    pub fn delay(&self) -> u64 {
-        match self.room {
-            Room::After(delay) if !self.muted => delay,
+    pub(crate) fn delay(&self) -> u64 {
+        match self.verdict {
+            Verdict::AllowAfter(delay) if !self.count_only => delay,
             _ => 0,
         }
     }
 
-    pub fn fell_back(&self) -> bool {
-        self.purse == Purse::Fallback
+    pub(crate) fn fell_back(&self) -> bool {
+        self.backend == Backend::Fallback
     }
 
-    /// How much to ask the fleet's store for, if it must be asked.
-    pub fn wants(&self) -> Option<u64> {
-        match (self.room, self.purse) {
-            (Room::Unknown, Purse::Store(wanted)) => Some(wanted),
+    /// Returns the number of tokens to ask Redis for, if Redis must be asked.
+    pub(crate) fn wanted_from_redis(&self) -> Option<u64> {
+        match (self.verdict, self.backend) {
+            (Verdict::AskRedis, Backend::Redis(wanted)) => Some(wanted),
             _ => None,
         }
     }
 
-    /// Notes the balance after `paid` was taken from it.
-    pub(super) fn leaves(&mut self, standing: Standing, paid: u64) {
+    /// Records the balance that is left after `paid` tokens were taken.
+    pub(crate) fn set_balance(&mut self, balance: Balance, paid: u64) {
         let Limit { calendar, burst, .. } = &self.allowance.limit;
-        let last_fifth = standing.remaining..standing.remaining + paid;
+        let last_fifth = balance.remaining..balance.remaining + paid;
         self.nears_quota = calendar.is_some() && last_fifth.contains(&(burst / 5));
-        self.standing = Some(standing);
+        self.balance = Some(balance);
     }
 }
 
 impl Decision {
-    /// Of the rules that refuse, the one that will do so for longest.
-    pub fn refusal(&self) -> Option<&Claim> {
-        self.claims.iter().filter(|claim| claim.refuses()).max_by_key(|claim| claim.shortfall())
+    /// Returns the refusing rule with the longest wait, or `None` if the request passes.
+    pub fn refusal(&self) -> Option<&RuleCheck> {
+        self.checks
+            .iter()
+            .filter(|check| check.refuses())
+            .max_by_key(|check| check.retry_after_ns())
     }
 
-    /// The nanoseconds for which a request that passes is held back.
-    pub fn delay(&self) -> u64 {
-        self.claims.iter().map(Claim::delay).max().unwrap_or(0)
+    /// Returns how long a passing request must be delayed, in nanoseconds.
+    pub(crate) fn delay(&self) -> u64 {
+        self.checks.iter().map(RuleCheck::delay).max().unwrap_or(0)
     }
 }

@@ -1,25 +1,32 @@
-//! The decision on HTTP requests. It is given the time and does no I/O; `endpoint` serves it.
-//! Times are nanoseconds.
+//! Limits the HTTP requests of a proxy.
+//!
+//! [`Limiter`] makes the decisions. It does no I/O, and its caller gives it the time, in
+//! nanoseconds. [`endpoint`] serves it over HTTP, connects it to Redis and saves its state.
 
-mod account;
 pub mod adaptive;
+mod attributes;
 mod batches;
 mod buckets;
-mod client;
 mod decision;
 pub mod endpoint;
-mod facts;
-mod judge;
+mod limiter;
 mod load;
 mod offenders;
-pub mod saved;
+mod proxies;
+mod saved;
+pub mod server;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tier;
 
-pub use batches::Grant;
-pub use buckets::Bid;
-use client::Proxies;
-pub use decision::{Allowance, Claim, Decision, Question, Room, Standing};
-pub use judge::{Judge, Step};
-pub use load::Saved;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use decision::{Balance, CheckRequest, Decision, Grant, RuleCheck, Verdict};
+pub use limiter::{Limiter, Step};
+pub use saved::Saved;
+
+/// Ignores poisoning, so that one request's panic does not stop all the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

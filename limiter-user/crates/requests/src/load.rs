@@ -1,248 +1,262 @@
-//! Puts request rules in force, and carries what has been spent across reloads and restarts.
+//! Puts request rules in force, and carries what keys have spent across reloads and restarts.
 
-use std::{collections::BTreeMap, mem};
+use std::mem;
 
 use anyhow::{Context, Result, ensure};
 use limiter_common::layout::Table;
 use limiter_engine::{
-    compile::{Gauge, Moment},
-    report::RuleChange,
+    compile::{Moment, TableSize},
+    report::{Reset, RuleChange},
 };
 use limiter_policy::{
     Algorithm, Limit, Rate, RuleName,
     request::{Holder, Key, RequestRule, Requests, Tier},
 };
-use serde::{Deserialize, Serialize};
 
-use super::{
-    Judge, Proxies,
-    account::{Account, own_limit},
-    buckets::{Buckets, Frozen},
-    judge::Seat,
+use crate::{
+    Limiter, Saved,
+    buckets::{Buckets, SavedBuckets},
+    endpoint::redis::script::family,
+    limiter::ActiveRule,
+    proxies::Proxies,
+    saved::Identity,
+    tier::{TierState, local_limit},
 };
 
-/// Buckets last as long as all of this stays the same, and their algorithm.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
-    rule: RuleName,
-    tier: Option<RuleName>,
-    per: Holder,
-    fleet: bool,
+/// What a rule inherits when it is loaded. [`Limiter::load`] carries it out and
+/// [`Limiter::changes`] reports it, so the two cannot disagree.
+struct Carryover<'a> {
+    /// Where each tier's local buckets come from. `None` means that they start full.
+    sources: Vec<Option<Source<'a>>>,
+    /// The listed keys that change tier, each with the indexes of its old and its new tier.
+    moves: Vec<(Key, usize, usize)>,
+    reset: Option<Reset>,
 }
 
-/// What outlasts a daemon.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Saved {
-    pub buckets: Vec<(Identity, Frozen)>,
-    pub disabled: Vec<RuleName>,
-    pub all_disabled: bool,
+enum Source<'a> {
+    /// The tier with this index in the rule that is in force.
+    Running(usize),
+    Saved(&'a SavedBuckets),
 }
 
-impl Identity {
-    fn of(rule: &RequestRule, tier: &Tier) -> Self {
-        let (per, fleet) = (rule.per.clone(), tier.limit.fleet.is_some());
-        Self { rule: rule.name.clone(), tier: tier.name.clone(), per, fleet }
+impl<'a> Carryover<'a> {
+    fn plan(old: Option<&ActiveRule>, new: &RequestRule, saved: &'a Saved) -> Self {
+        let source = |tier: &Tier| {
+            let (identity, limit) = (Identity::of(new, tier), local_limit(new, &tier.limit)?);
+            let Some(old) = old else {
+                let saved = saved.buckets(&identity)?;
+                return saved.gauge.carry(&limit).map(|_| Source::Saved(saved));
+            };
+            let index = old.tier_index(&identity)?;
+            let (_, buckets) = old.tiers[index].local.as_ref()?;
+            buckets.is_compatible(&limit).then_some(Source::Running(index))
+        };
+        let sources = Vec::from_iter(new.tiers.iter().map(source));
+        let old = old.map(|old| &*old.rule).filter(|old| has_same_keys(old, new));
+        let moves = old.map_or(Vec::new(), |old| moves(old, new));
+        let mut plan = Self { sources, moves, reset: None };
+        plan.reset = plan.find_reset(old, new);
+        plan
+    }
+
+    /// Returns whose buckets start full. `old` is the rule in force, if it has the same keys.
+    fn find_reset(&self, old: Option<&RequestRule>, new: &RequestRule) -> Option<Reset> {
+        let in_redis = is_fleet(new);
+        let same_format =
+            |a: &Tier, b: &Tier| family(a.limit.algorithm) == family(b.limit.algorithm);
+        let starts_full = |(tier, source): &(&Tier, &Option<Source<'_>>)| {
+            match old.map(|old| old.tiers.iter().find(|it| it.name == tier.name)) {
+                // Everyone in a new tier has changed tier, which is dealt with below.
+                Some(None) => false,
+                Some(Some(before)) if in_redis => !same_format(before, tier),
+                _ => in_redis || source.is_none(),
+            }
+        };
+        let full = new.tiers.iter().zip(&self.sources).filter(starts_full);
+        let tiers = Vec::from_iter(full.map(|(tier, _)| tier.name.clone()));
+
+        // On a host, a listed key takes what it has spent along, and an address cannot because only
+        // its hash is stored. In Redis, all tiers whose state has the same format share their keys.
+        let tier_changers = old.is_some_and(|old| {
+            let differ =
+                |&(_, from, to): &(Key, _, _)| !same_format(&old.tiers[from], &new.tiers[to]);
+            let uniform =
+                old.tiers.iter().chain(&new.tiers).all(|it| same_format(it, &new.tiers[0]));
+            match in_redis {
+                true => self.moves.iter().any(differ) || !uniform && addresses_move(old, new),
+                false => addresses_move(old, new),
+            }
+        });
+        if tiers.len() < new.tiers.len() {
+            (tier_changers || !tiers.is_empty()).then_some(Reset::Only { tiers, tier_changers })
+        } else if !self.moves.is_empty() && !tier_changers {
+            Some(Reset::ExceptMovedKeys)
+        } else {
+            Some(if in_redis { Reset::UnlessInRedis } else { Reset::All })
+        }
     }
 }
 
-impl Judge {
-    /// How `requests` differ from the rules in force.
-    pub fn changes(&self, requests: &Requests) -> Vec<RuleChange> {
+fn is_fleet(rule: &RequestRule) -> bool {
+    rule.limit().fleet.is_some()
+}
+
+/// Returns true if both rules count the same keys in the same place.
+fn has_same_keys(old: &RequestRule, new: &RequestRule) -> bool {
+    // A Redis key holds a hash of the header's value, and not the header's name.
+    let headers = matches!((&old.per, &new.per), (Holder::Header(_), Holder::Header(_)));
+    is_fleet(old) == is_fleet(new) && (old.per == new.per || headers && is_fleet(new))
+}
+
+fn moves(old: &RequestRule, new: &RequestRule) -> Vec<(Key, usize, usize)> {
+    let moved = old.members.keys().chain(new.members.keys()).filter_map(|key| {
+        let [from, to] = [old, new].map(|rule| rule.members.get(key).copied().unwrap_or(0));
+        (old.tiers[from].name != new.tiers[to].name).then_some((*key, from, to))
+    });
+    moved.collect()
+}
+
+fn addresses_move(old: &RequestRule, new: &RequestRule) -> bool {
+    let [old, new] = [old, new].map(|rule| {
+        Vec::from_iter(rule.tiers.iter().filter_map(|it| Some((&it.name, it.from.as_ref()?))))
+    });
+    old.len() != new.len()
+        || old.iter().zip(new).any(|(a, b)| a.0 != b.0 || !a.1.covers(b.1) || !b.1.covers(a.1))
+}
+
+impl Limiter {
+    /// Reports what [`load`](Self::load) would do with the same arguments.
+    pub fn changes(&self, requests: &Requests, saved: &Saved) -> Vec<RuleChange> {
         let mut changes = Vec::new();
         for rule in &requests.rules {
-            let old = self.rules.get(&rule.name).map(|seat| (seat, &*seat.rule));
-            if old.is_none_or(|(_, old)| **rule != RequestRule { line: rule.line, ..old.clone() }) {
-                let kept = |tier| old.is_some_and(|(seat, _)| seat.goes_on_as(rule, tier));
+            let active = self.rules.get(&rule.name);
+            let old = active.map(|active| &*active.rule);
+            if old.is_none_or(|old| **rule != RequestRule { line: rule.line, ..old.clone() }) {
+                let (before, after) = (old.map(RequestRule::describe), Some(rule.describe()));
+                let reset = Carryover::plan(active, rule, saved).reset;
                 changes.push(RuleChange {
-                    name: rule.name.clone(),
-                    before: old.map(|(_, old)| old.describe()),
-                    after: Some(rule.describe()),
-                    buckets_start_full: !rule.tiers.iter().all(kept),
+                    keys_changed: old.is_some_and(|old| old.members != rule.members),
+                    ..RuleChange::new(&rule.name, before, after, reset)
                 });
             }
         }
-        let gone = |seat: &&Seat| requests.rules.iter().all(|rule| rule.name != seat.rule.name);
-        changes.extend(self.rules.values().filter(gone).map(|seat| RuleChange {
-            name: seat.rule.name.clone(),
-            before: Some(seat.rule.describe()),
-            after: None,
-            buckets_start_full: false,
-        }));
+        let old = self.rules.values().map(|active| &active.rule);
+        let removed = old.filter(|old| requests.rules.iter().all(|rule| rule.name != old.name));
+        changes
+            .extend(removed.map(|it| RuleChange::new(&it.name, Some(it.describe()), None, None)));
         changes
     }
 
-    /// Start-up is a load over what was `saved`. `secret` gives the salts of new tables.
+    /// Replaces the rules in force. `saved` is the previous daemon's state at start-up, and
+    /// otherwise empty. `random` supplies the salts of new tables.
     pub fn load(
         &mut self,
         requests: &Requests,
         saved: &Saved,
-        mut secret: impl FnMut() -> u64,
+        mut random: impl FnMut() -> u64,
         at: Moment,
     ) {
         self.disabled |= saved.all_disabled;
         self.restore_rates(at);
         let mut earlier = mem::take(&mut self.rules);
-        let mut rules = BTreeMap::new();
         for rule in &requests.rules {
             let mut old = earlier.remove(&rule.name);
-            let moves = old.as_ref().map_or(Vec::new(), |old| old.moves(rule, at.now));
-            let mut accounts = Vec::new();
-            for (index, tier) in rule.tiers.iter().enumerate() {
-                let (identity, entries) = (Identity::of(rule, tier), self.entries(rule, index));
-                let place = old.as_ref().and_then(|old| old.place_of(&identity));
-                let mut former = old.as_mut().zip(place).map(|(old, it)| &mut old.accounts[it]);
-                let kept = former.as_mut().and_then(|it| Some(it.own.take()?.1)).or_else(|| {
-                    let (_, frozen) = saved.buckets.iter().find(|(it, _)| *it == identity)?;
-                    Some(Buckets::thaw(frozen, entries, at))
+            let Carryover { sources, moves, .. } = Carryover::plan(old.as_ref(), rule, saved);
+            let transfers = Vec::from_iter(moves.into_iter().filter_map(|(key, from, to)| {
+                let (_, buckets) = old.as_ref()?.tiers[from].local.as_ref()?;
+                Some((key, to, buckets.spent(key, at.now)))
+            }));
+            let mut tiers = Vec::new();
+            for (index, (tier, source)) in rule.tiers.iter().zip(sources).enumerate() {
+                let entries = entries(self.table_size, rule, index);
+                let kept = source.and_then(|source| match source {
+                    Source::Running(index) => Some(old.as_mut()?.tiers[index].local.take()?.1),
+                    Source::Saved(saved) => Some(Buckets::restore(saved, entries, at)),
                 });
-                let mut account = Account::new(rule, tier, tier.limit.clone(), |limit| {
-                    let mut buckets = (kept.filter(|buckets| buckets.can_serve(limit)))
-                        .unwrap_or_else(|| Buckets::new(limit, entries, [secret(), secret()], at));
-                    buckets.serve(limit, entries, at);
+                let mut state = TierState::new(rule, tier, tier.limit.clone(), |limit| {
+                    let new = || Buckets::new(limit, entries, [random(), random()], at);
+                    let mut buckets = kept.unwrap_or_else(new);
+                    buckets.reload(limit, entries, at);
                     buckets
                 });
-                if let Some(former) = former.filter(|it| it.allowance.limit == tier.limit) {
-                    account.batches = mem::take(&mut former.batches);
+                if let Some(old) = &mut old
+                    && let Some(index) = old.tier_index(&Identity::of(rule, tier))
+                    && old.tiers[index].allowance.limit == tier.limit
+                {
+                    state.batches = mem::take(&mut old.tiers[index].batches);
                 }
-                accounts.push(account);
+                tiers.push(state);
             }
-            for (key, tier, spent) in moves {
-                accounts[tier].own.iter_mut().for_each(|it| it.1.take_over(key, spent, at.now));
+            for (key, tier, spent) in transfers {
+                tiers[tier].local.iter_mut().for_each(|it| it.1.transfer(key, spent, at.now));
             }
             let (disabled, counts) = old.map_or_else(
                 || (saved.disabled.contains(&rule.name), Default::default()),
                 |old| (old.disabled, old.counts),
             );
-            rules
-                .insert(rule.name.clone(), Seat { rule: rule.clone(), accounts, disabled, counts });
+            let active = ActiveRule { rule: rule.clone(), tiers, disabled, counts };
+            self.rules.insert(rule.name.clone(), active);
         }
-        (self.rules, self.proxies) = (rules, Proxies(requests.proxies.clone()));
+        self.proxies = Proxies { listed: requests.proxies.clone(), nat64: requests.nat64.clone() };
     }
 
     /// Runs a rule at another rate, and its tiers in proportion, keeping what has been spent. The
-    /// next load puts the policy's rate back.
-    pub fn set_rate(&mut self, name: &RuleName, rate: Rate, at: Moment) -> Result<()> {
-        let seat = self.rules.get(name).with_context(|| format!("there is no rule \"{name}\""))?;
-        let rule = seat.rule.clone();
+    /// next load restores the policy's rate.
+    pub(crate) fn set_rate(&mut self, name: &RuleName, rate: Rate, at: Moment) -> Result<()> {
+        let ActiveRule { rule, tiers, .. } =
+            self.rules.get_mut(name).with_context(|| format!("there is no rule \"{name}\""))?;
         let factor = rate.per_second() / rule.limit().rate.per_second();
-        let limits =
-            Vec::from_iter(rule.tiers.iter().map(|tier| scaled(&rule, &tier.limit, factor)));
-        let fits = |(account, limit): (&Account, &Limit)| {
-            let own = account.own.as_ref().zip(own_limit(&rule, limit));
+        let limits = Vec::from_iter(rule.tiers.iter().map(|it| scaled(rule, &it.limit, factor)));
+        let fits = |(state, limit): (&TierState, &Limit)| {
+            let local = state.local.as_ref().zip(local_limit(rule, limit));
             limit.algorithm != Algorithm::SlidingLog
-                && own.is_none_or(|((_, buckets), own)| buckets.can_serve(&own))
+                && local.is_none_or(|((_, buckets), limit)| buckets.is_compatible(&limit))
         };
-        ensure!(seat.accounts.iter().zip(&limits).all(fits), "\"{name}\" cannot move to {rate}");
-        for (index, (tier, limit)) in rule.tiers.iter().zip(limits).enumerate() {
-            let entries = self.entries(&rule, index);
-            let account =
-                &mut self.rules.get_mut(name).expect("it was found above").accounts[index];
-            let (own, batches) = (account.own.take(), mem::take(&mut account.batches));
-            let moved = Account::new(&rule, tier, limit, |limit| {
-                let (_, mut buckets) = own.expect("a rate does not change what a host counts");
-                buckets.adapt(limit, entries, at);
+        ensure!(tiers.iter().zip(&limits).all(fits), "\"{name}\" cannot change its rate to {rate}");
+        for (index, (state, limit)) in tiers.iter_mut().zip(limits).enumerate() {
+            let (local, batches) = (state.local.take(), mem::take(&mut state.batches));
+            let adapted = TierState::new(rule, &rule.tiers[index], limit, |limit| {
+                let (_, mut buckets) = local.expect("a new rate does not add local buckets");
+                buckets.adapt(limit, entries(self.table_size, rule, index), at);
                 buckets
             });
-            *account = Account { batches, ..moved };
+            *state = TierState { batches, ..adapted };
         }
         Ok(())
     }
 
-    /// A lowered quota hides what was spent beyond it, which a key that changes tier takes along.
+    /// Undoes adaptive rates before a load. Under a lowered quota, a key that changes tier would
+    /// seem to have spent no more than that quota.
     fn restore_rates(&mut self, at: Moment) {
-        let rules = self.rules.values().map(|seat| seat.rule.clone());
+        let rules = self.rules.values().map(|active| active.rule.clone());
         for rule in Vec::from_iter(rules.filter(|rule| rule.limit().adaptive.is_some())) {
-            // Buckets can always serve the rate that they were loaded with.
+            // This cannot fail: buckets are compatible with the rate that they were loaded with.
             let _ = self.set_rate(&rule.name, rule.limit().rate, at);
         }
     }
+}
 
-    /// Saves the buckets whose debts can last `memory` nanoseconds or more.
-    ///
-    /// It takes the judge for a moment at a time, through `turn`, so requests may go on meanwhile.
-    /// Loads may not.
-    pub fn save(memory: u64, mut turn: impl FnMut(&mut dyn FnMut(&mut Self, Moment))) -> Saved {
-        let (mut saved, mut identities) = (Saved::default(), Vec::new());
-        turn(&mut |judge, _| {
-            saved.all_disabled = judge.disabled;
-            for Seat { rule, disabled, .. } in judge.rules.values() {
-                identities.extend(rule.tiers.iter().map(|tier| Identity::of(rule, tier)));
-                saved.disabled.extend(disabled.then(|| rule.name.clone()));
-            }
-        });
-        for identity in identities {
-            let (mut frozen, mut part, mut more) = (None, 0, true);
-            while more {
-                turn(&mut |judge, at| {
-                    let buckets = judge.buckets(&identity).filter(|it| it.memory() >= memory);
-                    more = buckets.is_some_and(|it| it.freeze(part, &mut frozen, at));
-                });
-                part += 1;
-            }
-            saved.buckets.extend(frozen.map(|frozen| (identity, frozen)));
+/// Returns the number of entries in the table of one tier.
+fn entries(table_size: TableSize, rule: &RequestRule, tier: usize) -> usize {
+    match rule.per {
+        Holder::Total => 1,
+        // A table that is only a quarter full does not evict listed keys.
+        Holder::Header(_) if tier > 0 => {
+            (4 * rule.members.values().filter(|&&it| it == tier).count()).next_power_of_two()
         }
-        saved
-    }
-
-    fn buckets(&mut self, identity: &Identity) -> Option<&mut Buckets> {
-        let seat = self.rules.get_mut(&identity.rule)?;
-        let place = seat.place_of(identity)?;
-        seat.accounts[place].own.as_mut().map(|(_, buckets)| buckets)
-    }
-
-    fn entries(&self, rule: &RequestRule, tier: usize) -> usize {
-        match rule.per {
-            Holder::Total => 1,
-            // With room enough that listed keys never crowd each other.
-            Holder::Header(_) if tier > 0 => {
-                (4 * rule.members.values().filter(|&&it| it == tier).count()).next_power_of_two()
-            }
-            _ => self.table_size.entries(Table::Sources) as usize,
-        }
+        _ => table_size.entries(Table::Sources) as usize,
     }
 }
 
-impl Seat {
-    fn place_of(&self, identity: &Identity) -> Option<usize> {
-        self.rule.tiers.iter().position(|tier| Identity::of(&self.rule, tier) == *identity)
-    }
-
-    /// Whether what has been spent still counts in this tier of a new rule.
-    fn goes_on_as(&self, rule: &RequestRule, tier: &Tier) -> bool {
-        let Some(place) = self.place_of(&Identity::of(rule, tier)) else { return false };
-        match &self.accounts[place] {
-            Account { own: Some((_, buckets)), .. } if tier.limit.fleet.is_none() => {
-                buckets.can_serve(&tier.limit)
-            }
-            Account { allowance, .. } => Gauge::new(&allowance.limit).carry(&tier.limit).is_some(),
-        }
-    }
-
-    /// The listed keys that a new rule puts in another tier: that tier, and what each has spent.
-    fn moves(&self, new: &RequestRule, now: u64) -> Vec<(Key, usize, u64)> {
-        let old = &self.rule;
-        let listed = old.members.keys().chain(new.members.keys()).filter(|_| old.per == new.per);
-        let moved = listed.filter_map(|key| {
-            let [from, to] = [&**old, new].map(|rule| rule.members.get(key).copied().unwrap_or(0));
-            let (_, buckets) = self.accounts[from].own.as_ref()?;
-            (old.tiers[from].name != new.tiers[to].name)
-                .then(|| (*key, to, buckets.spent(*key, now)))
-        });
-        moved.collect()
-    }
-}
-
-/// A bucket keeps its burst. A window keeps its length, and still holds the dearest request.
+/// Scales a limit's rate. A bucket keeps its burst. A window keeps its length, and still has room
+/// for the most expensive request.
 fn scaled(rule: &RequestRule, limit: &Limit, factor: f64) -> Limit {
     let Limit { mut rate, mut burst, .. } = *limit;
-    match limit.algorithm {
-        Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-            rate.period_ns = ((rate.period_ns as f64 / factor).round() as u64).max(1);
-        }
-        _ => {
-            burst = ((burst as f64 * factor).round() as u64).max(rule.cost_of(None).into());
-            rate.amount = burst;
-        }
+    if limit.algorithm.is_bucket() {
+        rate.period_ns = ((rate.period_ns as f64 / factor).round() as u64).max(1);
+    } else {
+        burst = ((burst as f64 * factor).round() as u64).max(rule.cost_of(None).into());
+        rate.amount = burst;
     }
     Limit { rate, burst, ..limit.clone() }
 }

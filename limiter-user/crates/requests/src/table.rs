@@ -1,115 +1,183 @@
-//! Every key's words, in memory of a fixed size.
+//! A set-associative table of fixed size, which holds each key's theoretical arrival times (TATs).
 //!
-//! A key hashes to a *set* of entries. When its set is full, the entry that owes least gives way,
-//! and its words are folded into the set's *cell*. A key without an entry is judged by the cell,
-//! and a new entry starts as a copy of it. Words never fall, so eviction forgets no debt.
+//! A key hashes to a set of entries. When the set is full, the entry that has spent least is
+//! evicted, and its TATs are merged into the set's shared *cell*. A key without an entry reads the
+//! cell, and a new entry starts as a copy of it. TATs never decrease, so eviction forgets nothing.
 
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
 use limiter_policy::request::Key;
 use serde::{Deserialize, Serialize};
 
 const WAYS: usize = 32;
 const VACANT: u64 = 0;
-const SETS_IN_PART: usize = 128;
+/// The number of entries that one step of a save copies, while checks wait.
+const PART: usize = 128 * WAYS;
 
-pub struct Table {
-    /// Secret, so that nobody can crowd the set of a key that they know.
+pub(crate) struct Table {
+    /// A secret, so that nobody can choose keys that fall in a victim's set.
     salt: [u64; 2],
-    lanes: usize,
+    /// The number of TATs that each key has.
+    width: usize,
     tags: Vec<u64>,
-    words: Vec<u64>,
+    tats: Vec<u64>,
     cells: Vec<u64>,
+    /// The entries written since they were last saved, each with the tag that it had then.
+    changed: BTreeMap<usize, u64>,
+    /// Entries below this index have been saved, so their writes are recorded in `changed`.
+    tracked: usize,
 }
 
-/// What a table holds that still matters, in a form that fits a table of any shape.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Debts {
+/// The contents of a table, or the changes to them, in a form that fits a table of any size.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct SavedTable {
     salt: [u64; 2],
     sets: u32,
-    /// By set.
+    /// The TATs of cells, by set.
     cells: Vec<(u32, Vec<u64>)>,
-    /// By tag.
+    /// The TATs of entries, by tag. The last item for a tag counts. An evicted tag has no TATs.
     entries: Vec<(u64, Vec<u64>)>,
 }
 
+impl SavedTable {
+    pub(crate) fn len(&self) -> usize {
+        self.cells.len() + self.entries.len()
+    }
+
+    pub(crate) fn highest_tat(&self) -> u64 {
+        self.entries.iter().flat_map(|(_, tats)| tats).copied().max().unwrap_or(0)
+    }
+
+    pub(crate) fn append(&mut self, later: Self) {
+        self.cells.extend(later.cells);
+        self.entries.extend(later.entries);
+    }
+}
+
 impl Table {
-    pub fn new(entries: usize, lanes: usize, salt: [u64; 2]) -> Self {
+    pub(crate) fn new(entries: usize, width: usize, salt: [u64; 2]) -> Self {
         let sets = entries.div_ceil(WAYS).max(1);
         Self {
             salt,
-            lanes,
+            width,
             tags: vec![VACANT; sets * WAYS],
-            words: vec![0; sets * WAYS * lanes],
-            cells: vec![0; sets * lanes],
+            tats: vec![0; sets * WAYS * width],
+            cells: vec![0; sets * width],
+            changed: BTreeMap::new(),
+            tracked: 0,
         }
     }
 
-    /// There must be no fewer `lanes` than the debts have.
-    pub fn owing(entries: usize, lanes: usize, debts: &Debts) -> Self {
-        let mut table = Self::new(entries, lanes, debts.salt);
-        for (tag, words) in &debts.entries {
-            raise(table.entry(*tag), words);
+    /// `width` must be at least that of the saved table.
+    pub(crate) fn restore(entries: usize, width: usize, saved: &SavedTable) -> Self {
+        let mut table = Self::new(entries, width, saved.salt);
+        let latest = HashMap::from_iter(saved.entries.iter().map(|(tag, tats)| (*tag, tats)));
+        for (tag, tats) in latest.into_iter().filter(|(_, tats)| !tats.is_empty()) {
+            raise(table.entry(tag), tats);
         }
-        let (old, new) = (debts.sets.max(1) as usize, table.sets());
-        for (set, words) in &debts.cells {
+        let (old, new) = (saved.sets.max(1) as usize, table.sets());
+        for (set, tats) in &saved.cells {
             let set = *set as usize;
-            for heir in set * new / old..((set + 1) * new).div_ceil(old).min(new) {
-                raise(&mut table.cells[heir * lanes..][..lanes], words);
+            for covered in set * new / old..((set + 1) * new).div_ceil(old).min(new) {
+                raise(&mut table.cells[covered * width..][..width], tats);
             }
         }
+        table.tracked = if old == new { table.tags.len() } else { 0 };
         table
     }
 
-    pub fn has_shape(&self, entries: usize, lanes: usize) -> bool {
-        (self.sets(), self.lanes) == (entries.div_ceil(WAYS).max(1), lanes)
+    /// Returns a table of this shape with the same contents, less TATs at or below `horizon`.
+    pub(crate) fn resized(&mut self, entries: usize, width: usize, horizon: u64) -> Self {
+        let (mut saved, mut next) = (SavedTable::default(), Some(0));
+        while let Some(start) = next {
+            next = self.save_all(start, horizon, &mut saved);
+        }
+        Self { tracked: 0, ..Self::restore(entries, width, &saved) }
     }
 
-    pub fn words(&self, key: Key) -> &[u64] {
+    pub(crate) fn has_shape(&self, entries: usize, width: usize) -> bool {
+        (self.sets(), self.width) == (entries.div_ceil(WAYS).max(1), width)
+    }
+
+    pub(crate) fn tats(&self, key: Key) -> &[u64] {
         let tag = self.tag(key);
         let set = self.set(tag);
-        match self.find(set, tag) {
-            Some(place) => &self.words[place * self.lanes..][..self.lanes],
-            None => &self.cells[set * self.lanes..][..self.lanes],
-        }
+        self.find(set, tag).map_or(self.cell(set), |index| self.tats_at(index))
     }
 
-    /// Makes an entry if there is none, so only a request that pays calls this.
-    pub fn words_mut(&mut self, key: Key) -> &mut [u64] {
+    /// Creates an entry if the key has none, so call this only for a request that is charged.
+    pub(crate) fn tats_mut(&mut self, key: Key) -> &mut [u64] {
         self.entry(self.tag(key))
     }
 
-    /// Forgives what any word owes beyond `ceiling`.
-    pub fn cap(&mut self, ceiling: u64) {
-        // Only where it must, or pages that were never used would all be written.
-        let over = self.words.iter_mut().chain(&mut self.cells).filter(|word| **word > ceiling);
-        over.for_each(|word| *word = ceiling);
+    /// Lowers every TAT to at most `ceiling`.
+    pub(crate) fn cap(&mut self, ceiling: u64) {
+        // Writing only the TATs that change keeps unused pages from becoming resident.
+        let over = self.tats.iter_mut().chain(&mut self.cells).filter(|tat| **tat > ceiling);
+        over.for_each(|tat| *tat = ceiling);
+        self.stop_tracking();
     }
 
-    /// Words at or under `horizon` count for nothing.
-    pub fn debts(&self, horizon: u64) -> Debts {
-        let mut debts = Debts::default();
-        (0..).take_while(|&part| self.gather(part, horizon, &mut debts)).for_each(drop);
-        debts
+    /// Returns true if [`save_changes`](Self::save_changes) can bring the saved copy up to date.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.tracked == self.tags.len()
     }
 
-    /// Adds the debts in one small part of the table, if it has a part of that number.
-    pub fn gather(&self, part: usize, horizon: u64, debts: &mut Debts) -> bool {
-        (debts.salt, debts.sets) = (self.salt, self.sets() as u32);
-        let owed = |all: &[u64], place: usize| {
-            let words = &all[place * self.lanes..][..self.lanes];
-            words.iter().any(|&word| word > horizon).then(|| words.to_vec())
-        };
-        for set in (0..self.sets()).skip(part * SETS_IN_PART).take(SETS_IN_PART) {
-            debts.cells.extend(owed(&self.cells, set).map(|words| (set as u32, words)));
-            let taken = (set * WAYS..(set + 1) * WAYS).filter(|&it| self.tags[it] != VACANT);
-            debts
-                .entries
-                .extend(taken.filter_map(|it| Some((self.tags[it], owed(&self.words, it)?))));
+    pub(crate) fn stop_tracking(&mut self) {
+        (self.tracked, self.changed) = (0, BTreeMap::new());
+    }
+
+    /// Copies the part of the table that begins at `start`, less TATs at or below `horizon`, and
+    /// tracks its changes from now on. Returns the start of the next part, if there is one.
+    pub(crate) fn save_all(
+        &mut self,
+        start: usize,
+        horizon: u64,
+        saved: &mut SavedTable,
+    ) -> Option<usize> {
+        if start == 0 {
+            self.stop_tracking();
+            (saved.salt, saved.sets) = (self.salt, self.sets() as u32);
         }
-        part * SETS_IN_PART < self.sets()
+        let end = self.tags.len().min(start + PART);
+        let live = |tats: &[u64]| tats.iter().any(|&tat| tat > horizon).then(|| tats.to_vec());
+        let (sets, used) =
+            (start / WAYS..end / WAYS, (start..end).filter(|&it| self.tags[it] != VACANT));
+        saved.cells.extend(sets.filter_map(|set| Some((set as u32, live(self.cell(set))?))));
+        saved.entries.extend(used.filter_map(|it| Some((self.tags[it], live(self.tats_at(it))?))));
+        self.tracked = end;
+        (end < self.tags.len()).then_some(end)
+    }
+
+    /// Copies one part of the changed entries, from index `start` on. Returns where to continue.
+    pub(crate) fn save_changes(&mut self, start: usize, saved: &mut SavedTable) -> Option<usize> {
+        (saved.salt, saved.sets) = (self.salt, self.sets() as u32);
+        let part = Vec::from_iter(self.changed.extract_if(start.., |_, _| true).take(PART));
+        for &(index, old_tag) in &part {
+            let set = index / WAYS;
+            if old_tag != VACANT && self.find(set, old_tag).is_none() {
+                saved.entries.push((old_tag, Vec::new()));
+            }
+            saved.entries.push((self.tags[index], self.tats_at(index).to_vec()));
+            // Even an entry that has its old tag may have been evicted and created again.
+            if self.cell(set).iter().any(|&tat| tat > 0) {
+                saved.cells.push((set as u32, self.cell(set).to_vec()));
+            }
+        }
+        part.get(PART - 1).map(|(index, _)| index + 1)
     }
 
     fn sets(&self) -> usize {
         self.tags.len() / WAYS
+    }
+
+    fn cell(&self, set: usize) -> &[u64] {
+        &self.cells[set * self.width..][..self.width]
+    }
+
+    fn tats_at(&self, index: usize) -> &[u64] {
+        &self.tats[index * self.width..][..self.width]
     }
 
     fn tag(&self, Key(key): Key) -> u64 {
@@ -118,7 +186,7 @@ impl Table {
         (product as u64 ^ (product >> 64) as u64).max(VACANT + 1)
     }
 
-    /// Sets divide the tags in order, so a cell covers known sets in a table of another size.
+    /// Each set covers a range of tags, so a cell maps to known sets in a table of another size.
     fn set(&self, tag: u64) -> usize {
         ((u128::from(tag) * self.sets() as u128) >> 64) as usize
     }
@@ -129,28 +197,30 @@ impl Table {
     }
 
     fn entry(&mut self, tag: u64) -> &mut [u64] {
-        let (set, lanes) = (self.set(tag), self.lanes);
-        if let Some(place) = self.find(set, tag) {
-            return &mut self.words[place * lanes..][..lanes];
-        }
-        let place = self.find(set, VACANT).unwrap_or_else(|| {
-            let debt = |&place: &usize| {
-                let words = self.words[place * lanes..][..lanes].iter();
-                (words.clone().max(), words.map(|&word| u128::from(word)).sum::<u128>())
+        let (set, width) = (self.set(tag), self.width);
+        let index = self.find(set, tag).or_else(|| self.find(set, VACANT)).unwrap_or_else(|| {
+            let spent = |&index: &usize| {
+                let tats = self.tats_at(index).iter();
+                (tats.clone().max(), tats.map(|&tat| u128::from(tat)).sum::<u128>())
             };
-            (set * WAYS..(set + 1) * WAYS).min_by_key(debt).expect("a set has entries")
+            (set * WAYS..(set + 1) * WAYS).min_by_key(spent).expect("a set has entries")
         });
-        self.tags[place] = tag;
-        let words = &mut self.words[place * lanes..][..lanes];
-        for (word, cell) in words.iter_mut().zip(&mut self.cells[set * lanes..]) {
-            (*word, *cell) = (*cell, (*cell).max(*word));
+        if index < self.tracked {
+            self.changed.entry(index).or_insert(self.tags[index]);
         }
-        words
+        let tats = &mut self.tats[index * width..][..width];
+        if self.tags[index] != tag {
+            self.tags[index] = tag;
+            for (tat, cell) in tats.iter_mut().zip(&mut self.cells[set * width..]) {
+                (*tat, *cell) = (*cell, (*cell).max(*tat));
+            }
+        }
+        tats
     }
 }
 
-fn raise(words: &mut [u64], to: &[u64]) {
-    words.iter_mut().zip(to).for_each(|(word, to)| *word = (*word).max(*to));
+fn raise(tats: &mut [u64], to: &[u64]) {
+    tats.iter_mut().zip(to).for_each(|(tat, to)| *tat = (*tat).max(*to));
 }
 
 #[cfg(test)]
@@ -162,39 +232,65 @@ mod tests {
     }
 
     #[test]
-    fn no_eviction_or_change_of_size_forgets_a_debt() {
+    fn no_eviction_or_resize_forgets_what_a_key_has_spent() {
         let mut rng = fastrand::Rng::with_seed(4);
         let mut table = Table::new(64, 2, [rng.u64(..), rng.u64(..)]);
-        let mut owed = [[0; 2]; 500];
+        let mut spent = [[0; 2]; 500];
         for _ in 0..40 {
             for _ in 0..500 {
-                let (number, lane) = (rng.usize(..owed.len()), rng.usize(..2));
-                let judged_by = table.words(key(number)).to_vec();
-                let words = table.words_mut(key(number));
-                assert_eq!(words, judged_by);
-                words[lane] += 1;
-                owed[number][lane] = words[lane];
+                let (number, index) = (rng.usize(..spent.len()), rng.usize(..2));
+                let before = table.tats(key(number)).to_vec();
+                let tats = table.tats_mut(key(number));
+                assert_eq!(tats, before);
+                tats[index] += 1;
+                spent[number][index] = tats[index];
             }
-            table = Table::owing(rng.usize(1..400), 2, &table.debts(0));
-            for (number, owed) in owed.iter().enumerate() {
-                assert!(table.words(key(number)).iter().zip(owed).all(|(word, owed)| word >= owed));
+            table = table.resized(rng.usize(1..400), 2, 0);
+            for (number, spent) in spent.iter().enumerate() {
+                assert!(table.tats(key(number)).iter().zip(spent).all(|(tat, spent)| tat >= spent));
             }
         }
     }
 
     #[test]
-    fn keys_are_counted_apart_in_a_table_that_is_a_third_full() {
-        let mut table = Table::new(1 << 15, 1, [0x9e37_79b9_7f4a_7c15, 0x2545_f491_4f6c_dd1d]);
-        (0..11_000).for_each(|number| table.words_mut(key(number))[0] += 1);
-        assert!((0..22_000).all(|it| table.words(key(it))[0] == u64::from(it < 11_000)));
+    fn a_snapshot_and_the_changes_after_it_restore_the_table_exactly() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut table = Table::new(4 * PART, 1, [rng.u64(..), rng.u64(..)]);
+        let (keys, mut saved) = (Vec::from_iter((0..5 * PART).map(key)), SavedTable::default());
+        let mut traffic = |table: &mut Table, requests| {
+            (0..requests).for_each(|_| table.tats_mut(keys[rng.usize(..keys.len())])[0] += 1);
+        };
+        for changes_only in [false, true, true] {
+            let mut next = Some(0);
+            while let Some(start) = next {
+                traffic(&mut table, 2 * PART);
+                next = match changes_only {
+                    true => table.save_changes(start, &mut saved),
+                    false => table.save_all(start, 0, &mut saved),
+                };
+            }
+        }
+        let mut next = Some(0);
+        while let Some(start) = next {
+            next = table.save_changes(start, &mut saved);
+        }
+        let restored = Table::restore(4 * PART, 1, &saved);
+        assert!(keys.iter().all(|&key| restored.tats(key) == table.tats(key)));
     }
 
     #[test]
-    fn a_flood_of_new_keys_neither_evicts_a_debtor_nor_inherits_from_it() {
+    fn keys_are_counted_separately_in_a_table_that_is_a_third_full() {
+        let mut table = Table::new(1 << 15, 1, [0x9e37_79b9_7f4a_7c15, 0x2545_f491_4f6c_dd1d]);
+        (0..11_000).for_each(|number| table.tats_mut(key(number))[0] += 1);
+        assert!((0..22_000).all(|it| table.tats(key(it))[0] == u64::from(it < 11_000)));
+    }
+
+    #[test]
+    fn a_flood_of_new_keys_neither_evicts_a_heavy_key_nor_inherits_from_it() {
         let mut table = Table::new(64, 1, [0x9e37_79b9_7f4a_7c15, 0x2545_f491_4f6c_dd1d]);
-        table.words_mut(key(0))[0] = 1000;
-        (1..6400).for_each(|number| table.words_mut(key(number))[0] += 1);
-        assert_eq!(table.words(key(0)), [1000]);
-        assert!((6400..6500).all(|number| table.words(key(number))[0] < 120));
+        table.tats_mut(key(0))[0] = 1000;
+        (1..6400).for_each(|number| table.tats_mut(key(number))[0] += 1);
+        assert_eq!(table.tats(key(0)), [1000]);
+        assert!((6400..6500).all(|number| table.tats(key(number))[0] < 120));
     }
 }

@@ -1,4 +1,4 @@
-//! What the commands that change something say they did.
+//! The reports of the commands that change something: reload, ban, disable and others.
 
 use std::{fmt, time::Duration};
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::figures::counted;
 use crate::compile::Manifest;
 
-/// Names the first few prefixes, and counts the rest.
+/// Lists the first few prefixes, and counts the rest.
 fn some_of(prefixes: &[Prefix]) -> String {
     const SHOWN: usize = 5;
     let shown: Vec<_> = prefixes.iter().take(SHOWN).map(Prefix::to_string).collect();
@@ -32,54 +32,119 @@ pub struct Reloaded {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleChange {
     pub name: RuleName,
-    /// The rule in plain words; `None` for one that is added.
+    /// The old rule in plain words, or `None` if the rule is added.
     pub before: Option<String>,
-    /// `None` for one that is removed.
+    /// The new rule in plain words, or `None` if the rule is removed.
     pub after: Option<String>,
-    /// Whether a limit's buckets start full.
+    /// True if any of the rule's buckets start full.
     pub buckets_start_full: bool,
+    /// Which of them do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset: Option<Reset>,
+    /// True if a request rule's tiers list other keys than before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keys_changed: bool,
+}
+
+/// The buckets of a rule that start full when it is loaded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reset {
+    All,
+    /// All but those of listed keys that change tier.
+    ExceptMovedKeys,
+    /// All but those that Redis holds from another host or from an earlier policy.
+    UnlessInRedis,
+    Only {
+        /// `None` stands for the clients that are in no tier.
+        tiers: Vec<Option<RuleName>>,
+        /// True if clients that change tier start full in their new one.
+        tier_changers: bool,
+    },
+}
+
+impl RuleChange {
+    pub fn new(
+        name: &RuleName,
+        before: Option<String>,
+        after: Option<String>,
+        reset: Option<Reset>,
+    ) -> Self {
+        let (name, buckets_start_full) = (name.clone(), reset.is_some());
+        Self { name, before, after, buckets_start_full, reset, keys_changed: false }
+    }
+}
+
+impl fmt::Display for RuleChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, listed) = (&self.name, if self.keys_changed { "keys" } else { "addresses" });
+        match (&self.before, &self.after) {
+            (Some(before), Some(after)) if before == after => {
+                writeln!(f, "~ {name}\n    its {listed} have changed")?
+            }
+            (Some(before), Some(after)) => {
+                writeln!(f, "~ {name}\n    was {before}\n    now {after}")?
+            }
+            (None, Some(after)) => writeln!(f, "+ {name}\n    {after}")?,
+            (before, None) => {
+                writeln!(f, "- {name}\n    {}", before.as_deref().unwrap_or_default())?
+            }
+        }
+        // An older daemon sends only `buckets_start_full`.
+        let reset = self.reset.as_ref().or(self.buckets_start_full.then_some(&Reset::All));
+        reset.map_or(Ok(()), |reset| writeln!(f, "    {reset}"))
+    }
+}
+
+impl fmt::Display for Reset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::All => "its buckets start full",
+            Self::ExceptMovedKeys => "its buckets start full, except for keys that change tier",
+            Self::UnlessInRedis => "its buckets start full, unless Redis already counts them",
+            Self::Only { tiers, tier_changers } => {
+                let describe = |tier: &Option<RuleName>| {
+                    tier.as_ref().map_or("clients in no tier".into(), |it| format!("tier \"{it}\""))
+                };
+                let changers = tier_changers.then(|| "clients that change tier".into());
+                let whose = Vec::from_iter(tiers.iter().map(describe).chain(changers));
+                return write!(f, "buckets start full only for {}", whose.join(" and "));
+            }
+        })
+    }
 }
 
 impl Reloaded {
+    /// Compares the packet rules of two policies.
     pub fn new(old: Option<&Manifest>, new: &Manifest, applied: bool) -> Self {
         let mut changes = Vec::new();
         for rule in new.written() {
             let before = old.and_then(|old| old.rule(rule.name.as_str()));
-            let fresh = rule
-                .buckets
-                .is_some_and(|buckets| old.is_none_or(|old| old.limit(buckets.id).is_none()));
-            if before.is_none_or(|before| {
-                (&before.description, before.digest) != (&rule.description, rule.digest)
-            }) {
-                let (before, after) = (
-                    before.map(|before| before.description.clone()),
-                    Some(rule.description.clone()),
-                );
-                changes.push(RuleChange {
-                    name: rule.name.clone(),
-                    before,
-                    after,
-                    buckets_start_full: fresh,
-                });
+            if before
+                .is_none_or(|it| (&it.description, it.digest) != (&rule.description, rule.digest))
+            {
+                let is_new = |id| old.is_none_or(|old| old.limit(id).is_none());
+                let reset = rule.buckets.filter(|buckets| is_new(buckets.id)).map(|_| Reset::All);
+                let (before, after) =
+                    (before.map(|it| it.description.clone()), rule.description.clone());
+                changes.push(RuleChange::new(&rule.name, before, Some(after), reset));
             }
         }
         let unchanged = new.written().count() - changes.len();
-        for rule in old
-            .iter()
-            .flat_map(|old| old.written())
-            .filter(|rule| new.rule(rule.name.as_str()).is_none())
-        {
-            changes.push(RuleChange {
-                name: rule.name.clone(),
-                before: Some(rule.description.clone()),
-                after: None,
-                buckets_start_full: false,
-            });
+        for rule in old.iter().flat_map(|old| old.written()) {
+            if new.rule(rule.name.as_str()).is_none() {
+                changes.push(RuleChange::new(
+                    &rule.name,
+                    Some(rule.description.clone()),
+                    None,
+                    None,
+                ));
+            }
         }
         Self { applied, policy_version: new.generation, changes, unchanged, confirm_within: None }
     }
 
-    /// `1 added, 2 changed, 0 removed, 5 unchanged`
+    /// Returns a line such as "1 added, 2 changed, 0 removed, 5 unchanged".
     pub fn summary(&self) -> String {
         let count = |had, has| {
             self.changes
@@ -99,23 +164,7 @@ impl Reloaded {
 
 impl fmt::Display for Reloaded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for RuleChange { name, before, after, buckets_start_full } in &self.changes {
-            match (before, after) {
-                (Some(before), Some(after)) if before == after => {
-                    writeln!(f, "~ {name}\n    its addresses have changed")?
-                }
-                (Some(before), Some(after)) => {
-                    writeln!(f, "~ {name}\n    was {before}\n    now {after}")?
-                }
-                (None, Some(after)) => writeln!(f, "+ {name}\n    {after}")?,
-                (before, None) => {
-                    writeln!(f, "- {name}\n    {}", before.as_deref().unwrap_or_default())?
-                }
-            }
-            if *buckets_start_full {
-                writeln!(f, "    its buckets start full")?;
-            }
-        }
+        self.changes.iter().try_for_each(|change| change.fmt(f))?;
         match self.applied {
             true => writeln!(
                 f,
@@ -143,14 +192,14 @@ pub enum Changed {
     },
     Banned {
         prefixes: Vec<Prefix>,
-        /// `None` for good.
+        /// `None` for a permanent ban.
         seconds: Option<f64>,
     },
     Unbanned {
         prefixes: Vec<Prefix>,
         rule_bans: usize,
     },
-    /// `rule` is `None` for all dropping.
+    /// `rule` is `None` if all dropping is disabled.
     Disabled {
         rule: Option<RuleName>,
     },
@@ -163,7 +212,7 @@ pub enum Changed {
 }
 
 impl Changed {
-    /// One line, for the logs.
+    /// Returns one line for the logs.
     pub fn summary(&self) -> String {
         match self {
             Self::Reloaded(reloaded) => {
@@ -206,7 +255,7 @@ impl Changed {
     }
 }
 
-/// A change, and what its maker should know.
+/// A change, with warnings for whoever made it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     #[serde(flatten)]

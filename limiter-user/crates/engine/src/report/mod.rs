@@ -12,7 +12,7 @@ mod tally;
 
 pub use bans::{BanList, ListedBan, first_of};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
-pub use changes::{Changed, Outcome, Reloaded, RuleChange};
+pub use changes::{Changed, Outcome, Reloaded, Reset, RuleChange};
 pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
 pub use outcomes::OutcomeTally;
 pub use probe::Probe;

@@ -1,4 +1,4 @@
-//! Where an adaptive limit's rate stands.
+//! The current rate of an adaptive limit, and its bounds.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use limiter_engine::report::figures::rate;
 use limiter_policy::{RuleName, Unit};
 use serde::{Deserialize, Serialize};
 
-/// Rates are packets, requests or bytes a second.
+/// Rates are in packets, requests or bytes a second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdaptiveRate {
     pub limit: RuleName,
@@ -31,7 +31,7 @@ mod tests {
     #[test]
     fn a_slow_rate_is_not_shown_as_zero() {
         let (limit, floor) = ("login".parse().unwrap(), 6.0 / 3600.0);
-        let said = AdaptiveRate { limit, unit: Unit::Packets, rate: 0.5, floor, ceiling: 2.0 };
-        assert_eq!(said.to_string(), "\"login\" adapts between 6/h and 2/s, and is at 1.8k/h");
+        let report = AdaptiveRate { limit, unit: Unit::Packets, rate: 0.5, floor, ceiling: 2.0 };
+        assert_eq!(report.to_string(), "\"login\" adapts between 6/h and 2/s, and is at 1.8k/h");
     }
 }

@@ -1,4 +1,4 @@
-//! What the request rules have done, in all and rule by rule.
+//! The counters of the request rules, in total and for each rule.
 
 use std::fmt;
 
@@ -13,39 +13,43 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestCounts {
     pub matched: u64,
-    /// Refused. A request that several rules refuse counts under the one with the longest wait.
+    /// Refused requests. One that several rules refuse counts under the rule with the longest wait.
     pub dropped: u64,
-    /// Passed, though a rule that only counts had no room.
+    /// Requests that passed over the limit of a rule that is in shadow or disabled.
     pub would_drop: u64,
-    /// Passed after a wait.
+    /// Requests that passed after a delay.
     pub delayed: u64,
-    /// Judged by a `fallback`, for want of Redis.
+    /// Requests that the `fallback` decided, because Redis was down.
     pub fell_back: u64,
-    /// Took a key past 80% of a quota.
+    /// Requests that took their key past 80% of a quota.
     pub quota_warnings: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RequestTally {
-    /// Here `matched` is every request that was asked about.
+    /// The totals, in which `matched` counts every request that a proxy asked about.
     #[serde(flatten)]
     pub counts: RequestCounts,
     pub passed: u64,
     pub rules: Vec<RequestRuleTally>,
-    /// Whether Redis answers, if the daemon has one.
+    /// Whether Redis answers, or `None` for a daemon without `--redis`.
     pub redis_up: Option<bool>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestRuleTally {
     pub name: RuleName,
     pub mode: Mode,
     pub disabled: bool,
+    /// The fraction of a quota that its heaviest key has used, if the quota is counted on this host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota_used: Option<f64>,
     #[serde(flatten)]
     pub counts: RequestCounts,
 }
 
 impl RequestCounts {
+    /// Combines two sets of counters, field by field.
     pub fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             matched: join(self.matched, other.matched),
@@ -72,7 +76,7 @@ impl RequestTally {
         self.rules.iter().find(|rule| rule.name.as_str() == name)
     }
 
-    /// What has been added since `earlier`.
+    /// Returns what has been counted since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
         let rules = self.rules.iter().map(|now| {
             let then = earlier.rule(now.name.as_str()).map(|then| then.counts).unwrap_or_default();
@@ -103,7 +107,7 @@ impl fmt::Display for RequestTally {
             ">DELAYED",
             ">FELL BACK",
         ]);
-        for RequestRuleTally { name, mode, disabled, counts } in &self.rules {
+        for RequestRuleTally { name, mode, disabled, counts, .. } in &self.rules {
             let kind = standing("request", *disabled, *mode);
             let RequestCounts { matched, dropped, would_drop, delayed, fell_back, .. } = *counts;
             let figures = [matched, dropped, would_drop, delayed, fell_back].map(grouped);

@@ -3,6 +3,7 @@
 //! A file is replaced by a rename, so a full disk or a crash leaves the old one intact. Every file
 //! starts with a JSON object whose `version` field gives its format.
 
+mod append;
 mod audit;
 mod bans;
 mod fleet;

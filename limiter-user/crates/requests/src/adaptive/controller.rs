@@ -1,37 +1,37 @@
-//! Additive increase and multiplicative decrease, damped so that it comes to rest.
+//! Additive increase and multiplicative decrease (AIMD), damped so that the rate settles.
 //!
-//! Plain AIMD saws for ever between overload and half of that. Here the rate holds still in a band
-//! just under the target, and each overshoot halves the moves that follow, as a bisection does.
+//! Plain AIMD oscillates for ever between overload and half of that. Here the rate holds still in a
+//! band just under the target, and each overshoot halves the next moves, as in a bisection.
 
-/// Between this strain and one, the rate stays where it is.
-const CALM: f64 = 0.7;
-/// The least and the most that one cut takes off the rate.
-const GENTLEST: f64 = 0.02;
-const DEEPEST: f64 = 0.5;
-/// The first cut, and any that follows a quiet time.
+/// The rate does not move while the pressure is between this value and one.
+const HOLD_ABOVE: f64 = 0.7;
+/// The smallest and largest fraction that one cut takes off the rate.
+const MIN_CUT: f64 = 0.02;
+const MAX_CUT: f64 = 0.5;
+/// The size of the first cut.
 const FIRST_CUT: f64 = 0.25;
-/// The rises that win back one cut.
+/// The number of rises that undo one cut.
 const RISES_PER_CUT: f64 = 8.0;
-/// The fastest rise adds this part of the rate.
-const LONGEST_STEP: f64 = 0.1;
-/// Readings that still show the time before a cut, and so do not call for another.
-const STALE: u32 = 2;
-/// So many moves one way show that the host's capacity has changed.
-const CUTS_TO_HASTEN: u32 = 2;
-const RISES_TO_HASTEN: u32 = 24;
+/// The largest fraction of the rate that one rise adds.
+const MAX_STEP: f64 = 0.1;
+/// This many readings after a cut still reflect the earlier rate, and are ignored.
+const STALE_READINGS: u32 = 2;
+/// After this many moves in one direction the host's capacity must have changed, so moves grow.
+const CUTS_TO_SPEED_UP: u32 = 2;
+const RISES_TO_SPEED_UP: u32 = 24;
 
 #[derive(Clone, Debug)]
 pub struct Controller {
     floor: f64,
     ceiling: f64,
     rate: f64,
-    /// The part of the rate that a cut takes, and the amount that a rise adds.
+    /// The fraction of the rate that a cut takes, and the amount that a rise adds.
     cut: f64,
     step: f64,
-    /// The moves made since the last one the other way. One of the two is zero.
+    /// The number of consecutive cuts or rises. One of the two is zero.
     cuts: u32,
     rises: u32,
-    /// The readings that are still [`STALE`].
+    /// The number of readings still to ignore.
     stale: u32,
 }
 
@@ -46,37 +46,38 @@ impl Controller {
         self.rate
     }
 
-    /// Takes one interval's `strain`: the signal over its target, and infinite for a failure.
-    pub fn observe(&mut self, strain: f64) {
+    /// Adjusts the rate for one interval's `pressure`: the signal divided by its target, or
+    /// infinity for a failure.
+    pub fn observe(&mut self, pressure: f64) {
         if self.stale > 0 {
             self.stale -= 1;
-        } else if strain > 1.0 {
-            self.fall(strain);
-        } else if strain < CALM {
+        } else if pressure > 1.0 {
+            self.fall(pressure);
+        } else if pressure < HOLD_ABOVE {
             self.rise();
         }
     }
 
     fn rise(&mut self) {
         (self.cuts, self.rises) = (0, self.rises.saturating_add(1));
-        if self.rises > RISES_TO_HASTEN {
-            self.step = (2.0 * self.step).min(self.rate * LONGEST_STEP);
+        if self.rises > RISES_TO_SPEED_UP {
+            self.step = (2.0 * self.step).min(self.rate * MAX_STEP);
             self.cut = (2.0 * self.cut).min(2.0 * FIRST_CUT);
         }
         self.rate = (self.rate + self.step).min(self.ceiling);
     }
 
-    fn fall(&mut self, strain: f64) {
+    fn fall(&mut self, pressure: f64) {
         if self.rises > 0 {
             self.cut /= 2.0;
-        } else if self.cuts >= CUTS_TO_HASTEN {
-            self.cut = (2.0 * self.cut).min(DEEPEST);
+        } else if self.cuts >= CUTS_TO_SPEED_UP {
+            self.cut = (2.0 * self.cut).min(MAX_CUT);
         }
         (self.cuts, self.rises) = (self.cuts.saturating_add(1), 0);
         // A slight overload, which may be noise, gets a slight cut.
-        self.cut = self.cut.min(1.0 - 1.0 / strain).max(GENTLEST);
+        self.cut = self.cut.min(1.0 - 1.0 / pressure).max(MIN_CUT);
         self.rate = (self.rate * (1.0 - self.cut)).max(self.floor);
-        (self.step, self.stale) = (self.rate * self.cut / RISES_PER_CUT, STALE);
+        (self.step, self.stale) = (self.rate * self.cut / RISES_PER_CUT, STALE_READINGS);
     }
 }
 
@@ -88,19 +89,19 @@ mod tests {
     const CEILING: f64 = 10_000.0;
     const CAPACITIES: [f64; 6] = [150.0, 400.0, 1000.0, 2500.0, 5000.0, 8000.0];
 
-    /// A host's strain at each load, as a part of its capacity.
+    /// Maps a load, as a fraction of the host's capacity, to its pressure.
     type Host = fn(f64) -> f64;
     const PROPORTIONAL: Host = |load| load;
     const QUEUE: Host = |load| if load < 1.0 { 0.1 / (1.0 - load) } else { f64::INFINITY };
-    /// Gives no warning before it fails.
+    /// This host gives no warning before it fails.
     const CLIFF: Host = |load| if load <= 1.0 { 0.1 } else { f64::INFINITY };
 
-    /// The rate in each interval under a flood, when the signal is `lag` intervals late.
-    fn run(start: f64, lag: usize, mut strain: impl FnMut(usize, f64) -> f64) -> Vec<f64> {
+    /// Returns the rate in each interval under a flood, when the signal is `lag` intervals late.
+    fn run(start: f64, lag: usize, mut pressure: impl FnMut(usize, f64) -> f64) -> Vec<f64> {
         let (mut controller, mut rates) = (Controller::new(FLOOR, CEILING, start), Vec::new());
         for interval in 0..600 {
             rates.push(controller.rate());
-            controller.observe(strain(interval, rates[interval.saturating_sub(lag)]));
+            controller.observe(pressure(interval, rates[interval.saturating_sub(lag)]));
         }
         assert!(rates.iter().all(|rate| (FLOOR..=CEILING).contains(rate)));
         rates
@@ -123,7 +124,7 @@ mod tests {
             let rates = run(start, lag, |_, rate| host(rate / capacity));
             let (low, high) = range(&rates[120..]);
             assert_eq!(low, high, "{case:?}");
-            assert!((CALM..=1.0).contains(&host(low / capacity)), "{case:?}: {low}");
+            assert!((HOLD_ABOVE..=1.0).contains(&host(low / capacity)), "{case:?}: {low}");
         }
     }
 
@@ -174,7 +175,7 @@ mod tests {
     }
 
     #[test]
-    fn a_host_that_stays_ill_is_held_at_the_floor() {
+    fn a_host_that_stays_unhealthy_is_held_at_the_floor() {
         assert_eq!(range(&run(CEILING, 0, |_, _| f64::INFINITY)[30..]), (FLOOR, FLOOR));
     }
 }

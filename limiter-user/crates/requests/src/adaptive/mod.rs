@@ -1,4 +1,4 @@
-//! A rate that follows the host's health: the signals, and the controller that they drive.
+//! Adaptive rates: the signals of the host's health, and the controller that they drive.
 
 mod controller;
 pub mod signal;

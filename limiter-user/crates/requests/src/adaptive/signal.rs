@@ -14,65 +14,68 @@ use tokio::{
 };
 
 const CPU_PRESSURE: &str = "/proc/pressure/cpu";
-/// In each interval. The middle one counts, so that one hiccup cuts nothing.
+/// The probes in each interval. The median counts, so that one slow probe does not cut the rate.
 const PROBES: u32 = 3;
 
 pub struct Reading {
-    /// The signal over its target. Infinite for a probe that failed.
-    pub strain: f64,
-    /// `the CPU pressure is 63%`
-    pub words: String,
+    /// The signal divided by its target, or infinity for a failed probe.
+    pub pressure: f64,
+    /// The reading in words, for the log: "the CPU pressure is 63%".
+    pub description: String,
 }
 
-/// Watches for an interval, or for as long as slow probes take. The worse signal counts.
+/// Measures for one interval, or for as long as slow probes take, and returns the worst signal.
 pub async fn read(adaptive: &Adaptive) -> Result<Reading> {
     let start = Instant::now();
     let stalled_before = adaptive.cpu_pressure.map(|_| stalled()).transpose()?;
     let mut probes = Vec::new();
-    for turn in 1..=PROBES {
+    for number in 1..=PROBES {
         if let Some(probe) = &adaptive.probe {
-            probes.push(time(probe).await);
+            probes.push(probe_once(probe).await);
         }
-        sleep_until(start + adaptive.interval * turn / PROBES).await;
+        sleep_until(start + adaptive.interval * number / PROBES).await;
     }
-    probes.sort_by(|a, b| a.strain.total_cmp(&b.strain));
+    probes.sort_by(|a, b| a.pressure.total_cmp(&b.pressure));
     let mut readings = Vec::from_iter(probes.into_iter().nth(PROBES as usize / 2));
     if let Some((target, before)) = adaptive.cpu_pressure.zip(stalled_before) {
         let percent = 100.0 * stalled()?.saturating_sub(before).div_duration_f64(start.elapsed());
-        let words = format!("the CPU pressure is {percent:.0}%");
-        readings.push(Reading { strain: percent / f64::from(target), words });
+        let description = format!("the CPU pressure is {percent:.0}%");
+        readings.push(Reading { pressure: percent / f64::from(target), description });
     }
-    readings.into_iter().max_by(|a, b| a.strain.total_cmp(&b.strain)).context("it has no signal")
+    readings
+        .into_iter()
+        .max_by(|a, b| a.pressure.total_cmp(&b.pressure))
+        .context("it has no signal")
 }
 
-/// For how long since boot some task has been waiting for a CPU.
+/// Returns the total time since boot in which some task was waiting for a CPU.
 fn stalled() -> Result<Duration> {
     let text =
         fs::read_to_string(CPU_PRESSURE).with_context(|| format!("cannot read {CPU_PRESSURE}"))?;
     total_in(&text).with_context(|| format!("{CPU_PRESSURE} has no total"))
 }
 
-/// The file's own averages trail by ten seconds, which would make the rate overshoot.
-fn total_in(pressure: &str) -> Option<Duration> {
-    let some = pressure.lines().find_map(|line| line.strip_prefix("some "))?;
+/// Reads the running total. The file's averages lag by ten seconds, which would cause overshoot.
+fn total_in(text: &str) -> Option<Duration> {
+    let some = text.lines().find_map(|line| line.strip_prefix("some "))?;
     let total = some.split_whitespace().find_map(|word| word.strip_prefix("total="))?;
     total.parse().ok().map(Duration::from_micros)
 }
 
-async fn time(HealthProbe { url, latency }: &HealthProbe) -> Reading {
-    let (start, patience) = (Instant::now(), 2 * *latency);
-    let (strain, what) = match timeout(patience, get(url)).await {
+async fn probe_once(HealthProbe { url, latency }: &HealthProbe) -> Reading {
+    let (start, limit) = (Instant::now(), 2 * *latency);
+    let (pressure, what) = match timeout(limit, get(url)).await {
         Ok(Ok(())) => {
             let taken = start.elapsed();
             (taken.div_duration_f64(*latency), format!("answers in {taken:.1?}"))
         }
         Ok(Err(error)) => (f64::INFINITY, format!("fails ({})", printable(&format!("{error:#}")))),
-        Err(_) => (f64::INFINITY, format!("gives no answer in {patience:?}")),
+        Err(_) => (f64::INFINITY, format!("gives no answer in {limit:?}")),
     };
-    Reading { strain, words: format!("its probe {what}") }
+    Reading { pressure, description: format!("its probe {what}") }
 }
 
-/// On a new connection, so that it waits in the listen queue as a new client does.
+/// Uses a new connection, so that the probe waits in the listen queue as a new client does.
 async fn get(url: &Uri) -> Result<()> {
     let authority = url.authority().context("the URL has no host")?;
     let host = authority.host().trim_matches(['[', ']']);

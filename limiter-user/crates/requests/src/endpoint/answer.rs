@@ -1,4 +1,4 @@
-//! A decision as an HTTP response: the `RateLimit` fields, and Problem Details (RFC 9457).
+//! Turns a decision into an HTTP response, with `RateLimit` fields and RFC 9457 Problem Details.
 
 use std::fmt::Write;
 
@@ -10,8 +10,8 @@ use hyper::{
 use limiter_policy::{Limit, SECOND};
 use serde::Serialize;
 
-use super::journal::DecisionId;
-use crate::{Claim, Decision, Room, Standing};
+use super::log::DecisionId;
+use crate::{Balance, Decision, RuleCheck, Verdict};
 
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const RATELIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -19,19 +19,19 @@ const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 const DECISION: HeaderName = HeaderName::from_static("x-decision-id");
-const TRUE_STATUS: HeaderName = HeaderName::from_static("x-limiter-status");
+const REAL_STATUS: HeaderName = HeaderName::from_static("x-limiter-status");
 const PROBLEM: HeaderName = HeaderName::from_static("x-limiter-problem");
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
-/// A proxy fails on a response whose head is too large, and might fail open.
-const MOST_LISTED: usize = 4;
+/// The most rules that a response lists. A proxy might fail open if the head were too large.
+const MAX_LISTED: usize = 4;
 
 /// How a refusal reaches the client.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
-    /// The proxy passes the response on.
+pub(super) enum Format {
+    /// The proxy forwards the response unchanged.
     Plain,
-    /// `auth_request` takes only 403 for a refusal, and drops the body.
+    /// nginx's `auth_request` needs a 403 and drops the body, so status and body go in headers.
     Nginx,
 }
 
@@ -63,12 +63,12 @@ impl Problem<'_> {
         }
     }
 
-    fn respond(self, dialect: Dialect) -> Response<Bytes> {
+    fn respond(self, format: Format) -> Response<Bytes> {
         let json = serde_json::to_string(&self).expect("a problem is JSON");
         let mut response = Response::new(Bytes::new());
-        if dialect == Dialect::Nginx {
+        if format == Format::Nginx {
             *response.status_mut() = StatusCode::FORBIDDEN;
-            response.headers_mut().insert(TRUE_STATUS, self.status.into());
+            response.headers_mut().insert(REAL_STATUS, self.status.into());
             response.headers_mut().insert(PROBLEM, value(json));
         } else {
             *response.status_mut() = StatusCode::from_u16(self.status).expect("it came from one");
@@ -83,34 +83,34 @@ impl Problem<'_> {
     }
 }
 
-/// What is wrong with the question itself.
-pub fn fault(status: StatusCode, detail: &str) -> Response<Bytes> {
-    Problem::new(status, detail.into()).respond(Dialect::Plain)
+/// Reports an error in the proxy's own request.
+pub(super) fn error(status: StatusCode, detail: &str) -> Response<Bytes> {
+    Problem::new(status, detail.into()).respond(Format::Plain)
 }
 
-pub fn passed(decision: &Decision, unix: u64) -> Response<Bytes> {
+pub(super) fn passed(decision: &Decision, unix: u64) -> Response<Bytes> {
     let mut response = Response::new(Bytes::new());
     *response.status_mut() = StatusCode::NO_CONTENT;
     add_limits(response.headers_mut(), &tightest(decision), unix);
     response
 }
 
-/// `blamed` is the decision's refusal.
-pub fn refused(
+/// `refusal` is the result of [`Decision::refusal`].
+pub(super) fn refused(
     decision: &Decision,
-    blamed: &Claim,
+    refusal: &RuleCheck,
     id: DecisionId,
-    dialect: Dialect,
+    format: Format,
     unix: u64,
 ) -> Response<Bytes> {
-    let (listed, label) = (tightest(decision), &blamed.allowance.label);
-    let seconds = retry_after(blamed);
-    let problem = match blamed.room {
-        Room::Unreadable => Problem::new(
+    let (listed, label) = (tightest(decision), &refusal.allowance.label);
+    let seconds = retry_after(refusal);
+    let problem = match refusal.verdict {
+        Verdict::BadKey => Problem::new(
             StatusCode::BAD_REQUEST,
             format!("The key for '{label}' is too long, or there is more than one."),
         ),
-        Room::Closed => Problem {
+        Verdict::FailClosed => Problem {
             retry_after: seconds,
             ..Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -119,8 +119,8 @@ pub fn refused(
         },
         _ => Problem {
             kind: Some(QUOTA_EXCEEDED),
-            violated: (listed.iter().filter(|(claim, _)| claim.refuses()))
-                .map(|(claim, _)| claim.allowance.label.as_str())
+            violated: (listed.iter().filter(|(check, _)| check.refuses()))
+                .map(|(check, _)| check.allowance.label.as_str())
                 .collect(),
             retry_after: seconds,
             ..Problem::new(
@@ -129,48 +129,49 @@ pub fn refused(
             )
         },
     };
-    let mut response = Problem { decision: Some(id.to_string()), ..problem }.respond(dialect);
+    let mut response = Problem { decision: Some(id.to_string()), ..problem }.respond(format);
     add_limits(response.headers_mut(), &listed, unix);
     response
 }
 
-/// Whole seconds, rounded up: a client that waits this long finds room.
-pub fn retry_after(claim: &Claim) -> Option<u64> {
-    claim.shortfall().map(|time| time.div_ceil(SECOND))
+/// Returns the wait in seconds, rounded up so that a client that obeys it will pass.
+pub(super) fn retry_after(check: &RuleCheck) -> Option<u64> {
+    check.retry_after_ns().map(|time| time.div_ceil(SECOND))
 }
 
-/// The rules that a client is told of, the nearest to refusing first.
-fn tightest(decision: &Decision) -> Vec<(&Claim, Standing)> {
-    let enforced = decision.claims.iter().filter(|claim| !claim.muted);
-    let mut listed = Vec::from_iter(enforced.filter_map(|claim| Some((claim, claim.standing?))));
-    listed.sort_by_key(|(claim, standing)| {
-        (std::cmp::Reverse(claim.shortfall()), standing.remaining / claim.bid.cost)
+/// Returns the rules to report to the client, the one closest to refusing first.
+fn tightest(decision: &Decision) -> Vec<(&RuleCheck, Balance)> {
+    let enforced = decision.checks.iter().filter(|check| !check.count_only);
+    let mut listed = Vec::from_iter(enforced.filter_map(|check| Some((check, check.balance?))));
+    listed.sort_by_key(|(check, balance)| {
+        (std::cmp::Reverse(check.retry_after_ns()), balance.remaining / check.charge.cost)
     });
-    listed.truncate(MOST_LISTED);
+    listed.truncate(MAX_LISTED);
     listed
 }
 
-fn add_limits(headers: &mut HeaderMap, listed: &[(&Claim, Standing)], unix: u64) {
-    let Some(&(first, standing)) = listed.first() else { return };
+fn add_limits(headers: &mut HeaderMap, listed: &[(&RuleCheck, Balance)], unix: u64) {
+    let Some(&(first, balance)) = listed.first() else { return };
     let (mut policies, mut limits) = (String::with_capacity(64), String::with_capacity(64));
-    for &(claim, standing) in listed {
+    for &(check, balance) in listed {
         let comma = if policies.is_empty() { "" } else { ", " };
-        let (label, (quota, window)) = (&claim.allowance.label, terms(&claim.allowance.limit));
-        let reset = retry_after(claim).unwrap_or(standing.whole_in);
+        let (label, (quota, window)) =
+            (&check.allowance.label, quota_and_window(&check.allowance.limit));
+        let reset = retry_after(check).unwrap_or(balance.full_in_secs);
         let _ = write!(policies, "{comma}\"{label}\";q={quota};w={window}");
-        let _ = write!(limits, "{comma}\"{label}\";r={};t={reset}", standing.remaining);
+        let _ = write!(limits, "{comma}\"{label}\";r={};t={reset}", balance.remaining);
     }
-    let reset = retry_after(first).unwrap_or(standing.whole_in);
+    let reset = retry_after(first).unwrap_or(balance.full_in_secs);
     headers.reserve(5);
     headers.insert(RATELIMIT_POLICY, value(policies));
     headers.insert(RATELIMIT, value(limits));
-    headers.insert(LIMIT, terms(&first.allowance.limit).0.into());
-    headers.insert(REMAINING, standing.remaining.into());
+    headers.insert(LIMIT, quota_and_window(&first.allowance.limit).0.into());
+    headers.insert(REMAINING, balance.remaining.into());
     headers.insert(RESET, (unix.div_ceil(SECOND) + reset).into());
 }
 
-/// The rate as an amount in a whole number of seconds.
-fn terms(Limit { rate, .. }: &Limit) -> (u64, u64) {
+/// Expresses the rate as an amount in a whole number of seconds.
+fn quota_and_window(Limit { rate, .. }: &Limit) -> (u64, u64) {
     let window = rate.period_ns.div_ceil(SECOND);
     let quota = u128::from(rate.amount) * u128::from(window * SECOND) / u128::from(rate.period_ns);
     (quota as u64, window)

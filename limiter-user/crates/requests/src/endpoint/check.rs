@@ -1,70 +1,82 @@
-//! One request's way: the judge, the fleet's store if need be, a wait, and the answer.
+//! Handles one check: asks the limiter and Redis, applies any delay, and answers.
 
 use std::{net::IpAddr, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
-use hyper::{HeaderMap, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 
 use super::{
     Endpoint,
-    answer::{self, Dialect},
+    answer::{self, Format},
     moment,
 };
-use crate::{Decision, Question, Step};
+use crate::{CheckRequest, Decision, Step, lock, server::Handler};
 
-/// Gives back the room that is held for a request, if the proxy hangs up on it.
+/// Releases the tokens that are reserved for a request, if the proxy disconnects first.
 struct Pending<'a>(&'a Endpoint, Option<Decision>);
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if let Some(decision) = self.1.take() {
-            self.0.with_judge(|judge, at| judge.abandon(decision, at));
+            self.0.with_limiter(|limiter, at| limiter.abandon(decision, at));
+        }
+    }
+}
+
+impl Handler for Endpoint {
+    /// An untrusted peer gets one answer, so that it cannot occupy a proxy's connection slot.
+    fn keeps_alive(&self, peer: IpAddr) -> bool {
+        lock(&self.limiter).trusts(peer)
+    }
+
+    /// Accepts any method, because some proxies ask with the client's own.
+    async fn answer(&self, peer: IpAddr, request: Request<()>) -> Response<Bytes> {
+        match request.uri().path() {
+            "/check" => self.check(peer, request.headers(), Format::Plain).await,
+            "/check/nginx" => self.check(peer, request.headers(), Format::Nginx).await,
+            _ => answer::error(StatusCode::NOT_FOUND, "Ask /check, or /check/nginx."),
         }
     }
 }
 
 impl Endpoint {
-    pub(super) async fn check(
-        &self,
-        peer: IpAddr,
-        headers: &HeaderMap,
-        dialect: Dialect,
-    ) -> Response<Bytes> {
-        // What passed after the last save would be forgotten. The process is about to end.
+    async fn check(&self, peer: IpAddr, headers: &HeaderMap, format: Format) -> Response<Bytes> {
+        // The process is about to exit, and a request that passed now would not be saved.
         if self.closed.load(Relaxed) {
             return std::future::pending().await;
         }
-        let question = Question { peer, headers, may_wait: self.waiting.available_permits() > 0 };
-        let (step, at) = self.with_judge(|judge, at| (judge.ask(&question, at), at));
+        let request =
+            CheckRequest { peer, headers, may_wait: self.delay_slots.available_permits() > 0 };
+        let (step, at) = self.with_limiter(|limiter, at| (limiter.ask(&request, at), at));
         let (decision, at) = match step {
             Step::Decided(decision) => (decision, at),
-            Step::Pending(decision) => (self.ask_store(decision, at.unix).await, moment()),
-            Step::Stranger => {
-                self.journal.stranger(peer, at.now);
-                return answer::fault(StatusCode::FORBIDDEN, "Only a listed proxy may ask.");
+            Step::Pending(decision) => (self.ask_redis(decision, at.unix).await, moment()),
+            Step::UntrustedPeer => {
+                self.log.untrusted_peer(peer, at.now);
+                return answer::error(StatusCode::FORBIDDEN, "Only a listed proxy may ask.");
             }
         };
-        if let Some(blamed) = decision.refusal() {
-            let id = self.journal.refusal(&decision, blamed, at.now);
-            return answer::refused(&decision, blamed, id, dialect, at.unix);
+        if let Some(refusal) = decision.refusal() {
+            let id = self.log.refusal(&decision, refusal, at.now);
+            return answer::refused(&decision, refusal, id, format, at.unix);
         }
-        for claim in decision.claims.iter().filter(|claim| claim.nears_quota) {
-            self.journal.nearing_quota(claim, at.now);
+        for check in decision.checks.iter().filter(|check| check.nears_quota) {
+            self.log.nearing_quota(check, at.now);
         }
         if let delay @ 1.. = decision.delay() {
-            let _place = self.waiting.try_acquire();
+            let _slot = self.delay_slots.try_acquire();
             tokio::time::sleep(Duration::from_nanos(delay)).await;
         }
         answer::passed(&decision, at.unix)
     }
 
-    async fn ask_store(&self, decision: Decision, unix: u64) -> Decision {
+    async fn ask_redis(&self, decision: Decision, unix: u64) -> Decision {
         let mut pending = Pending(self, Some(decision));
         let grants = match (&self.redis, &pending.1) {
-            (Some(redis), Some(decision)) => redis.charge(&decision.claims, unix).await,
+            (Some(redis), Some(decision)) => redis.charge(&decision.checks, unix).await,
             _ => Vec::new(),
         };
         let decision = pending.1.take().expect("only this takes it");
-        self.with_judge(|judge, at| judge.resume(decision, &grants, at))
+        self.with_limiter(|limiter, at| limiter.resume(decision, &grants, at))
     }
 }

@@ -1,16 +1,16 @@
-//! Serves the decision on requests to proxies, on threads of its own.
+//! Answers a proxy's checks over HTTP, on threads of its own.
 
 mod answer;
 mod check;
-mod journal;
+mod files;
+mod log;
 pub mod redis;
-mod server;
 
 use std::{
     mem,
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::SocketAddr,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
         mpsc,
     },
@@ -19,7 +19,6 @@ use std::{
 };
 
 use anyhow::Result;
-use journal::Journal;
 use limiter_engine::{
     compile::{Moment, TableSize},
     report::RuleChange,
@@ -30,39 +29,60 @@ use limiter_host::{
     store::Store,
 };
 use limiter_policy::{
-    Prefix, Rate, RuleName, SECOND,
+    Prefix, Rate, RuleName,
     request::{RequestRule, Requests},
 };
-use tokio::{runtime, sync::Semaphore};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    runtime::{self, Runtime},
+    sync::Semaphore,
+};
 use tracing::{info, warn};
 
-use self::redis::{Redis, RedisAccess};
-use crate::{Judge, Saved};
+use self::{
+    files::Files,
+    log::DecisionLog,
+    redis::{Redis, RedisAccess},
+};
+use crate::{
+    Limiter, Saved, lock,
+    saved::Extent,
+    server::{Limits, Server},
+};
 
-/// What a crash can lose.
-const SAVE_EVERY: Duration = Duration::from_secs(5);
-/// Buckets that forget sooner than this are saved only when the daemon stops.
-const WORTH_SAVING_NS: u64 = 60 * SECOND;
+/// A crash loses at most this many seconds of what keys have spent.
+const SAVE_EVERY_SECS: u64 = 5;
+/// The pause between the steps of a save. A mutex is not fair, so without it checks would starve.
+const SAVE_PAUSE: Duration = Duration::from_micros(100);
 
+const MAX_CONNECTIONS: u64 = 16_384;
+/// The file descriptors that are left for the rest of the daemon.
+const SPARE_FILES: u64 = 512;
+/// This is twice what nginx accepts from a client by default.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Proxies close idle connections sooner than this, so they never send on one that is closing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
+
+/// Its locks are taken in the order `files`, `unloaded`, `limiter`. Only `files` waits for the disk.
 pub struct Endpoint {
-    judge: Mutex<Judge>,
-    redis: Option<Arc<Redis>>,
-    listener: TcpListener,
-    connections: usize,
-    journal: Journal,
-    /// Places for requests that are held back, each of which keeps a connection busy.
-    waiting: Semaphore,
-    store: Store,
-    /// What the last daemon left, until the first load takes it. Its lock is held through each
-    /// load and each save, which keeps them apart.
-    disk: Mutex<Option<Saved>>,
+    files: Mutex<Files>,
+    /// The previous daemon's state, until the first load takes it. Holding this lock also keeps
+    /// loads out while a save copies the limiter.
+    unloaded: Mutex<Saved>,
+    limiter: Mutex<Limiter>,
+    redis: Option<Redis>,
+    runtime: &'static Runtime,
+    server: Server,
+    log: DecisionLog,
+    /// Limits the number of delayed requests, each of which keeps a connection busy.
+    delay_slots: Semaphore,
     closed: AtomicBool,
-    /// Whether anything but traffic has changed since the last save.
+    /// True if anything other than traffic has changed the limiter since the last save.
     unsaved: AtomicBool,
 }
 
 impl Endpoint {
-    /// Takes the address, and answers nobody yet.
+    /// Binds the address and reads the saved state. Checks wait until [`serve`](Self::serve).
     pub fn bind(
         address: SocketAddr,
         redis: &RedisAccess,
@@ -70,115 +90,116 @@ impl Endpoint {
         shadow: bool,
         store: Store,
     ) -> Result<Arc<Self>> {
-        let (connections, mut judge) = (server::make_room(), Judge::new(table_size));
-        judge.shadow = shadow;
+        let redis = Redis::new(redis, random())?;
+        // The proxy does several times more work for each request, and needs the other cores.
+        let workers = thread::available_parallelism().map_or(1, |it| (it.get() / 2).clamp(1, 8));
+        let mut builder = runtime::Builder::new_multi_thread();
+        builder.worker_threads(workers).thread_name("requests").enable_all();
+        // It is leaked because dropping a runtime inside the daemon's own runtime would panic.
+        let runtime = &*Box::leak(Box::new(builder.build()?));
+        let (_context, connections) = (runtime.enter(), raise_file_limit());
+        let limits = Limits { connections, head_bytes: MAX_HEAD_BYTES, timeout: IDLE_TIMEOUT };
+        let server = Server::bind(address, "--requests", limits)?;
+        let ((files, saved), mut limiter) = (Files::open(store)?, Limiter::new(table_size));
+        limiter.shadow = shadow;
         Ok(Arc::new(Self {
-            judge: Mutex::new(judge),
-            redis: Redis::new(redis, secret())?.map(Arc::new),
-            listener: server::listen(address)?,
-            connections,
-            journal: Journal::start(),
-            waiting: Semaphore::new(connections / 4),
-            disk: Mutex::new(Some(crate::saved::read(&store)?)),
+            files: Mutex::new(files),
+            unloaded: Mutex::new(saved),
+            limiter: Mutex::new(limiter),
+            redis,
+            runtime,
+            server,
+            log: DecisionLog::default(),
+            delay_slots: Semaphore::new(connections / 4),
             closed: AtomicBool::new(false),
             unsaved: AtomicBool::new(false),
-            store,
         }))
     }
 
-    /// Answers from now until the process ends.
+    /// Starts to answer checks, once the first attempt to reach Redis has ended.
     pub fn serve(self: &Arc<Self>) -> Result<()> {
-        // The proxy does several times the work for each request, and needs the other cores.
-        let workers = thread::available_parallelism().map_or(1, |it| (it.get() / 2).clamp(1, 8));
-        let mut runtime = runtime::Builder::new_multi_thread();
-        let runtime =
-            runtime.worker_threads(workers).thread_name("requests").enable_all().build()?;
-        let (server, housekeeper, (ready, readiness)) =
-            (self.clone(), self.clone(), mpsc::channel());
-        let serving = async move {
-            if let Some(redis) = server.redis.clone() {
-                redis.connect().await;
-                tokio::spawn(async move { redis.maintain().await });
-            }
-            let listener = server.listener.try_clone().and_then(tokio::net::TcpListener::from_std);
-            let _ = ready.send(listener.map(|it| tokio::spawn(server::serve(it, server))));
-            std::future::pending::<()>().await
-        };
-        thread::spawn(move || runtime.block_on(serving));
-        readiness.recv()??;
-        thread::spawn(move || housekeeper.keep_house());
-        info!("answering proxies at http://{}/check", self.listener.local_addr()?);
+        let ([client, server, saver], (tried, has_tried)) =
+            ([(); 3].map(|()| self.clone()), mpsc::channel());
+        self.runtime.spawn(async move {
+            let Some(redis) = &client.redis else { return };
+            redis.connect().await;
+            let _ = tried.send(());
+            redis.maintain().await;
+        });
+        // Without Redis the sender is dropped, which also ends the wait.
+        let _ = has_tried.recv();
+        self.runtime.spawn(async move { server.server.serve(server.clone()).await });
+        thread::Builder::new().spawn(move || saver.sweep_and_save())?;
+        info!("answering proxies at http://{}/check", self.server.address);
         Ok(())
     }
 
-    /// The clock is read under the lock, so the judge never sees it go back.
-    fn with_judge<T>(&self, work: impl FnOnce(&mut Judge, Moment) -> T) -> T {
-        let mut judge = lock(&self.judge);
-        work(&mut judge, moment())
+    /// The clock is read under the lock, so the limiter never sees it go back.
+    fn with_limiter<T>(&self, work: impl FnOnce(&mut Limiter, Moment) -> T) -> T {
+        let mut limiter = lock(&self.limiter);
+        work(&mut limiter, moment())
     }
 
-    fn change<T>(&self, work: impl FnOnce(&mut Judge, Moment) -> T) -> T {
-        let result = self.with_judge(work);
+    fn change<T>(&self, work: impl FnOnce(&mut Limiter, Moment) -> T) -> T {
+        let result = self.with_limiter(work);
         self.unsaved.store(true, Relaxed);
         result
-    }
-
-    fn believes(&self, peer: IpAddr) -> bool {
-        lock(&self.judge).believes(peer)
     }
 
     pub fn has_redis(&self) -> bool {
         self.redis.is_some()
     }
 
+    /// Reports what [`load`](Self::load) would do.
     pub fn changes(&self, requests: &Requests) -> Vec<RuleChange> {
-        lock(&self.judge).changes(requests)
+        let unloaded = lock(&self.unloaded);
+        lock(&self.limiter).changes(requests, &unloaded)
     }
 
-    /// Each request sees wholly the old rules or wholly the new.
+    /// Replaces the rules atomically: a request sees either the old ones or the new ones.
     pub fn load(&self, requests: &Requests) {
-        let mut disk = lock(&self.disk);
-        let saved = disk.take().unwrap_or_default();
-        self.change(|judge, at| judge.load(requests, &saved, secret, at));
+        let mut unloaded = lock(&self.unloaded);
+        let saved = mem::take(&mut *unloaded);
+        self.change(|limiter, at| limiter.load(requests, &saved, random, at));
     }
 
     /// Runs a rule at another rate until the next load.
     pub fn set_rate(&self, rule: &RuleName, rate: Rate) -> Result<()> {
-        let _no_save = lock(&self.disk);
-        self.change(|judge, at| judge.set_rate(rule, rate, at))
+        let _no_save = lock(&self.unloaded);
+        self.change(|limiter, at| limiter.set_rate(rule, rate, at))
     }
 
-    /// The kill switch.
+    /// Sets the kill switch, under which no request is refused.
     pub fn set_disabled(&self, disabled: bool) {
-        let before = mem::replace(&mut lock(&self.judge).disabled, disabled);
+        let before = mem::replace(&mut lock(&self.limiter).disabled, disabled);
         self.unsaved.fetch_or(before != disabled, Relaxed);
     }
 
     pub fn is_disabled(&self) -> bool {
-        lock(&self.judge).disabled
+        lock(&self.limiter).disabled
     }
 
-    /// Disables or enables one rule. Says whether there is such a rule.
+    /// Disables or enables one rule. Returns false if there is no such rule.
     pub fn switch(&self, rule: &RuleName, disabled: bool) -> bool {
-        self.change(|judge, _| judge.switch(rule, disabled))
+        self.change(|limiter, _| limiter.switch(rule, disabled))
     }
 
     pub fn enable_all(&self) {
-        self.change(|judge, _| judge.enable_all());
+        self.change(|limiter, _| limiter.enable_all());
     }
 
     pub fn tally(&self) -> RequestTally {
-        let tally = lock(&self.judge).tally();
-        RequestTally { redis_up: self.redis.as_deref().map(Redis::is_up), ..tally }
+        let tally = self.with_limiter(Limiter::tally);
+        RequestTally { redis_up: self.redis.as_ref().map(Redis::is_up), ..tally }
     }
 
     pub fn adaptive_rates(&self) -> Vec<AdaptiveRate> {
-        lock(&self.judge).adaptive_rates()
+        lock(&self.limiter).adaptive_rates()
     }
 
-    /// The addresses that have earned a ban since this was last asked, by rule.
+    /// Returns the addresses that have earned a ban since the last call, by rule.
     pub fn take_offenders(&self) -> Vec<(Arc<RequestRule>, Vec<Prefix>)> {
-        let queue = mem::take(&mut lock(&self.judge).ban_queue);
+        let queue = mem::take(&mut lock(&self.limiter).ban_queue);
         if queue.overflowed > 0 {
             warn!(
                 "the ban queue was full, so {} bans by request rules were skipped; \
@@ -189,37 +210,45 @@ impl Endpoint {
         queue.by_rule()
     }
 
-    /// Stops deciding, and saves all that has been spent.
+    /// Stops deciding, saves all that has been spent, and frees the address even if the save fails.
     pub fn close(&self) -> Result<()> {
         self.closed.store(true, Relaxed);
-        let _disk = lock(&self.disk);
-        self.save(0)
+        let saved = self.save(&mut lock(&self.files), Extent::Everything);
+        // The next daemon reads the files as soon as it can bind, so this comes last.
+        self.server.stop_listening();
+        saved
     }
 
-    fn save(&self, memory: u64) -> Result<()> {
-        crate::saved::save(
-            &self.store,
-            &Judge::save(memory, |work| {
-                self.with_judge(work);
-                thread::yield_now();
-            }),
-        )
+    /// Saves at least `extent`, and writes a snapshot if the journal cannot take the changes.
+    fn save(&self, files: &mut Files, mut extent: Extent) -> Result<()> {
+        let no_load = lock(&self.unloaded);
+        if extent == Extent::Changes
+            && (!files.can_append() || lock(&self.limiter).needs_snapshot())
+        {
+            extent = Extent::SlowBuckets;
+        }
+        let saved = Saved::collect(extent, |step| {
+            self.with_limiter(step);
+            thread::sleep(SAVE_PAUSE);
+        });
+        drop(no_load);
+        if extent == Extent::Changes { files.append(&saved) } else { files.write_snapshot(&saved) }
     }
 
-    fn keep_house(&self) {
+    fn sweep_and_save(&self) {
         let (mut passed, mut failing) = (0, false);
         for second in 1.. {
             thread::sleep(Duration::from_secs(1));
-            self.with_judge(|judge, at| judge.sweep(at.now));
-            let _disk = lock(&self.disk);
-            if second % SAVE_EVERY.as_secs() != 0 || self.closed.load(Relaxed) {
+            self.with_limiter(|limiter, at| limiter.sweep(at.now));
+            let mut files = lock(&self.files);
+            if second % SAVE_EVERY_SECS != 0 || self.closed.load(Relaxed) {
                 continue;
             }
             let before = mem::replace(&mut passed, self.tally().passed);
             if self.unsaved.swap(false, Relaxed) || passed != before || failing {
-                let failure = self.save(WORTH_SAVING_NS).err();
+                let failure = self.save(&mut files, Extent::Changes).err();
                 if let Some(why) = failure.as_ref().filter(|_| !failing) {
-                    warn!("request quotas will not outlast a restart: {why:#}");
+                    warn!("request quotas will not survive a restart: {why:#}");
                 }
                 failing = failure.is_some();
             }
@@ -227,17 +256,20 @@ impl Endpoint {
     }
 }
 
-/// The judge's clock starts far from zero, since saved buckets may date from before this boot.
+/// Raises the limit on open files as far as needed, and returns how many connections it allows.
+fn raise_file_limit() -> usize {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    let wanted = hard.min(MAX_CONNECTIONS + SPARE_FILES).max(soft);
+    let files = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
+    files.saturating_sub(SPARE_FILES).clamp(files.min(64), MAX_CONNECTIONS) as usize
+}
+
+/// The limiter's clock starts far from zero, because saved buckets may date from before this boot.
 fn moment() -> Moment {
     let at = kernel::moment();
     Moment { now: at.now + (1 << 60), ..at }
 }
 
-fn secret() -> u64 {
+fn random() -> u64 {
     getrandom::u64().expect("Linux gives random numbers")
-}
-
-/// A request that panics must not take the endpoint with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,11 +1,11 @@
--- Charges one request to all the fleet's rules that it meets, or to none.
+-- Charges one request to all the fleet rules that it matches, or to none.
 --
--- KEYS[1] holds the fleet's salt, and ARGV[1] is one to start it with. ARGV[2] is the claims, as
--- JSON. Times are microseconds on this server's clock. Lua's numbers are exact below 2^53, which
--- every value here is; products are not, and go through `scale`.
+-- KEYS[1] holds the fleet's salt, and ARGV[1] is the salt to store if there is none. ARGV[2] holds
+-- the checks, as JSON. Times are microseconds on this server's clock. Lua's numbers are exact below
+-- 2^53. Every value here stays below that, but products may not, so they go through `scale`.
 
----@class Claim
----@field prefix string What the names of the rule's sets start with.
+---@class Check
+---@field prefix string The start of the names of the rule's sets.
 ---@field key string
 ---@field algorithm string
 ---@field amount integer Tokens in each `period`.
@@ -13,31 +13,32 @@
 ---@field starts integer[]? For a quota, when the periods around the present begin.
 ---@field burst integer
 ---@field cost integer
----@field want integer The most to take: the cost, or a batch.
----@field patience integer How long the request may be held back.
----@field muted boolean It is charged if it has room, and refuses nothing.
+---@field want integer The most tokens to take: the cost, or a batch.
+---@field max_delay integer How long the request may be delayed.
+---@field count_only boolean The rule is charged if it has room, but never refuses.
 
+--- The names of these fields are stored in Redis, and hosts of different releases share them.
 ---@class State
----@field at integer When it was last brought up to date.
----@field expires integer From when it owes nothing.
----@field owed integer Tokens: a bucket's debt rounded up, or the count of the present window.
+---@field at integer When the state was last updated.
+---@field expires integer When the state becomes the same as that of an unused key.
+---@field owed integer The tokens spent: from a bucket, rounded up, or in the current window.
 ---@field part integer What a bucket has earned towards its next token, in `period`ths.
 ---@field amount integer The rate that a bucket has been earning at.
 ---@field period integer
----@field ends integer When the present window closes.
----@field before integer The count of the window before it.
+---@field ends integer When the current window closes.
+---@field before integer The count of the previous window.
 ---@field log integer[] When each remembered request is forgotten, in order.
 
 ---@class Algorithm
----@field advance fun(state: State, claim: Claim, now: integer)
----@field balance fun(state: State, claim: Claim): integer
----@field wait fun(state: State, claim: Claim): integer The time until the cost fits.
----@field pay fun(state: State, claim: Claim, tokens: integer)
----@field rest fun(state: State, claim: Claim): integer The time until nothing is owed.
+---@field advance fun(state: State, check: Check, now: integer)
+---@field balance fun(state: State, check: Check): integer
+---@field wait fun(state: State, check: Check): integer The time until the cost fits.
+---@field pay fun(state: State, check: Check, tokens: integer)
+---@field time_to_reset fun(state: State, check: Check): integer The time until it is full.
 
--- A rule's keys are spread over this many hashes, each with room for WAYS of them.
+-- A rule's keys are spread over SETS Redis hashes, each of which holds up to WAYS keys.
 local SETS, WAYS = 8192, 32
--- The field that a full set's other keys share.
+-- The field that is shared by all the keys that do not fit in a full set.
 local CELL = "*"
 local EXACT = 2 ^ 53
 
@@ -49,7 +50,7 @@ local function divide(a, b)
   return math.floor((a - remainder) / b), math.floor(remainder)
 end
 
---- a * b / c, by long multiplication where the product would be rounded.
+--- Computes a * b / c, by long multiplication if the product would be rounded.
 ---@param a integer
 ---@param b integer
 ---@param c integer
@@ -74,27 +75,27 @@ end
 
 -- Buckets
 
---- The time that has passed earns at the rate that was in force, so a new rate mints nothing.
+--- Refills at the rate that was in force, so that a new rate does not apply to the past.
 ---@param state State
----@param claim Claim
+---@param check Check
 ---@param now integer
-local function refill(state, claim, now)
+local function refill(state, check, now)
   if state.owed > 0 then
     local earned, part = scale(now - state.at, state.amount, state.period)
     local carry
     carry, state.part = divide(state.part + part, state.period)
     state.owed = math.max(state.owed - earned - carry, 0)
   end
-  if state.owed == 0 or state.period ~= claim.period then
+  if state.owed == 0 or state.period ~= check.period then
     state.part = 0
   end
-  state.amount, state.period = claim.amount, claim.period
+  state.amount, state.period = check.amount, check.period
 end
 
 ---@param state State
 ---@param most integer
 ---@return integer
-local function time_to_owe(state, most)
+local function time_until_spent_is(state, most)
   if state.owed <= most then
     return 0
   end
@@ -103,35 +104,35 @@ local function time_to_owe(state, most)
 end
 
 ---@param state State
----@param _ Claim
+---@param _ Check
 ---@param tokens integer
-local function owe(state, _, tokens)
+local function spend(state, _, tokens)
   state.owed = state.owed + tokens
 end
 
 ---@param state State
 ---@return integer
 local function time_to_fill(state)
-  return time_to_owe(state, 0)
+  return time_until_spent_is(state, 0)
 end
 
 ---@param state State
----@param claim Claim
+---@param check Check
 ---@return integer
-local function unspent(state, claim)
-  return claim.burst - state.owed
+local function unspent(state, check)
+  return check.burst - state.owed
 end
 
 -- Windows
 
----@param claim Claim
+---@param check Check
 ---@param now integer
 ---@return integer
-local function window_end(claim, now)
-  if not claim.starts then
-    return (divide(now, claim.period) + 1) * claim.period
+local function window_end(check, now)
+  if not check.starts then
+    return (divide(now, check.period) + 1) * check.period
   end
-  for _, start in ipairs(claim.starts) do
+  for _, start in ipairs(check.starts) do
     if start > now then
       return start
     end
@@ -140,83 +141,83 @@ local function window_end(claim, now)
 end
 
 ---@param state State
----@param claim Claim
+---@param check Check
 ---@param now integer
-local function turn(state, claim, now)
+local function roll_window(state, check, now)
   local ends = state.ends or 0
   if now >= ends then
-    state.before, state.owed = now < ends + claim.period and state.owed or 0, 0
+    state.before, state.owed = now < ends + check.period and state.owed or 0, 0
   end
-  state.ends = window_end(claim, now)
-  state.owed, state.before = math.min(state.owed, claim.burst), math.min(state.before, claim.burst)
+  state.ends = window_end(check, now)
+  state.owed, state.before = math.min(state.owed, check.burst), math.min(state.before, check.burst)
 end
 
---- How far into a window the `count` of the one before it has faded to `most`.
+--- Returns how far into a window the previous window's weighted `count` has fallen to `most`.
 ---@param count integer
 ---@param most integer
----@param claim Claim
+---@param check Check
 ---@return integer
-local function time_to_fade(count, most, claim)
+local function time_until_weight_is(count, most, check)
   if count <= most then
     return 0
   end
-  local time, remainder = scale(count - most, claim.period, count)
+  local time, remainder = scale(count - most, check.period, count)
   return time + math.min(remainder, 1)
 end
 
 ---@type table<string, Algorithm>
 local ALGORITHMS = {
   ["token-bucket"] = {
-    advance = function(state, claim, now)
-      refill(state, claim, now)
-      if state.owed > claim.burst then
-        state.owed, state.part = claim.burst, 0
+    advance = function(state, check, now)
+      refill(state, check, now)
+      if state.owed > check.burst then
+        state.owed, state.part = check.burst, 0
       end
     end,
     balance = unspent,
-    wait = function(state, claim)
-      return time_to_owe(state, claim.burst - claim.cost)
+    wait = function(state, check)
+      return time_until_spent_is(state, check.burst - check.cost)
     end,
-    pay = owe,
-    rest = time_to_fill,
+    pay = spend,
+    time_to_reset = time_to_fill,
   },
   ["leaky-bucket"] = {
     advance = refill,
-    balance = function(state, claim)
-      return state.owed == 0 and claim.burst or 0
+    balance = function(state, check)
+      return state.owed == 0 and check.burst or 0
     end,
     wait = time_to_fill,
-    pay = owe,
-    rest = time_to_fill,
+    pay = spend,
+    time_to_reset = time_to_fill,
   },
   ["fixed-window"] = {
-    advance = turn,
+    advance = roll_window,
     balance = unspent,
-    wait = function(state, claim)
-      return unspent(state, claim) >= claim.cost and 0 or state.ends - state.at
+    wait = function(state, check)
+      return unspent(state, check) >= check.cost and 0 or state.ends - state.at
     end,
-    pay = owe,
-    rest = function(state)
+    pay = spend,
+    time_to_reset = function(state)
       return state.owed > 0 and state.ends - state.at or 0
     end,
   },
   ["sliding-window"] = {
-    advance = turn,
-    balance = function(state, claim)
-      local faded = scale(state.before, state.at - (state.ends - claim.period), claim.period)
-      return math.max(unspent(state, claim) - (state.before - faded), 0)
+    advance = roll_window,
+    balance = function(state, check)
+      local faded = scale(state.before, state.at - (state.ends - check.period), check.period)
+      return math.max(unspent(state, check) - (state.before - faded), 0)
     end,
-    wait = function(state, claim)
-      local left, spare = state.ends - state.at, unspent(state, claim) - claim.cost
+    wait = function(state, check)
+      local left, spare = state.ends - state.at, unspent(state, check) - check.cost
       if spare < 0 then
-        return left + time_to_fade(state.owed, claim.burst - claim.cost, claim)
+        return left + time_until_weight_is(state.owed, check.burst - check.cost, check)
       end
-      return math.max(time_to_fade(state.before, spare, claim) - (claim.period - left), 0)
+      return math.max(time_until_weight_is(state.before, spare, check) - (check.period - left), 0)
     end,
-    pay = owe,
-    rest = function(state, claim)
+    pay = spend,
+    time_to_reset = function(state, check)
       local left = state.ends - state.at
-      return state.owed > 0 and left + claim.period or state.before > 0 and left or 0
+      return state.owed > 0 and left + check.period or state.before > 0 and left or 0
     end,
   },
   ["sliding-log"] = {
@@ -226,17 +227,17 @@ local ALGORITHMS = {
         table.remove(state.log, 1)
       end
     end,
-    balance = function(state, claim)
-      return math.max(divide(claim.burst, claim.cost) - #state.log, 0) * claim.cost
+    balance = function(state, check)
+      return math.max(divide(check.burst, check.cost) - #state.log, 0) * check.cost
     end,
-    wait = function(state, claim)
-      local excess = #state.log - divide(claim.burst, claim.cost)
+    wait = function(state, check)
+      local excess = #state.log - divide(check.burst, check.cost)
       return excess < 0 and 0 or state.log[excess + 1] - state.at
     end,
-    pay = function(state, claim)
-      table.insert(state.log, math.max(state.at + claim.period, state.log[#state.log] or 0))
+    pay = function(state, check)
+      table.insert(state.log, math.max(state.at + check.period, state.log[#state.log] or 0))
     end,
-    rest = function(state)
+    time_to_reset = function(state)
       return (state.log[#state.log] or state.at) - state.at
     end,
   },
@@ -244,7 +245,7 @@ local ALGORITHMS = {
 
 -- Storage
 
---- A key without an entry is judged by its set's cell, and a new entry starts as a copy of it.
+--- A key without an entry uses its set's shared field, and a new entry starts as a copy of it.
 ---@param set string
 ---@param key string
 ---@return State state, boolean is_own
@@ -254,7 +255,7 @@ local function fetch(set, key)
   return packed and cmsgpack.unpack(packed) or { at = 0, owed = 0 }, own and true or false
 end
 
---- Only entries that owe nothing give way, so a full set forgets no debt.
+--- Removes only expired entries, so that a full set never forgets what a key has spent.
 ---@param set string
 ---@param now integer
 ---@return boolean
@@ -287,11 +288,11 @@ end
 
 -- The request
 
----@type Claim[]
-local claims = cjson.decode(ARGV[2])
+---@type Check[]
+local checks = cjson.decode(ARGV[2])
 local salt = redis.call("GET", KEYS[1])
--- A call without claims asks whether this server takes writes.
-if not salt or #claims == 0 then
+-- A call without checks is a probe, which tests that this server accepts writes.
+if not salt or #checks == 0 then
   salt = salt or ARGV[1]
   redis.call("SET", KEYS[1], salt)
 end
@@ -302,35 +303,35 @@ local now = math.floor(time[1] * 1000000 + time[2])
 ---@type { set: string, state: State, is_own: boolean, wait: integer }[]
 local found = {}
 local passes = true
-for index, claim in ipairs(claims) do
-  local _, number = divide(tonumber(redis.sha1hex(salt .. claim.key):sub(1, 8), 16), SETS)
-  local set, algorithm = claim.prefix .. number, ALGORITHMS[claim.algorithm]
-  local state, is_own = fetch(set, claim.key)
-  -- A clock that has gone back stands still.
+for index, check in ipairs(checks) do
+  local _, number = divide(tonumber(redis.sha1hex(salt .. check.key):sub(1, 8), 16), SETS)
+  local set, algorithm = check.prefix .. number, ALGORITHMS[check.algorithm]
+  local state, is_own = fetch(set, check.key)
+  -- If the clock has gone back, no time passes until it catches up.
   local at = math.max(now, state.at)
-  algorithm.advance(state, claim, at)
+  algorithm.advance(state, check, at)
   state.at = at
-  local wait = algorithm.wait(state, claim)
-  passes = passes and (wait <= claim.patience or claim.muted)
+  local wait = algorithm.wait(state, check)
+  passes = passes and (wait <= check.max_delay or check.count_only)
   found[index] = { set = set, state = state, is_own = is_own, wait = wait }
 end
 
---- For each claim: its wait, the tokens taken, the balance, and the time until nothing is owed.
+--- For each check: its wait, the tokens taken, the balance, and the time until it is full again.
 ---@type integer[][]
 local grants = {}
-for index, claim in ipairs(claims) do
-  local it, algorithm, tokens = found[index], ALGORITHMS[claim.algorithm], 0
-  if passes and it.wait <= claim.patience then
-    tokens = math.max(math.min(claim.want, algorithm.balance(it.state, claim)), claim.cost)
-    algorithm.pay(it.state, claim, tokens)
-    it.state.expires = it.state.at + algorithm.rest(it.state, claim)
-    store(it.set, (it.is_own or make_room(it.set, now)) and claim.key or CELL, it.state, now)
+for index, check in ipairs(checks) do
+  local it, algorithm, tokens = found[index], ALGORITHMS[check.algorithm], 0
+  if passes and it.wait <= check.max_delay then
+    tokens = math.max(math.min(check.want, algorithm.balance(it.state, check)), check.cost)
+    algorithm.pay(it.state, check, tokens)
+    it.state.expires = it.state.at + algorithm.time_to_reset(it.state, check)
+    store(it.set, (it.is_own or make_room(it.set, now)) and check.key or CELL, it.state, now)
   end
   grants[index] = {
     it.wait,
     tokens,
-    algorithm.balance(it.state, claim),
-    algorithm.rest(it.state, claim),
+    algorithm.balance(it.state, check),
+    algorithm.time_to_reset(it.state, check),
   }
 end
 return grants

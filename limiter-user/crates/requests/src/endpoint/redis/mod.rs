@@ -1,6 +1,6 @@
-//! The store that hosts share their request counts through: Redis or Valkey.
+//! The connection to Redis or Valkey, through which hosts share their request counts.
 //!
-//! A request waits for it only while it is believed up, and then no longer than the timeout.
+//! A request waits for Redis only while it is considered up, and at most for the timeout.
 
 pub mod script;
 
@@ -17,41 +17,40 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::lock;
-use crate::{Claim, Grant};
+use crate::{Grant, RuleCheck, lock};
 
-const RETRY_AFTER: Duration = Duration::from_millis(250);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
-/// So that `status` knows of a failure that no request has met.
+const RECONNECT_EVERY: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Probes let `status` report a failure even while no request arrives.
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, clap::Args)]
 pub struct RedisAccess {
     /// Count request rules with scope = "fleet" here: redis://[USER@]HOST[:PORT][/DB] or unix:///PATH
     #[arg(long, requires = "requests", value_name = "URL")]
-    pub redis: Option<String>,
+    redis: Option<String>,
     /// The file that holds Redis's password
     #[arg(long, requires = "redis", value_name = "FILE")]
-    pub redis_password_file: Option<PathBuf>,
+    redis_password_file: Option<PathBuf>,
     /// How long a request waits for Redis before its rule's fallback applies
     #[arg(long, default_value = "100ms", value_name = "TIME", value_parser = parse_duration)]
-    pub redis_timeout: Duration,
+    redis_timeout: Duration,
 }
 
-pub struct Redis {
+pub(super) struct Redis {
     client: Client,
     timeout: Duration,
     script: Script,
-    /// For the fleet to adopt, if this host is the first.
+    /// The fleet's hash salt, if this host is the first to use the server.
     salt: String,
-    /// `None` while it is down.
+    /// `None` while Redis is down.
     connection: Mutex<Option<MultiplexedConnection>>,
     lost: Notify,
 }
 
 impl Redis {
-    /// Connects to nothing yet. No error repeats the URL, which might hold a password.
-    pub fn new(access: &RedisAccess, salt: u64) -> Result<Option<Self>> {
+    /// Does not connect yet. No error quotes the URL, because it might hold a password.
+    pub(super) fn new(access: &RedisAccess, salt: u64) -> Result<Option<Self>> {
         let Some(url) = &access.redis else { return Ok(None) };
         ensure!(
             !url.starts_with("rediss:") && !url.starts_with("valkeys:"),
@@ -83,15 +82,15 @@ impl Redis {
         }))
     }
 
-    pub fn is_up(&self) -> bool {
+    pub(super) fn is_up(&self) -> bool {
         lock(&self.connection).is_some()
     }
 
-    /// An answer for each claim that wants one, or none at all.
-    pub async fn charge(&self, claims: &[Claim], unix: u64) -> Vec<Grant> {
+    /// Returns one answer for each check that asks Redis, or none at all if Redis is down.
+    pub(super) async fn charge(&self, checks: &[RuleCheck], unix: u64) -> Vec<Grant> {
         let Some(mut connection) = lock(&self.connection).clone() else { return Vec::new() };
-        match self.call(&mut connection, &script::orders(claims, unix), self.timeout).await {
-            Ok(reply) => script::grants(claims, reply),
+        match self.call(&mut connection, &script::encode(checks, unix), self.timeout).await {
+            Ok(reply) => script::grants(checks, reply),
             Err(why) => {
                 if lock(&self.connection).take().is_some() {
                     self.report(&why);
@@ -105,30 +104,30 @@ impl Redis {
     async fn call(
         &self,
         connection: &mut MultiplexedConnection,
-        orders: &str,
-        patience: Duration,
+        checks: &str,
+        limit: Duration,
     ) -> Result<script::Reply> {
         let mut call = self.script.key(script::SALT_KEY);
-        let reply = timeout(patience, call.arg(&self.salt).arg(orders).invoke_async(connection));
-        Ok(reply.await.map_err(|_| anyhow!("no answer in {}", format_duration(patience)))??)
+        let reply = timeout(limit, call.arg(&self.salt).arg(checks).invoke_async(connection));
+        Ok(reply.await.map_err(|_| anyhow!("no answer in {}", format_duration(limit)))??)
     }
 
-    /// The first try, which start-up waits for.
-    pub async fn connect(&self) {
+    /// Makes the first connection attempt, which start-up waits for.
+    pub(super) async fn connect(&self) {
         if let Err(why) = self.reconnect().await {
             self.report(&why);
         }
     }
 
-    /// Watches the connection and mends it, for ever.
-    pub async fn maintain(&self) {
+    /// Probes the connection, and reconnects whenever it is lost. Never returns.
+    pub(super) async fn maintain(&self) {
         loop {
             if self.is_up() {
                 if timeout(PROBE_EVERY, self.lost.notified()).await.is_err() {
                     self.charge(&[], 0).await;
                 }
             } else {
-                sleep(RETRY_AFTER).await;
+                sleep(RECONNECT_EVERY).await;
                 let _ = self.reconnect().await;
             }
         }
@@ -137,8 +136,8 @@ impl Redis {
     async fn reconnect(&self) -> Result<()> {
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
         let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
-        let mut connection = timeout(CONNECT_PATIENCE, connecting).await.context("no answer")??;
-        self.call(&mut connection, "[]", CONNECT_PATIENCE.max(self.timeout)).await?;
+        let mut connection = timeout(CONNECT_TIMEOUT, connecting).await.context("no answer")??;
+        self.call(&mut connection, "[]", CONNECT_TIMEOUT.max(self.timeout)).await?;
         *lock(&self.connection) = Some(connection);
         info!("Redis at {} is up", self.client.get_connection_info().addr());
         Ok(())
@@ -146,6 +145,6 @@ impl Redis {
 
     fn report(&self, why: &anyhow::Error) {
         let (place, why) = (self.client.get_connection_info().addr(), printable(&why.to_string()));
-        warn!("Redis at {place} is down, so the fleet's request rules fall back: {why}");
+        warn!("Redis at {place} is down, so fleet request rules use their fallbacks: {why}");
     }
 }

@@ -1,20 +1,20 @@
-//! What goes to `charge.lua`, and what comes back.
+//! Encodes the arguments of `charge.lua`, and decodes its reply.
 
 use limiter_policy::{Algorithm, Limit, MICROSECOND, SECOND};
 use serde::Serialize;
 
-use crate::{Claim, Grant, Room, Standing};
+use crate::{Balance, Grant, RuleCheck, Verdict};
 
 pub const SOURCE: &str = include_str!("charge.lua");
-/// The number is the version of all that is stored under it.
+/// The 1 is the version of the stored format.
 pub const SALT_KEY: &str = "limiter:1:salt";
 
-/// For each claim: its wait, the tokens taken, the balance, and the time until nothing is owed.
+/// For each check: its wait, the tokens taken, the balance, and the time until it is full again.
 pub type Reply = Vec<(u64, u64, u64, u64)>;
 
-/// The script's `Claim`.
+/// The `Check` class of the script.
 #[derive(Serialize)]
-struct Order {
+struct ScriptCheck {
     prefix: String,
     key: String,
     algorithm: Algorithm,
@@ -25,28 +25,27 @@ struct Order {
     burst: u64,
     cost: u64,
     want: u64,
-    patience: u64,
-    muted: bool,
+    max_delay: u64,
+    count_only: bool,
 }
 
-/// The claims that want the store, as JSON. `unix` is this host's time, in nanoseconds.
-pub fn orders(claims: &[Claim], unix: u64) -> String {
-    let orders = claims.iter().filter_map(|claim| Some(order(claim, claim.wants()?, unix)));
-    serde_json::to_string(&Vec::from_iter(orders)).expect("an order is JSON")
+/// Encodes the checks that ask Redis as JSON. `unix` is this host's time, in nanoseconds.
+pub fn encode(checks: &[RuleCheck], unix: u64) -> String {
+    let asked = checks
+        .iter()
+        .filter_map(|check| Some(script_check(check, check.wanted_from_redis()?, unix)));
+    serde_json::to_string(&Vec::from_iter(asked)).expect("a check is valid JSON")
 }
 
-fn order(claim: &Claim, want: u64, unix: u64) -> Order {
-    let Limit { algorithm, rate, burst, ref calendar, .. } = claim.allowance.limit;
-    let (family, amount, period) = match algorithm {
-        Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-            let common = common_divisor(rate.period_ns, MICROSECOND);
-            ("bucket", rate.amount * (MICROSECOND / common), rate.period_ns / common)
-        }
-        Algorithm::FixedWindow => ("fixed", burst, rate.period_ns.div_ceil(MICROSECOND)),
-        Algorithm::SlidingWindow => ("sliding", burst, rate.period_ns.div_ceil(MICROSECOND)),
-        Algorithm::SlidingLog => ("log", burst, rate.period_ns.div_ceil(MICROSECOND)),
+fn script_check(check: &RuleCheck, want: u64, unix: u64) -> ScriptCheck {
+    let Limit { algorithm, rate, burst, ref calendar, .. } = check.allowance.limit;
+    let (amount, period) = if algorithm.is_bucket() {
+        let common = common_divisor(rate.period_ns, MICROSECOND);
+        (rate.amount * (MICROSECOND / common), rate.period_ns / common)
+    } else {
+        (burst, rate.period_ns.div_ceil(MICROSECOND))
     };
-    // Redis knows no time zones. It picks among these by its own clock.
+    // Redis has no time zones, so it is sent three period starts and picks one by its own clock.
     let starts = calendar.as_ref().map(|calendar| {
         let mut start = unix.saturating_sub(calendar.cycle.nominal() / 2);
         [(); 3].map(|()| {
@@ -54,19 +53,29 @@ fn order(claim: &Claim, want: u64, unix: u64) -> Order {
             start / MICROSECOND
         })
     });
-    Order {
+    ScriptCheck {
         // Tiers share their sets, so a key that changes tier keeps what it has spent.
-        prefix: format!("limiter:1:{}:{family}:", claim.rule.name),
-        key: format!("{:016x}", claim.bid.key.0 >> 64),
+        prefix: format!("limiter:1:{}:{}:", check.rule.name, family(algorithm)),
+        key: format!("{:016x}", check.charge.key.0 >> 64),
         algorithm,
         amount,
         period,
         starts,
         burst,
-        cost: claim.bid.cost,
+        cost: check.charge.cost,
         want,
-        patience: claim.bid.patience / MICROSECOND,
-        muted: claim.muted,
+        max_delay: check.charge.max_delay / MICROSECOND,
+        count_only: check.count_only,
+    }
+}
+
+/// Names the format of an algorithm's state. A change of format starts a new set of Redis keys.
+pub(crate) fn family(algorithm: Algorithm) -> &'static str {
+    match algorithm {
+        Algorithm::TokenBucket | Algorithm::LeakyBucket => "bucket",
+        Algorithm::FixedWindow => "fixed",
+        Algorithm::SlidingWindow => "sliding",
+        Algorithm::SlidingLog => "log",
     }
 }
 
@@ -74,15 +83,16 @@ fn common_divisor(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
-pub fn grants(claims: &[Claim], reply: Reply) -> Vec<Grant> {
-    let asked = claims.iter().filter(|claim| claim.wants().is_some());
-    let grants = asked.zip(reply).map(|(claim, (wait, tokens, remaining, rest))| {
-        let room = match wait.checked_sub(claim.bid.patience / MICROSECOND) {
-            Some(excess @ 1..) => Room::NoneFor(excess.saturating_mul(MICROSECOND)),
-            _ => Room::After(wait * MICROSECOND),
+/// Decodes the reply to a call that [`encode`] prepared from the same `checks`.
+pub fn grants(checks: &[RuleCheck], reply: Reply) -> Vec<Grant> {
+    let asked = checks.iter().filter(|check| check.wanted_from_redis().is_some());
+    let grants = asked.zip(reply).map(|(check, (wait, tokens, remaining, full_in))| {
+        let verdict = match wait.checked_sub(check.charge.max_delay / MICROSECOND) {
+            Some(excess @ 1..) => Verdict::RetryAfter(excess.saturating_mul(MICROSECOND)),
+            _ => Verdict::AllowAfter(wait * MICROSECOND),
         };
-        let whole_in = rest.div_ceil(SECOND / MICROSECOND);
-        Grant { room, tokens, standing: Standing { remaining, whole_in } }
+        let full_in_secs = full_in.div_ceil(SECOND / MICROSECOND);
+        Grant { verdict, tokens, balance: Balance { remaining, full_in_secs } }
     });
     grants.collect()
 }

@@ -1,5 +1,5 @@
 ---@meta
--- What Redis gives a script, for the type checker.
+-- Declares the globals that Redis gives a script, for the type checker.
 
 ---@type string[]
 KEYS = {}

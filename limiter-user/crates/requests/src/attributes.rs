@@ -1,4 +1,4 @@
-//! What rules ask about a request, read from its headers.
+//! Reads the attributes that rules match on from a request's headers.
 
 use std::net::IpAddr;
 
@@ -8,30 +8,33 @@ use hyper::{
 };
 use limiter_policy::request::{Holder, Key, RequestRule, Target};
 
-use super::{Proxies, Question};
+use crate::{CheckRequest, proxies::Proxies};
 
 const AUTHORIZATION: &str = "authorization";
 static FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 static URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
-/// Many frameworks let these turn a POST into another method.
+/// Many frameworks let these headers turn a POST into another method.
 static OVERRIDES: [HeaderName; 3] = [
     HeaderName::from_static("x-http-method-override"),
     HeaderName::from_static("x-http-method"),
     HeaderName::from_static("x-method-override"),
 ];
 
-pub struct Facts<'a> {
+pub(crate) struct Attributes<'a> {
     pub client: IpAddr,
-    /// `None` unless the proxy gave exactly one.
+    /// The URI, or `None` unless the proxy sent exactly one.
     pub target: Option<Target<'a>>,
-    /// All that the request might be taken for.
+    /// Every method that the application might take the request for.
     methods: Vec<&'a [u8]>,
     headers: &'a HeaderMap,
 }
 
-impl<'a> Facts<'a> {
-    pub fn of(&Question { peer, headers, .. }: &Question<'a>, proxies: &Proxies) -> Self {
+impl<'a> Attributes<'a> {
+    pub(crate) fn of(
+        &CheckRequest { peer, headers, .. }: &CheckRequest<'a>,
+        proxies: &Proxies,
+    ) -> Self {
         let values =
             |name: &HeaderName| headers.get_all(name).into_iter().map(HeaderValue::as_bytes);
         let mut methods = Vec::from_iter(values(&METHOD));
@@ -43,13 +46,14 @@ impl<'a> Facts<'a> {
         Self { client: proxies.client(peer, values(&FOR)), target, methods, headers }
     }
 
-    pub fn meet(&self, rule: &RequestRule) -> bool {
+    pub(crate) fn match_rule(&self, rule: &RequestRule) -> bool {
         rule.matches.accepts(self.client, &self.methods, self.target.as_ref())
     }
 
-    /// `None` if the request has a key that is too long, or two that differ: a server might read
-    /// either, and the other could be new each time. Two words after a scheme count as two keys.
-    pub fn key(&self, holder: &Holder) -> Option<Key> {
+    /// Returns `None` if the key is too long, or if there are two different ones: the application
+    /// might read either, and the client could vary the other to get a new bucket each time. Two
+    /// words after an `Authorization` scheme count as two keys.
+    pub(crate) fn key(&self, holder: &Holder) -> Option<Key> {
         let by_address = || Key::of_network(holder.network(self.client));
         let name = match holder {
             Holder::Total => return Some(Key::default()),
@@ -67,13 +71,14 @@ impl<'a> Facts<'a> {
     }
 }
 
-/// CGI and its heirs cannot tell a hyphen from an underscore.
+/// Compares header names as CGI does, for which a hyphen and an underscore are the same.
 fn is_spelling_of(sent: &str, name: &str) -> bool {
     let fold = |byte| if byte == b'_' { b'-' } else { byte };
     sent.len() == name.len() && sent.bytes().map(fold).eq(name.bytes().map(fold))
 }
 
-/// An authorisation's scheme can be spelled and spaced in many ways, so it is no part of the key.
+/// Returns the key in a header's value. The scheme of `Authorization` is left out, because it can
+/// be spelled and spaced in many ways.
 fn secret<'a>(name: &str, value: &'a [u8]) -> &'a [u8] {
     let value = value.trim_ascii();
     match value.iter().position(u8::is_ascii_whitespace) {

@@ -1,0 +1,256 @@
+//! Decides requests. A request is charged to every rule that it matches, or to none.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+
+use limiter_engine::compile::{Moment, TableSize};
+use limiter_host::report::{AdaptiveRate, RequestCounts, RequestRuleTally, RequestTally};
+use limiter_policy::{
+    Limit, Mode, RuleName, SECOND,
+    request::{Queue, RequestRule},
+};
+
+use crate::{
+    attributes::Attributes,
+    decision::{Backend, Charge, CheckRequest, Decision, Grant, RuleCheck, Verdict},
+    offenders::{BanQueue, Strikes},
+    proxies::Proxies,
+    tier::TierState,
+};
+
+pub struct Limiter {
+    /// Set by `--shadow`: every rule counts, and none refuses.
+    pub(crate) shadow: bool,
+    /// The kill switch, which has the same effect as `shadow`.
+    pub(crate) disabled: bool,
+    pub(crate) table_size: TableSize,
+    pub(crate) proxies: Proxies,
+    pub(crate) rules: BTreeMap<RuleName, ActiveRule>,
+    totals: RequestCounts,
+    strikes: Strikes,
+    pub(crate) ban_queue: BanQueue,
+}
+
+/// A rule in force.
+pub(crate) struct ActiveRule {
+    pub rule: Arc<RequestRule>,
+    /// In the order of `rule.tiers`.
+    pub tiers: Vec<TierState>,
+    pub disabled: bool,
+    pub counts: RequestCounts,
+}
+
+pub enum Step {
+    Decided(Decision),
+    /// Redis must be asked. Local tokens are reserved until the decision is passed to
+    /// [`Limiter::resume`] or abandoned.
+    Pending(Decision),
+    /// The peer is not a trusted proxy.
+    UntrustedPeer,
+}
+
+impl Limiter {
+    pub fn new(table_size: TableSize) -> Self {
+        Self {
+            shadow: false,
+            disabled: false,
+            table_size,
+            proxies: Proxies::default(),
+            rules: BTreeMap::new(),
+            totals: RequestCounts::default(),
+            strikes: Strikes::default(),
+            ban_queue: BanQueue::default(),
+        }
+    }
+
+    pub(crate) fn trusts(&self, peer: IpAddr) -> bool {
+        self.proxies.include(peer)
+    }
+
+    pub fn ask(&mut self, request: &CheckRequest<'_>, at: Moment) -> Step {
+        if !self.trusts(request.peer) {
+            return Step::UntrustedPeer;
+        }
+        let attributes = Attributes::of(request, &self.proxies);
+        let count_only = self.shadow || self.disabled;
+        let matching = self.rules.values_mut().filter(|active| attributes.match_rule(&active.rule));
+        let checks = matching
+            .map(|active| active.check(&attributes, count_only, request.may_wait, at))
+            .collect();
+        let mut decision = Decision { client: attributes.client, checks };
+        // A request that a local rule refuses is not sent to Redis.
+        if decision.refusal().is_some()
+            || decision.checks.iter().all(|it| it.wanted_from_redis().is_none())
+        {
+            return Step::Decided(self.settle(decision, at.now));
+        }
+        self.for_each_tier(&mut decision, |tier, check| tier.suspend(check, at.now));
+        Step::Pending(decision)
+    }
+
+    /// `grants` holds one answer for each check that asked Redis, or none if Redis is down.
+    pub fn resume(&mut self, mut decision: Decision, grants: &[Grant], at: Moment) -> Decision {
+        self.release(&mut decision, grants, at);
+        self.settle(decision, at.now)
+    }
+
+    /// Releases a pending decision without charging it, because the proxy has disconnected.
+    pub(crate) fn abandon(&mut self, mut decision: Decision, at: Moment) {
+        self.release(&mut decision, &[], at);
+        self.for_each_tier(&mut decision, |tier, check| tier.settle(check, false, at.now));
+    }
+
+    fn release(&mut self, decision: &mut Decision, grants: &[Grant], at: Moment) {
+        let mut grants = grants.iter().copied();
+        for check in &mut decision.checks {
+            let grant = check.wanted_from_redis().and_then(|_| grants.next());
+            if let Some(tier) = self.tier(check) {
+                tier.resume(check, grant, at);
+            }
+        }
+    }
+
+    /// Returns `None` if a reload has removed the check's tier in the meantime.
+    fn tier(&mut self, check: &RuleCheck) -> Option<&mut TierState> {
+        let tiers = &mut self.rules.get_mut(&check.rule.name)?.tiers;
+        tiers.iter_mut().find(|tier| tier.allowance.tier == check.allowance.tier)
+    }
+
+    fn for_each_tier(
+        &mut self,
+        decision: &mut Decision,
+        work: impl Fn(&mut TierState, &mut RuleCheck),
+    ) {
+        for check in decision.checks.iter_mut().filter(|check| check.verdict != Verdict::BadKey) {
+            if let Some(tier) = self.tier(check) {
+                work(tier, check);
+            }
+        }
+    }
+
+    fn settle(&mut self, mut decision: Decision, now: u64) -> Decision {
+        let passes = decision.refusal().is_none();
+        self.for_each_tier(&mut decision, |tier, check| tier.settle(check, passes, now));
+        if let Some(check) = decision.refusal()
+            && let (Some(ban), Verdict::RetryAfter(time)) = (check.rule.ban, check.verdict)
+        {
+            let network = check.rule.per.network(decision.client);
+            // The key is part of the client, so that well-behaved clients behind one address do not
+            // add up to one offender.
+            let client = (&check.rule.name, check.charge.key, network);
+            let retry_at = now + time.next_multiple_of(SECOND);
+            if !self.proxies.overlap(network)
+                && self.strikes.record(client, now, retry_at, ban.after)
+            {
+                self.ban_queue.push(network, &check.rule);
+            }
+        }
+        self.count(&decision);
+        decision
+    }
+
+    fn count(&mut self, decision: &Decision) {
+        let refusal = decision.refusal();
+        let mut overall = RequestCounts { matched: 1, ..RequestCounts::default() };
+        for check in &decision.checks {
+            let is_refusal = refusal.is_some_and(|it| std::ptr::eq(it, check));
+            let counts = RequestCounts {
+                matched: 1,
+                dropped: is_refusal.into(),
+                would_drop: (refusal.is_none() && check.retry_after_ns().is_some()).into(),
+                delayed: (refusal.is_none() && check.delay() > 0).into(),
+                fell_back: check.fell_back().into(),
+                quota_warnings: check.nears_quota.into(),
+            };
+            overall = overall.zip(counts, u64::max);
+            if let Some(active) = self.rules.get_mut(&check.rule.name) {
+                active.counts = active.counts.zip(counts, u64::saturating_add);
+            }
+        }
+        self.totals = self.totals.zip(overall, u64::saturating_add);
+    }
+
+    pub fn tally(&mut self, at: Moment) -> RequestTally {
+        let mut active = Vec::from_iter(self.rules.values_mut());
+        active.sort_by_key(|active| active.rule.line);
+        let rules = active.into_iter().map(|active| RequestRuleTally {
+            name: active.rule.name.clone(),
+            mode: active.rule.mode(),
+            disabled: active.disabled,
+            counts: active.counts,
+            quota_used: active.quota_used(at),
+        });
+        RequestTally::new(self.totals, rules.collect())
+    }
+
+    pub(crate) fn adaptive_rates(&self) -> Vec<AdaptiveRate> {
+        let rate = |ActiveRule { rule, tiers, .. }: &ActiveRule| {
+            let Limit { rate: ceiling, adaptive, .. } = rule.limit();
+            Some(AdaptiveRate {
+                floor: adaptive.as_ref()?.floor.per_second(),
+                limit: rule.name.clone(),
+                unit: ceiling.unit,
+                rate: tiers[0].allowance.limit.rate.per_second(),
+                ceiling: ceiling.per_second(),
+            })
+        };
+        self.rules.values().filter_map(rate).collect()
+    }
+
+    /// Disables or enables one rule. Returns false if there is no such rule.
+    pub(crate) fn switch(&mut self, name: &RuleName, disabled: bool) -> bool {
+        self.rules.get_mut(name).map(|active| active.disabled = disabled).is_some()
+    }
+
+    pub(crate) fn enable_all(&mut self) {
+        self.disabled = false;
+        self.rules.values_mut().for_each(|active| active.disabled = false);
+    }
+
+    /// Frees the batches of idle keys. Call it about once a second.
+    pub(crate) fn sweep(&mut self, now: u64) {
+        let tiers = self.rules.values_mut().flat_map(|active| &mut active.tiers);
+        tiers.for_each(|tier| tier.batches.sweep(now));
+    }
+}
+
+impl ActiveRule {
+    /// Only Redis knows the usage of a fleet rule, whose local buckets are never a quota.
+    fn quota_used(&mut self, at: Moment) -> Option<f64> {
+        let local = self.tiers.iter_mut().filter_map(|tier| tier.local.as_mut());
+        local.filter_map(|(_, buckets)| buckets.quota_used(at)).reduce(f64::max)
+    }
+
+    fn check(
+        &mut self,
+        attributes: &Attributes<'_>,
+        count_only: bool,
+        may_wait: bool,
+        at: Moment,
+    ) -> RuleCheck {
+        let (rule, key) = (&self.rule, attributes.key(&self.rule.per));
+        let tier = &mut self.tiers[key.map_or(0, |key| rule.tier_of(key, attributes.client))];
+        let cost = rule.cost_of(attributes.target.as_ref()).into();
+        let queue = rule.queue.filter(|_| may_wait);
+        let max_delay = queue.map_or(0, |queue| max_delay(queue, &tier.allowance.limit));
+        let mut check = RuleCheck {
+            rule: rule.clone(),
+            allowance: tier.allowance.clone(),
+            charge: Charge { key: key.unwrap_or_default(), cost, max_delay },
+            count_only: count_only || self.disabled || rule.mode() == Mode::Shadow,
+            verdict: if key.is_some() { Verdict::AskRedis } else { Verdict::BadKey },
+            balance: None,
+            nears_quota: false,
+            backend: Backend::Local,
+        };
+        if key.is_some() {
+            tier.evaluate(&mut check, at);
+        }
+        check
+    }
+}
+
+/// Delayed requests leave at an even pace, so a bound on their delay also bounds their number.
+fn max_delay(Queue { wait, length }: Queue, Limit { rate, cost, .. }: &Limit) -> u64 {
+    let tokens = u128::from(length) * u128::from(*cost);
+    (tokens * u128::from(rate.period_ns) / u128::from(rate.amount)).min(wait.as_nanos()) as u64
+}
