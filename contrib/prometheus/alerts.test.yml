@@ -1,4 +1,4 @@
-# promtool test rules alerts.test.yml
+# Checks when each alert fires, and what it says: promtool test rules alerts.test.yml
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
@@ -130,4 +130,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: edge, rule: plan}
             exp_annotations:
-              summary: "Four fifths of the quota plan on edge are used. `limiter buckets` shows by whom."
+              summary: "A key has used 80% of the quota plan on edge. The daemon's log names it."
+
+  - interval: 1m
+    input_series:
+      - {series: 'limiter_rule_quota_warnings_total{instance="edge", rule="api"}', values: 0 0 1x30}
+    alert_rule_test:
+      - {alertname: LimiterQuotaLow, eval_time: 20m, exp_alerts: []}
+      - alertname: LimiterQuotaLow
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: edge, rule: api}
+            exp_annotations:
+              summary: "A key has used 80% of the quota api on edge. The daemon's log names it."

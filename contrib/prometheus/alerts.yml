@@ -50,7 +50,7 @@ groups:
         annotations:
           summary: "{{ $labels.rule }} on {{ $labels.instance }} has no lease. `limiter fleet budgets` shows whether an allocator leads."
 
-      # The tables of buckets fill up in normal use. That of bans loses its oldest when it does.
+      # Bucket tables fill up in normal use, but a full ban table evicts its oldest bans.
       - alert: LimiterBansNearCapacity
         expr: limiter_bans{origin="rule"} / ignoring (origin, table) limiter_table_capacity{table="offenders"} > 0.8
         for: 5m
@@ -58,8 +58,9 @@ groups:
         annotations:
           summary: "Bans on {{ $labels.instance }} may end early for lack of room. Raise --table-size."
 
+      # A request quota that is counted in Redis has no ratio. It alerts for 15 minutes after a key passes 80%.
       - alert: LimiterQuotaLow
-        expr: limiter_quota_used_ratio >= 0.8
+        expr: limiter_quota_used_ratio >= 0.8 or increase(limiter_rule_quota_warnings_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Four fifths of the quota {{ $labels.rule }} on {{ $labels.instance }} are used. `limiter buckets` shows by whom."
+          summary: "A key has used 80% of the quota {{ $labels.rule }} on {{ $labels.instance }}. The daemon's log names it."

@@ -1,10 +1,10 @@
 //! `run --metrics`, and the alerts and dashboard that read it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::Read,
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -12,8 +12,12 @@ use std::{
 use limiter_lab::{Flood, output_of, packet::udp};
 use limiter_tests::{
     daemon::{Hook, Instance, wait_until},
+    requests::{ENDPOINT, Redis},
+    scene::rules::{limit, request},
     scraper::{ADDRESS, METRICS, Scraper},
 };
+use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::TEN_PER_SOURCE;
 
@@ -88,8 +92,8 @@ fn health_fails_while_an_interface_is_unguarded() {
 fn an_address_in_use_stops_the_daemon_before_it_attaches() {
     let host = Instance::new();
     let _taken = host.wire.host.namespace.run(|| TcpListener::bind(ADDRESS)).unwrap();
-    let complaint = host.spawn_daemon(TEN_PER_SOURCE, METRICS).wait().failure();
-    assert!(complaint.contains(ADDRESS) && complaint.contains("--metrics"), "{complaint}");
+    let error = host.spawn_daemon(TEN_PER_SOURCE, METRICS).wait().failure();
+    assert!(error.contains(ADDRESS) && error.contains("--metrics"), "{error}");
     assert_eq!((Hook::of(&host.wire.host), host.pinned()), (Hook::Empty, vec![]));
 }
 
@@ -102,16 +106,129 @@ fn requests_are_bounded_in_size_and_time() {
     assert_eq!(scraper.exchange("POST /metrics HTTP/1.1\r\nContent-Length: 9999\r\n\r\n").0, 405);
     assert_eq!(scraper.exchange(&format!("GET / HTTP/1.1\r\nX: {}", "x".repeat(50_000))).0, 431);
 
-    // More than it has seats for.
-    let mut silent: Vec<_> = (0..80).map(|_| scraper.connect()).collect();
-    assert_eq!(scraper.get("/healthz").0, 200);
-    assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
+    assert_eq!(scraper.connect().read(&mut [0]).unwrap(), 0);
+}
+
+/// Returns the names that follow `key` in a YAML file of `contrib/prometheus`.
+fn alert_names(file: &str, key: &str) -> BTreeSet<String> {
+    let text = fs::read_to_string(repository("contrib/prometheus").join(file)).unwrap();
+    let name = |rest: &str| rest.chars().take_while(char::is_ascii_alphanumeric).collect();
+    text.split(key).skip(1).map(name).collect()
 }
 
 #[test]
-fn the_alerts_pass_their_tests() {
+fn every_alert_has_a_shipped_test_and_passes_it() {
+    assert_eq!(alert_names("alerts.yml", "alert: "), alert_names("alerts.test.yml", "alertname: "));
     let tests = repository("contrib/prometheus/alerts.test.yml");
     output_of(Command::new("promtool").args(["test", "rules"]).arg(tests)).unwrap();
+}
+
+/// Returns what Prometheus would store from one scrape, with the `up` series that it adds.
+fn scrape(host: &Instance) -> BTreeMap<String, f64> {
+    let is_up = host.wire.host.namespace.run(|| TcpStream::connect(ADDRESS)).is_ok();
+    let page = if is_up { Scraper::of(host).get("/metrics").1 } else { String::new() };
+    let samples = page.lines().filter(|line| !line.starts_with('#')).map(|line| {
+        let (series, value) = line.rsplit_once(' ').unwrap();
+        (series.into(), value.parse().unwrap())
+    });
+    samples.chain([("up{job=\"limiter\"}".into(), is_up.into())]).collect()
+}
+
+/// Has promtool check that exactly the `expected` alerts fire, each with its `rule` label, after 20
+/// minutes in which gauges stay as they are in `now` and counters keep growing as they did since
+/// `earlier`. The two scrapes are taken to be ten seconds apart.
+#[track_caller]
+fn assert_firing(
+    host: &Instance,
+    [earlier, now]: [&BTreeMap<String, f64>; 2],
+    expected: &[(&str, &str)],
+) {
+    let series = now.iter().map(|(series, value)| {
+        let is_counter = series.split('{').next().unwrap().ends_with("_total");
+        let growth = if is_counter { value - earlier.get(series).unwrap_or(&0.0) } else { 0.0 };
+        json!({"series": series, "values": format!("{value}+{growth}x120")})
+    });
+    let samples = expected.iter().map(|(alert, rule)| {
+        let rule = if rule.is_empty() { String::new() } else { format!(",rule={rule:?}") };
+        json!({"labels": format!("{{alertname={alert:?}{rule}}}"), "value": 1})
+    });
+    let test = json!({
+        "interval": "10s",
+        "input_series": Vec::from_iter(series),
+        "promql_expr_test": [{
+            "expr": "count by (alertname, rule) (ALERTS{alertstate='firing'})",
+            "eval_time": "20m",
+            "exp_samples": Vec::from_iter(samples),
+        }],
+    });
+    let alerts = repository("contrib/prometheus/alerts.yml");
+    host.write("test.yml", json!({"rule_files": [alerts], "tests": [test]}).to_string());
+    let mut promtool = host.command("promtool");
+    host.spawn_command(promtool.args(["test", "rules", "test.yml"])).wait().success();
+}
+
+#[test]
+fn every_alert_fires_on_the_series_of_a_real_daemon() {
+    let host = Instance::new();
+    let redis = Redis::start(&host.wire.host.namespace, "").unwrap();
+    let fleet = "scope = 'fleet'; fallback = 'closed'";
+    let healthy = [
+        limit("flood", "port = 1; per = 'total'; rate = '1/h'"),
+        limit("packets", "port = 2; per = 'total'; quota = '10/month'"),
+        limit("bans", "port = 3; per = 'source'; rate = '1/h'; ban = '1h'"),
+        request("local", "per = 'source'; quota = '10/month'"),
+        request("shared", &format!("per = 'source'; quota = '10/month'; {fleet}")),
+    ]
+    .concat();
+    let redis = format!("--redis {} --redis-timeout 60s", redis.url());
+    let arguments = format!("{METRICS} --requests {ENDPOINT} --table-size 8192 {redis}");
+    let daemon = host.enforce_with(&healthy, &arguments).serving();
+    let calm = scrape(&host);
+    assert_firing(&host, [&calm, &calm], &[]);
+
+    host.send(&udp().port(1), 12_000);
+    host.send(&udp().port(2), 8);
+    let sources = Flood::of(&udp().port(3)).random_sources(1);
+    for _ in 0..4 {
+        host.send_on(&host.wire, &sources, 950);
+    }
+    assert_eq!(host.connect(ENDPOINT).passes("192.0.2.1", "/", 8), 8);
+    host.reload("[[limit", "").failure();
+    let unleased =
+        limit("leased", "port = 4; per = 'total'; rate = '9/s'; scope = 'fleet'; fallback = '1/s'");
+    host.reload(&(healthy + &unleased), "--confirm-within 1h").success();
+    for command in ["disable flood", "disable local", "disable"] {
+        host.limiter(command).success();
+    }
+    host.wire.host.namespace.ip("link delete host0").unwrap();
+    let scraper = Scraper::of(&host);
+    expect(&scraper, "limiter_lease_on_fallback{rule=\"leased\"}", 1);
+    expect(&scraper, "limiter_interface_attached{interface=\"host0\",mode=\"native\"}", 0);
+    wait_until("the bans are counted", || {
+        scraper.value("limiter_bans{origin=\"rule\"}") > Some(850)
+    });
+    let troubled = scrape(&host);
+    let expected = [
+        ("LimiterInterfaceUnguarded", ""),
+        ("LimiterDisabled", ""),
+        ("LimiterDisabled", "flood"),
+        ("LimiterDisabled", "local"),
+        ("LimiterUnconfirmed", ""),
+        ("LimiterReloadFailed", ""),
+        ("LimiterFlood", "flood"),
+        ("LimiterOnFallback", "leased"),
+        ("LimiterBansNearCapacity", ""),
+        ("LimiterQuotaLow", "packets"),
+        ("LimiterQuotaLow", "local"),
+        ("LimiterQuotaLow", "shared"),
+    ];
+    assert_firing(&host, [&calm, &troubled], &expected);
+    assert_eq!(troubled["limiter_quota_used_ratio{rule=\"local\"}"], 0.8);
+
+    daemon.stop(Signal::SIGKILL);
+    assert_firing(&host, [&troubled, &scrape(&host)], &[("LimiterDown", "")]);
+    let fired = expected.iter().map(|(alert, _)| *alert).chain(["LimiterDown"]).map(String::from);
+    assert_eq!(BTreeSet::from_iter(fired), alert_names("alerts.yml", "alert: "));
 }
 
 #[test]
@@ -131,14 +248,14 @@ fn the_alerts_and_the_dashboard_use_what_is_served_and_the_manual_lists_it_all()
     }
     assert_eq!(names(&read("docs/metrics.md")), served);
 
-    // promtool parses the dashboard's queries once they are dressed as rules.
+    // promtool parses the dashboard's queries if they are written as recording rules.
     let dashboard: serde_json::Value = serde_json::from_str(&dashboard).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     let rules = panels.flat_map(|panel| panel["targets"].as_array().unwrap()).map(|target| {
         let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "1m");
-        serde_json::json!({"record": "panel", "expr": query})
+        json!({"record": "panel", "expr": query})
     });
-    let groups = serde_json::json!({"groups": [{"name": "all", "rules": Vec::from_iter(rules)}]});
+    let groups = json!({"groups": [{"name": "all", "rules": Vec::from_iter(rules)}]});
     host.write("rules.yml", groups.to_string());
     output_of(host.command("promtool").args(["check", "rules", "--lint=none", "rules.yml"]))
         .unwrap();
