@@ -1,26 +1,22 @@
-//! `limiter doctor`
+//! The `limiter doctor` command, which checks the host and changes nothing.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use limiter_engine::{compile::Compiled, report::figures::counted};
-use limiter_host::{
-    doctor::{self, Device, Host, Plan},
-    kernel::XdpMode,
-    report::{Diagnosis, Health},
-};
+use limiter_host::{doctor, kernel::XdpMode};
 
 use super::{Home, Output};
 
 #[derive(clap::Args)]
 pub struct Doctor {
-    /// The interfaces to check [default: every card and bond that is up]
+    /// The interfaces to check [default: every NIC and bond that is up]
     #[arg(long, short, num_args = 1.., value_delimiter = ',', value_name = "IF")]
     interface: Vec<String>,
-    /// Where the program is to run
+    /// The XDP mode to check for
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     xdp_mode: XdpMode,
-    /// Check what this policy needs, too
+    /// Also check what this policy needs
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
 }
@@ -29,20 +25,11 @@ impl Doctor {
     pub fn run(self, home: &Home, output: Output) -> Result<()> {
         let policy = self.policy.map(|file| Compiled::read(&file)).transpose()?;
         let policy = policy.map(|(compiled, _)| compiled.policy);
-        let pins = home.pins();
-        let plan = Plan {
-            interfaces: self.interface,
-            mode: self.xdp_mode,
-            answers: policy.as_ref().is_some_and(doctor::answers),
-            own_programs: pins.links().iter().flatten().map(|link| link.program).collect(),
-        };
-        let host = Host::read(&pins);
-        let mut findings = host.findings();
-        findings.extend(doctor::for_interfaces(&host, &Device::all()?, &plan));
-        findings.extend(policy.as_ref().map_or_else(doctor::for_any_policy, doctor::for_policy));
-        let faults = findings.iter().filter(|finding| finding.health != Health::Good).count();
-        output.print(&Diagnosis { findings })?;
-        ensure!(faults == 0, "{} to mend", counted(faults as u64, "thing"));
+        let diagnosis =
+            doctor::diagnose(&home.pins(), self.interface, self.xdp_mode, policy.as_ref())?;
+        output.print(&diagnosis)?;
+        let problems = diagnosis.problems();
+        ensure!(problems == 0, "found {}", counted(problems as u64, "problem"));
         Ok(())
     }
 }

@@ -137,10 +137,13 @@ fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")
 }
 
-/// An example with its bursts as they are, and a day to refill them.
+pub fn read(example: &str) -> String {
+    fs::read_to_string(directory().join(example)).unwrap()
+}
+
+/// Enforces an example with its bursts unchanged, but a day to refill them.
 fn slowed(example: &str) -> Host {
-    let policy = fs::read_to_string(directory().join(example)).unwrap();
-    Host::enforcing(&policy.replace("/s\"", "/day\"").replace("/min\"", "/day\""))
+    Host::enforcing(&read(example).replace("/s\"", "/day\"").replace("/min\"", "/day\""))
 }
 
 /// A spoofed flood gets `room` packets through, and the few that even a slowed limit earns in the

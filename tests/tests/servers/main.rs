@@ -4,6 +4,7 @@
 
 mod adaptive;
 mod challenge;
+mod containers;
 mod examples;
 mod host;
 mod outcomes;

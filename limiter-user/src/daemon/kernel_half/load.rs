@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use limiter_common::layout::Switches;
 use limiter_engine::{
     compile::{Compiled, Manifest, Usages},
@@ -10,9 +10,9 @@ use limiter_engine::{
 };
 use limiter_host::{
     api::{Caller, Reload},
-    doctor, guard,
-    kernel::{self, Interface, Settings},
-    report::Health,
+    doctor::{self, Health},
+    guard,
+    kernel::{self, Interface, Settings, XdpMode},
 };
 use limiter_policy::printable;
 
@@ -64,6 +64,10 @@ impl KernelHalf {
         let harmful = self.vet(candidate, &interfaces, warnings)?;
 
         let live = self.live().ok().map(|(generation, _)| generation);
+        if live.is_some() && self.xdp.mode == XdpMode::Native {
+            let resets = doctor::reload_warnings(&self.xdp.pins, &interfaces).unwrap_or_default();
+            warnings.extend(resets.iter().map(ToString::to_string));
+        }
         if reload.dry_run {
             let live = &live.context("no policy is in force")?.manifest;
             let planned = Manifest::plan(compiled, Some(live), &[live], live.table_size, |_| 0)
@@ -113,18 +117,18 @@ impl KernelHalf {
     ) -> Result<bool> {
         let &Candidate { compiled, file_name, reload, caller, proven, .. } = candidate;
         let excused = proven || reload.force;
-        for finding in doctor::for_policy(&compiled.policy) {
+        let mut refusals = Vec::new();
+        for finding in doctor::check_policy(&compiled.policy) {
             match finding.health {
                 Health::Good => {}
-                Health::Unsafe if !excused => bail!("{finding}"),
+                Health::Unsafe if !excused => refusals.push(finding.to_string()),
                 Health::Unsafe | Health::Lacking => warnings.push(finding.to_string()),
             }
         }
-        let lifelines =
-            guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
-        let lifelines =
-            lifelines.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
-        let Err(lock_out) = guard::check_policy(compiled, file_name, &lifelines) else {
+        ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
+        let flows = guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
+        let flows = flows.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
+        let Err(lock_out) = guard::check_policy(compiled, file_name, &flows) else {
             return Ok(false);
         };
         if !(excused || self.shadow || reload.dry_run) {

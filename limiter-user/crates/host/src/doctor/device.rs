@@ -1,154 +1,155 @@
-//! What the kernel says about each network device.
+//! Reads what the kernel knows about each network device.
 
-use std::{fs, path::PathBuf};
+use std::{collections::BTreeSet, ffi::CStr, fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 use limiter_policy::printable;
+use netlink_bindings::{
+    ethtool,
+    netdev::{self, XdpAct},
+    rt_link::{Ifinfomsg, IterableLinkAttrs, LinkinfoDataMsg},
+};
 
-use crate::kernel::netlink::{self, Attributes, Family, LINK};
+use crate::kernel::{Version, netlink};
 
 #[derive(Clone, Debug, Default)]
-pub struct Device {
+pub(super) struct Device {
     pub name: String,
     pub index: u32,
     pub up: bool,
     pub ethernet: bool,
-    /// A card's driver, or the kind of a virtual device, such as `bond` or `vlan`.
+    /// A NIC's driver, or the kind of a virtual device, such as `bond` or `vlan`.
     pub driver: String,
+    /// Most drivers have a version only when they are built outside the kernel's tree.
+    pub driver_version: Option<Version>,
     pub physical: bool,
     pub mtu: u32,
-    /// The bond or bridge that it is a port of.
+    /// The bond or bridge that this device is a port of.
     pub master: Option<u32>,
-    /// The device that it is stacked on.
+    /// The device that this one is stacked on.
     pub lower: Option<u32>,
-    /// Linux tells since 6.3.
+    /// Linux reports this from 6.3 on.
     pub xdp: Option<XdpSupport>,
+    /// The id of the attached XDP program.
     pub program: Option<u32>,
     pub queues: Option<Queues>,
-    pub strips_vlan_tags: bool,
-    /// The hypervisor merges or checksums packets, and gives the driver no way to stop that.
+    /// The kernel's names for the offloads that are on, such as `rx-lro`.
+    pub offloads: BTreeSet<String>,
+    /// Whether the hypervisor merges or checksums packets, and does not let the driver stop that.
     pub fixed_offloads: bool,
     pub bond: Option<Bond>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct XdpSupport {
+pub(super) struct XdpSupport {
     pub native: bool,
-    /// Whether a frame may lie in several buffers.
-    pub jumbo: bool,
+    pub multi_buffer: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Queues {
+pub(super) struct Queues {
     pub used: u32,
-    pub most: u32,
+    pub max: u32,
 }
 
-/// As `linux/if_bonding.h` numbers them.
+/// Both values are numbered as in `linux/if_bonding.h`.
 #[derive(Clone, Copy, Debug)]
-pub struct Bond {
+pub(super) struct Bond {
     pub mode: u8,
     pub hash_policy: u8,
 }
 
 impl Device {
-    /// Those of this network namespace.
-    pub fn all() -> Result<Vec<Self>> {
+    /// Lists this namespace's devices, leaving out `xdp`, `queues` and `offloads`.
+    pub fn list() -> Result<Vec<Self>> {
         let mut devices = Vec::new();
-        netlink::dump::<LINK>(libc::RTM_GETLINK, |fixed, link| devices.push(Self::of(fixed, link)))
+        netlink::for_each_link(|header, link| devices.push(Self::parse(header, &link)))
             .context("cannot list the network interfaces")?;
-        let (ethtool, netdev) = (Family::named("ethtool"), Family::named("netdev"));
+        Ok(devices)
+    }
+
+    pub fn list_with_features() -> Result<Vec<Self>> {
+        let mut devices = Self::list()?;
         for device in devices.iter_mut().filter(|device| device.ethernet) {
-            device.xdp = netdev.and_then(|netdev| xdp_support(netdev, device.index));
-            device.queues = ethtool.and_then(|ethtool| queues(ethtool, device.index));
-            device.strips_vlan_tags = ethtool
-                .is_some_and(|ethtool| has_feature(ethtool, device.index, "rx-vlan-hw-parse"));
+            device.xdp = xdp_support(device.index);
+            device.queues = queues(device.index);
+            device.offloads = offloads(device.index).unwrap_or_default();
         }
         Ok(devices)
     }
 
-    fn of(fixed: &[u8; LINK], link: Attributes) -> Self {
-        const XDP_PROGRAM_IDS: [u16; 3] = [5, 6, 7];
-        const BOND_MODE: u16 = 1;
-        const BOND_HASH_POLICY: u16 = 14;
-
-        let info = link.nested(libc::IFLA_LINKINFO);
-        let kind = info.text(libc::IFLA_INFO_KIND);
-        let byte = |kind| info.nested(libc::IFLA_INFO_DATA).get(kind)?.first().copied();
-        let card = card_in_sysfs(link);
-        let driver = card.as_ref().and_then(|card| fs::read_link(card.join("driver")).ok());
+    fn parse(header: Ifinfomsg, link: &IterableLinkAttrs) -> Self {
+        let info = link.get_linkinfo().ok();
+        let kind = info.and_then(|info| info.get_kind().ok()).map(text);
+        let sysfs = sysfs_path(link);
+        let read = |file| fs::read_to_string(sysfs.as_ref()?.join(file)).ok();
+        let driver = sysfs.as_ref().and_then(|nic| fs::read_link(nic.join("driver")).ok());
         let driver = driver.and_then(|path| Some(path.file_name()?.display().to_string()));
-        let features = card.as_ref().and_then(|card| fs::read(card.join("features")).ok());
         Self {
-            name: printable(&link.text(libc::IFLA_IFNAME).unwrap_or_default()).to_string(),
-            index: netlink::number(&fixed[4..]).unwrap_or(0),
-            up: netlink::number(&fixed[8..]).unwrap_or(0) & libc::IFF_UP as u32 != 0,
-            ethernet: u16::from_ne_bytes([fixed[2], fixed[3]]) == libc::ARPHRD_ETHER,
-            physical: card.is_some(),
-            mtu: link.number(libc::IFLA_MTU).unwrap_or(0),
-            master: link.number(libc::IFLA_MASTER),
-            lower: link.lower_device(),
-            program: XDP_PROGRAM_IDS.iter().find_map(|&id| link.nested(libc::IFLA_XDP).number(id)),
+            name: printable(&link.get_ifname().map(text).unwrap_or_default()).to_string(),
+            index: header.ifi_index as u32,
+            up: header.ifi_flags & libc::IFF_UP as u32 != 0,
+            ethernet: header.ifi_type == libc::ARPHRD_ETHER,
+            physical: sysfs.is_some(),
+            mtu: link.get_mtu().unwrap_or(0),
+            master: link.get_master().ok(),
+            lower: netlink::lower_device(link),
+            program: link.get_xdp().ok().and_then(|xdp| {
+                xdp.get_drv_prog_id().or(xdp.get_skb_prog_id()).or(xdp.get_hw_prog_id()).ok()
+            }),
             fixed_offloads: driver.as_deref() == Some("virtio_net")
-                && features.is_some_and(|bits| has_fixed_offloads(&bits)),
-            bond: (byte(BOND_MODE).zip(byte(BOND_HASH_POLICY)))
-                .filter(|_| kind.as_deref() == Some("bond"))
-                .map(|(mode, hash_policy)| Bond { mode, hash_policy }),
+                && read("features").is_some_and(|bits| has_fixed_offloads(&bits)),
+            bond: info.and_then(|info| {
+                let LinkinfoDataMsg::Bond(bond) = info.get_data().ok()? else { return None };
+                let hash_policy = bond.get_xmit_hash_policy().ok()?;
+                Some(Bond { mode: bond.get_mode().ok()?, hash_policy })
+            }),
             driver: kind.or(driver).unwrap_or_default(),
+            driver_version: read("driver/module/version").map(|text| Version::parse(&text)),
             ..Self::default()
         }
     }
 }
 
-/// By its bus, since `/sys/class/net` may show another namespace's devices.
-fn card_in_sysfs(link: Attributes) -> Option<PathBuf> {
-    let bus = link.text(libc::IFLA_PARENT_DEV_BUS_NAME)?;
-    Some(format!("/sys/bus/{bus}/devices/{}", link.text(libc::IFLA_PARENT_DEV_NAME)?).into())
+fn text(value: &CStr) -> String {
+    value.to_string_lossy().into_owned()
 }
 
-/// `bits` has a digit for each virtio feature.
-fn has_fixed_offloads(bits: &[u8]) -> bool {
+/// Finds a NIC by its bus address, because `/sys/class/net` may show another namespace's devices.
+fn sysfs_path(link: &IterableLinkAttrs) -> Option<PathBuf> {
+    let bus = text(link.get_parent_dev_bus_name().ok()?);
+    Some(format!("/sys/bus/{bus}/devices/{}", text(link.get_parent_dev_name().ok()?)).into())
+}
+
+/// `bits` has one digit for each virtio feature.
+fn has_fixed_offloads(bits: &str) -> bool {
     const GUEST_OFFLOADS: [usize; 5] = [1, 7, 8, 9, 10];
-    const CONTROL_OF_THEM: usize = 2;
-    let has = |bit: usize| bits.get(bit) == Some(&b'1');
-    GUEST_OFFLOADS.into_iter().any(has) && !has(CONTROL_OF_THEM)
+    const CTRL_GUEST_OFFLOADS: usize = 2;
+    let has = |bit: usize| bits.as_bytes().get(bit) == Some(&b'1');
+    GUEST_OFFLOADS.into_iter().any(has) && !has(CTRL_GUEST_OFFLOADS)
 }
 
-// The numbers below are those of `linux/netdev.h` and `linux/ethtool_netlink.h`.
-
-fn xdp_support(netdev: Family, index: u32) -> Option<XdpSupport> {
-    const DEV_GET: u8 = 1;
-    const IFINDEX: u16 = 1;
-    const XDP_FEATURES: u16 = 3;
-    const BASIC: u64 = 1;
-    const RX_SG: u64 = 32;
-    let answer = netdev.ask(DEV_GET, &netlink::attribute(IFINDEX, &index.to_ne_bytes()))?;
-    let features = u64::from_ne_bytes(*Attributes(&answer).get(XDP_FEATURES)?.first_chunk()?);
-    Some(XdpSupport { native: features & BASIC != 0, jumbo: features & RX_SG != 0 })
+fn xdp_support(index: u32) -> Option<XdpSupport> {
+    let mut request = netdev::Request::new().op_dev_get_do();
+    request.encode().push_ifindex(index);
+    let features = netlink::query(&request, |device| device.get_xdp_features().ok())?;
+    let has = |feature: XdpAct| features & feature as u64 != 0;
+    Some(XdpSupport { native: has(XdpAct::Basic), multi_buffer: has(XdpAct::RxSg) })
 }
 
-fn ask_about(ethtool: Family, command: u8, index: u32) -> Option<Vec<u8>> {
-    const HEADER: u16 = 1 | libc::NLA_F_NESTED as u16;
-    const DEV_INDEX: u16 = 1;
-    let device = netlink::attribute(DEV_INDEX, &index.to_ne_bytes());
-    ethtool.ask(command, &netlink::attribute(HEADER, &device))
+fn queues(index: u32) -> Option<Queues> {
+    let mut request = ethtool::Request::new().op_channels_get_do();
+    request.encode().nested_header().push_dev_index(index);
+    netlink::query(&request, |reply| {
+        Some(Queues { used: reply.get_combined_count().ok()?, max: reply.get_combined_max().ok()? })
+    })
 }
 
-fn queues(ethtool: Family, index: u32) -> Option<Queues> {
-    const CHANNELS_GET: u8 = 17;
-    const COMBINED_MAX: u16 = 5;
-    const COMBINED_COUNT: u16 = 9;
-    let answer = ask_about(ethtool, CHANNELS_GET, index)?;
-    let answer = Attributes(&answer);
-    Some(Queues { used: answer.number(COMBINED_COUNT)?, most: answer.number(COMBINED_MAX)? })
-}
-
-fn has_feature(ethtool: Family, index: u32, name: &str) -> bool {
-    const FEATURES_GET: u8 = 11;
-    const ACTIVE: u16 = 4;
-    const BITS: u16 = 3;
-    const NAME: u16 = 2;
-    let answer = ask_about(ethtool, FEATURES_GET, index).unwrap_or_default();
-    let mut active = Attributes(&answer).nested(ACTIVE).nested(BITS).all();
-    active.any(|(_, bit)| Attributes(bit).text(NAME).as_deref() == Some(name))
+fn offloads(index: u32) -> Option<BTreeSet<String>> {
+    let mut request = ethtool::Request::new().op_features_get_do();
+    request.encode().nested_header().push_dev_index(index);
+    netlink::query(&request, |features| {
+        let active = features.get_active().ok()?.get_bits().ok()?.get_bit();
+        Some(active.filter_map(|bit| bit.get_name().ok().map(text)).collect())
+    })
 }

@@ -1,22 +1,24 @@
-//! What limiter needs of any host: a kernel, privileges, and somewhere to pin.
+//! Checks what limiter needs on any host: a suitable kernel, privileges, and a BPF file system.
 
 use std::path::PathBuf;
 
-use super::{advice, good, lacking, sysctl};
-use crate::{
-    kernel::{Footing, Pins, Version, missing_capabilities, possible_cpus},
-    report::Finding,
-};
+use aya::util::KernelVersion;
+
+use super::{Finding, sysctl};
+use crate::kernel::{Footing, Pins, Softirqs, Version, missing_capabilities, possible_cpus};
 
 #[derive(Clone, Debug)]
-pub struct Host {
+pub(super) struct Host {
     pub version: Version,
+    /// The upstream release with its patch level, which distributions leave out of `uname -r`.
+    pub upstream_release: Option<KernelVersion>,
+    pub softirqs: Softirqs,
     pub cpus: u32,
     pub page_size: u32,
-    pub missing_capabilities: Vec<&'static str>,
+    pub missing_capabilities: Vec<String>,
     pub pin_dir: PathBuf,
     pub footing: Footing,
-    /// These settings exist only in the host's first network namespace.
+    /// The JIT's sysctls are visible only in the initial network namespace.
     pub jit: Option<u32>,
     pub jit_hardening: Option<u32>,
 }
@@ -26,6 +28,8 @@ impl Host {
         let page_size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten();
         Self {
             version: Version::running(),
+            upstream_release: KernelVersion::current().ok(),
+            softirqs: Softirqs::running(),
             cpus: possible_cpus().unwrap_or(1),
             page_size: page_size.unwrap_or(4096) as u32,
             missing_capabilities: missing_capabilities(),
@@ -41,9 +45,12 @@ impl Host {
     }
 
     fn kernel(&self) -> Finding {
-        match self.version.require() {
-            Ok(()) => good("kernel", format!("Linux {} is new enough", self.version)),
-            Err(why) => lacking(
+        if let Some(danger) = self.softirqs.danger() {
+            return Finding::lacking("kernel", danger, Softirqs::REMEDY);
+        }
+        match self.version.require_recent() {
+            Ok(()) => Finding::good("kernel", format!("Linux {} is new enough", self.version)),
+            Err(why) => Finding::lacking(
                 "kernel",
                 why.to_string(),
                 "install a newer kernel and reboot: Debian 12 and Ubuntu 24.04 have one, and \
@@ -54,10 +61,10 @@ impl Host {
 
     fn privilege(&self) -> Finding {
         match self.missing_capabilities.join(", ").as_str() {
-            "" => good("privilege", "this user may load and attach programs"),
-            missing => lacking(
+            "" => Finding::good("privilege", "this user may load and attach programs"),
+            missing => Finding::lacking(
                 "privilege",
-                format!("this user may not load programs, for lack of {missing}"),
+                format!("this user cannot load programs without {missing}"),
                 "run `sudo limiter doctor`",
             ),
         }
@@ -66,15 +73,17 @@ impl Host {
     fn bpffs(&self) -> Finding {
         let directory = self.pin_dir.display();
         match self.footing {
-            Footing::Mounted => good("bpffs", format!("{directory} is in a BPF file system")),
-            Footing::Mountable => advice(
+            Footing::Mounted => {
+                Finding::good("bpffs", format!("{directory} is in a BPF file system"))
+            }
+            Footing::Mountable => Finding::advice(
                 "bpffs",
-                "no BPF file system is mounted, so `run` will mount one, which takes CAP_SYS_ADMIN",
+                "no BPF file system is mounted, so `run` will mount one, which needs CAP_SYS_ADMIN",
                 "or run `mount -t bpf bpf /sys/fs/bpf`",
             ),
             Footing::Elsewhere => {
                 let parent = self.pin_dir.parent().unwrap_or(&self.pin_dir).display();
-                lacking(
+                Finding::lacking(
                     "bpffs",
                     format!("{directory} is not in a BPF file system"),
                     format!(
@@ -87,17 +96,17 @@ impl Host {
 
     fn jit(&self) -> Option<Finding> {
         Some(match (self.jit?, self.jit_hardening) {
-            (0, _) => lacking(
+            (0, _) => Finding::lacking(
                 "jit",
                 "BPF programs are interpreted, which is slow",
                 "run `sysctl -w net.core.bpf_jit_enable=1`",
             ),
-            (_, Some(2)) => advice(
+            (_, Some(2)) => Finding::advice(
                 "jit",
                 "BPF programs are compiled with their constants blinded, which is slower",
                 "`sysctl -w net.core.bpf_jit_harden=1` does that only to unprivileged users' programs",
             ),
-            _ => good("jit", "BPF programs are compiled"),
+            _ => Finding::good("jit", "BPF programs are compiled"),
         })
     }
 }
@@ -105,11 +114,13 @@ impl Host {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::report::Health;
+    use crate::doctor::Health;
 
-    pub fn debian() -> Host {
+    pub(in crate::doctor) fn debian() -> Host {
         Host {
             version: Version(6, 1),
+            upstream_release: Some(KernelVersion::new(6, 1, 140)),
+            softirqs: Softirqs::Exclusive,
             cpus: 4,
             page_size: 4096,
             missing_capabilities: Vec::new(),
@@ -121,7 +132,7 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn each_lack_is_one_finding_with_its_command() {
+    fn each_problem_is_one_finding_with_its_remedy() {
         assert!(debian().findings().iter().all(|finding| finding.remedy.is_none()));
         let elsewhere =
             Host { footing: Footing::Elsewhere, pin_dir: "/srv/bpf/a".into(), ..debian() };
@@ -131,7 +142,13 @@ pub(super) mod tests {
                 Health::Lacking,
                 "apt-get install linux",
             ),
-            (Host { missing_capabilities: vec!["CAP_BPF"], ..debian() }, Health::Lacking, "sudo"),
+            (Host { softirqs: Softirqs::Interleaved, ..debian() }, Health::Lacking, "BH_LOCK=y"),
+            (Host { softirqs: Softirqs::Unknown, ..debian() }, Health::Lacking, "/proc/config.gz"),
+            (
+                Host { missing_capabilities: vec!["CAP_BPF".into()], ..debian() },
+                Health::Lacking,
+                "sudo",
+            ),
             (Host { footing: Footing::Mountable, ..debian() }, Health::Good, "bpf /sys/fs/bpf`"),
             (elsewhere, Health::Lacking, "`mount -t bpf bpf /srv/bpf`"),
             (Host { jit: Some(0), ..debian() }, Health::Lacking, "bpf_jit_enable=1"),

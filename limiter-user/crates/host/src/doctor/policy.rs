@@ -1,113 +1,146 @@
-//! What a policy needs of its host's settings.
-
-use std::fs;
+//! Checks a policy against the host's settings.
 
 use limiter_policy::{Action, Effect, Mode, Only, Policy, Rule, printable};
 
-use super::{good, lacking, sysctl};
-use crate::{
-    kernel::Interface,
-    report::{Finding, Health},
-};
+use super::{Finding, forwarding_sysctl, nat, sysctl};
+use crate::kernel::Interface;
 
 const SYN_COOKIES: &str = "net.ipv4.tcp_syncookies";
 const LOOSE_TRACKING: &str = "net.netfilter.nf_conntrack_tcp_loose";
 
-fn challenges(rule: &Rule) -> bool {
-    rule.action.challenges()
-}
-
-/// Whether the policy sends any packet back.
-pub fn answers(policy: &Policy) -> bool {
+/// Returns whether the policy sends SYN cookies or rejections from XDP.
+pub(super) fn transmits(policy: &Policy) -> bool {
     policy.rules.iter().any(|rule| matches!(rule.action, Action::Challenge(_) | Action::Reject(_)))
 }
 
-/// With no policy at hand, this says what one would need, and finds no fault.
-pub fn for_any_policy() -> Vec<Finding> {
-    vec![good(
-        "syn-cookies",
-        match sysctl(SYN_COOKIES) {
-            Some(2) => format!("{SYN_COOKIES} is 2, as action = \"challenge\" needs"),
-            _ => format!(
-                "only a policy with action = \"challenge\" needs `sysctl -w {SYN_COOKIES}=2`"
+/// Says what some policies would need. None of these findings is a failure.
+pub(super) fn general_advice() -> Vec<Finding> {
+    let cookies = match sysctl(SYN_COOKIES) {
+        Some(2) => format!("{SYN_COOKIES} is 2, as action = \"challenge\" needs"),
+        _ => format!("only a policy with action = \"challenge\" needs `sysctl -w {SYN_COOKIES}=2`"),
+    };
+    let nat = nat::translations().unwrap_or_default().first().map(|translation| {
+        Finding::advice(
+            "nat",
+            format!(
+                "rules with only = \"unsolicited\" or action = \"challenge\" must not match {translation}"
             ),
-        },
-    )]
+            "pass --policy to check a policy's rules",
+        )
+    });
+    [Finding::good("syn-cookies", cookies)].into_iter().chain(nat).collect()
 }
 
-pub fn for_policy(policy: &Policy) -> Vec<Finding> {
+pub fn check_policy(policy: &Policy) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if let Some(rule) = policy.rules.iter().find(|rule| challenges(rule)) {
-        findings.push(match sysctl(SYN_COOKIES) {
-            Some(2) => good("syn-cookies", format!("the kernel accepts the cookies of \"{}\"", rule.name)),
-            _ => lacking(
-                "syn-cookies",
-                format!("\"{}\" will drop SYNs and not challenge them, since the kernel gives cookies only when a listen queue is full", rule.name),
-                format!("run `sysctl -w {SYN_COOKIES}=2`"),
-            ),
-        });
+    if let Some(rule) = policy.rules.iter().find(|rule| rule.action.challenges()) {
+        findings.push(syn_cookies(rule));
+        findings.extend(conntrack(rule));
     }
-    let strict = sysctl(LOOSE_TRACKING) == Some(0);
-    findings.extend(policy.rules.iter().find(|rule| strict && challenges(rule)).map(|rule| {
-        let message = format!("connection tracking never sees the SYNs that \"{}\" answers, and will call those connections invalid", rule.name);
-        lacking("conntrack", message, format!("run `sysctl -w {LOOSE_TRACKING}=1`"))
-    }));
-    findings.extend(policy.rules.iter().filter_map(exit));
-    let in_shadow = |rule: &Rule| {
-        rule.effect == Effect::Deny(Mode::Shadow)
-            || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow)
-    };
-    let sweeping = |rule: &&Rule| {
-        !in_shadow(rule)
-            && (challenges(rule) || rule.matches.only == Some(Only::Unsolicited))
-            && rule.matches.port.is_none()
-            && rule.matches.to.is_none()
-    };
-    if let Some(rule) = policy.rules.iter().find(sweeping) {
-        findings.push(match forwarding() {
-            None => good("forwarding", "this host forwards nothing, so all its traffic is for its own sockets"),
-            Some(setting) => Finding {
-                health: Health::Unsafe,
-                ..lacking(
-                    "forwarding",
-                    format!(
-                        "\"{}\" on line {} would catch forwarded and container traffic, which has no local socket, and this host forwards ({setting} is on)",
-                        rule.name, rule.line
-                    ),
-                    "name this host's own services with `port` or `to`",
-                )
-            },
-        });
+    findings.extend(policy.rules.iter().filter_map(redirect));
+    let rules = Vec::from_iter(policy.rules.iter().filter(|rule| needs_local_socket(rule)));
+    if !rules.is_empty() {
+        findings.extend(forwarding(&rules));
+        findings.extend(address_translation(&rules));
     }
     findings
 }
 
-fn exit(rule: &Rule) -> Option<Finding> {
-    let (name, line) = (&rule.name, rule.line);
-    Some(match Interface::find(rule.action.exit()?) {
-        Ok(exit) => {
-            good("redirect", format!("\"{name}\" can redirect to {}", printable(&exit.name)))
+/// Returns whether the rule harms traffic that is good, but not for one of this host's sockets.
+fn needs_local_socket(rule: &Rule) -> bool {
+    let in_shadow = rule.effect == Effect::Deny(Mode::Shadow)
+        || rule.limit().is_some_and(|limit| limit.mode == Mode::Shadow);
+    !in_shadow && (rule.action.challenges() || rule.matches.only == Some(Only::Unsolicited))
+}
+
+fn syn_cookies(Rule { name, .. }: &Rule) -> Finding {
+    match sysctl(SYN_COOKIES) {
+        Some(2) => {
+            Finding::good("syn-cookies", format!("the kernel accepts the cookies of \"{name}\""))
         }
-        Err(why) => {
-            let message =
-                format!("\"{name}\" on line {line} would drop what it should redirect: {why:#}");
-            let remedy = "correct its \"redirect-to\", or create the interface";
-            Finding { health: Health::Unsafe, ..lacking("redirect", message, remedy) }
-        }
+        _ => Finding::lacking(
+            "syn-cookies",
+            format!(
+                "\"{name}\" will drop SYNs instead of challenging them, because the kernel issues \
+                 cookies only when a listen queue is full"
+            ),
+            format!("run `sysctl -w {SYN_COOKIES}=2`"),
+        ),
+    }
+}
+
+fn conntrack(Rule { name, .. }: &Rule) -> Option<Finding> {
+    (sysctl(LOOSE_TRACKING) == Some(0)).then(|| {
+        Finding::lacking(
+            "conntrack",
+            format!(
+                "connection tracking never sees the SYNs that \"{name}\" answers, and will treat \
+                 those connections as invalid"
+            ),
+            format!("run `sysctl -w {LOOSE_TRACKING}=1`"),
+        )
     })
 }
 
-/// A setting by which some interface forwards.
-fn forwarding() -> Option<String> {
-    ["ipv4", "ipv6"].into_iter().find_map(|family| {
-        let mut devices: Vec<_> =
-            fs::read_dir(format!("/proc/sys/net/{family}/conf")).ok()?.flatten().collect();
-        devices.sort_by_key(|device| device.file_name() != "all");
-        let forwards = |device: &fs::DirEntry| {
-            fs::read_to_string(device.path().join("forwarding"))
-                .is_ok_and(|value| value.trim() != "0")
-        };
-        let device = devices.into_iter().find(forwards)?.file_name();
-        Some(format!("net.{family}.conf.{}.forwarding", printable(&device.to_string_lossy())))
+fn redirect(Rule { name, line, action, .. }: &Rule) -> Option<Finding> {
+    Some(match Interface::find(action.exit()?) {
+        Ok(target) => {
+            let target = printable(&target.name);
+            Finding::good("redirect", format!("\"{name}\" can redirect to {target}"))
+        }
+        Err(why) => Finding::harmful(
+            "redirect",
+            format!("\"{name}\" on line {line} would drop what it should redirect: {why:#}"),
+            "correct its \"redirect-to\", or create the interface",
+        ),
     })
+}
+
+/// On a router, a rule that names neither a port nor an address would match routed traffic.
+fn forwarding(rules: &[&Rule]) -> Option<Finding> {
+    let Rule { name, line, .. } =
+        rules.iter().find(|rule| rule.matches.port.is_none() && rule.matches.to.is_none())?;
+    Some(match forwarding_sysctl("ipv4").or_else(|| forwarding_sysctl("ipv6")) {
+        None => Finding::good(
+            "forwarding",
+            "this host forwards nothing, so all its traffic is for its own sockets",
+        ),
+        Some(setting) => Finding::harmful(
+            "forwarding",
+            format!(
+                "\"{name}\" on line {line} would match forwarded and container traffic, which has \
+                 no local socket, and this host forwards ({setting} is on)"
+            ),
+            "name this host's own services with `port` or `to`",
+        ),
+    })
+}
+
+/// XDP runs before NAT, so it finds no socket for a packet whose address NAT is about to change.
+fn address_translation(rules: &[&Rule]) -> Vec<Finding> {
+    let translations = match nat::translations() {
+        Ok(translations) => translations,
+        Err(error) => {
+            let message = format!("cannot read this host's NAT rules: {error}");
+            let remedy = "check as root that the policy matches no port that NAT forwards";
+            return vec![Finding::lacking("nat", message, remedy)];
+        }
+    };
+    let conflict = |rule: &&Rule| {
+        let translation = translations.iter().find(|translation| translation.overlaps(rule))?;
+        Some(Finding::harmful(
+            "nat",
+            format!(
+                "\"{}\" on line {} would drop {translation}, because that traffic has no local socket",
+                rule.name, rule.line
+            ),
+            "remove the rule, or narrow it with `port`, `except-port` or `to`",
+        ))
+    };
+    let mut findings = Vec::from_iter(rules.iter().filter_map(conflict));
+    if findings.is_empty() {
+        findings
+            .push(Finding::good("nat", "NAT forwards nothing that needs a local socket to pass"));
+    }
+    findings
 }

@@ -1,12 +1,13 @@
-//! Keeps an operator from cutting the host off: finds what it depends on, and tells which of
-//! that a policy or a ban would drop.
+//! The lock-out guard: finds the traffic that the host depends on, and refuses a policy or a ban
+//! that would drop it.
 
-mod judge;
-mod lifeline;
+mod check;
+mod discover;
+mod flow;
 mod network;
-mod survey;
 
-pub use judge::{check_ban, check_policy};
-pub use lifeline::{Lifeline, Ssh};
-pub use network::Network;
-pub use survey::survey;
+pub(crate) use check::check_ban;
+pub use check::{LockOut, check_policy};
+pub use discover::survey;
+pub use flow::{EssentialFlow, Ssh};
+pub(crate) use network::Network;

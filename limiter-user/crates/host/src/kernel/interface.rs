@@ -1,4 +1,4 @@
-//! Network interfaces, as this process's network namespace sees them.
+//! Finds network interfaces in this process's namespace, and watches for changes to them.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -19,7 +19,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// An interface whose frames start with an Ethernet header.
+    /// Fails unless the interface exists and its frames start with an Ethernet header.
     pub fn find(name: &str) -> Result<Self> {
         let devices: Vec<(String, LinkAddr)> = getifaddrs()
             .context("cannot list the network interfaces")?
@@ -42,7 +42,7 @@ impl Interface {
     }
 }
 
-/// Tells when any interface appears or changes.
+/// A subscription to the kernel's notices that an interface was added, changed or deleted.
 pub struct InterfaceEvents(OwnedFd);
 
 impl InterfaceEvents {
@@ -57,11 +57,21 @@ impl InterfaceEvents {
         Ok(Self(fd))
     }
 
-    /// Blocks until the next event. Which one it was does not matter, nor that some were lost.
+    /// Blocks until the next event.
     pub fn wait(&self) -> Result<()> {
-        match socket::recv(self.0.as_raw_fd(), &mut [0; 64], MsgFlags::empty()) {
+        Ok(self.receive(MsgFlags::empty())?)
+    }
+
+    /// Discards the events that are waiting, and returns whether there were any.
+    pub(super) fn drain(&self) -> bool {
+        std::iter::from_fn(|| self.receive(MsgFlags::MSG_DONTWAIT).ok()).count() > 0
+    }
+
+    /// Callers read the interfaces again after any event, so an overflow counts as one more event.
+    fn receive(&self, flags: MsgFlags) -> nix::Result<()> {
+        match socket::recv(self.0.as_raw_fd(), &mut [0; 64], flags) {
             Ok(_) | Err(Errno::ENOBUFS | Errno::EINTR) => Ok(()),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(error),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A program's attachment to one interface.
+//! Attaches the XDP program to one interface through a BPF link, and pins that link.
 
 use std::{
     io,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 use serde::{Deserialize, Serialize};
 
 use super::{Interface, sys};
@@ -31,18 +32,19 @@ impl XdpMode {
 
     fn flag(self) -> u32 {
         match self {
-            Self::Native => 1 << 2,
-            Self::Generic => 1 << 1,
+            Self::Native => XDP_FLAGS_DRV_MODE,
+            Self::Generic => XDP_FLAGS_SKB_MODE,
         }
     }
 }
 
-/// Unless it is pinned, it detaches when dropped, or when the process dies.
+/// A link that is not pinned detaches when it is dropped, or when the process dies.
 pub struct Link {
     pub interface: String,
     pub mode: XdpMode,
-    /// `None` once the interface has gone.
+    /// The interface's index, or `None` once the interface has been deleted.
     pub index: Option<u32>,
+    /// The id of the program that was attached when the link was opened.
     pub program: u32,
     fd: OwnedFd,
     pin: Option<PathBuf>,
@@ -55,13 +57,14 @@ impl Link {
         mode: XdpMode,
     ) -> Result<Self> {
         let fd = sys::create_link(program, interface.index, mode.flag())
-            .map_err(|error| refusal(&interface.name, mode, error))?;
+            .map_err(|error| attach_error(&interface.name, mode, error))?;
         Self::new(fd, interface.name.clone(), mode, None)
     }
 
-    /// `None` for a pin that is not ours.
+    /// Returns `None` if the pin's name is not one that limiter gives.
     pub(super) fn open(path: &Path) -> Result<Option<Self>> {
-        let Some((mode, interface)) = path.file_name().and_then(|name| decode(name.to_str()?))
+        let Some((mode, interface)) =
+            path.file_name().and_then(|name| parse_pin_name(name.to_str()?))
         else {
             return Ok(None);
         };
@@ -84,7 +87,7 @@ impl Link {
 
     /// Pins the link under its interface's name, or moves its pin there.
     pub(super) fn pin(&mut self, directory: &Path) -> Result<()> {
-        let path = directory.join(encode(self.mode, &self.interface));
+        let path = directory.join(pin_name(self.mode, &self.interface));
         match &self.pin {
             Some(old) => std::fs::rename(old, &path),
             None => sys::pin(self.fd.as_fd(), &path),
@@ -94,12 +97,12 @@ impl Link {
         Ok(())
     }
 
-    /// Swaps programs between one packet and the next.
+    /// Replaces the program atomically. A few drivers restart the NIC to do so.
     pub(super) fn update(&self, program: BorrowedFd) -> Result<()> {
         match sys::update_link(self.fd.as_fd(), program) {
-            // The interface has just gone, and has no packets to judge.
+            // The interface has just been deleted, so there is nothing to update.
             Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => Ok(()),
-            result => result.map_err(|error| refusal(&self.interface, self.mode, error)),
+            result => result.map_err(|error| attach_error(&self.interface, self.mode, error)),
         }
     }
 
@@ -110,7 +113,7 @@ impl Link {
     }
 }
 
-fn refusal(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
+fn attach_error(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
     match (error.raw_os_error().unwrap_or(0), mode) {
         (libc::EBUSY | libc::EEXIST, _) => anyhow!(
             "another XDP program is attached to {interface}, and limiter never displaces one; \
@@ -119,24 +122,32 @@ fn refusal(interface: &str, mode: XdpMode, error: io::Error) -> anyhow::Error {
         ),
         (libc::EOPNOTSUPP, XdpMode::Native) => {
             anyhow!(
-                "the driver of {interface} has no native XDP, or none at this MTU; --xdp-mode generic works anywhere, more slowly"
+                "the driver of {interface} has no native XDP, or none with its current settings; {}",
+                native_remedy(interface)
             )
         }
         (libc::EINVAL | libc::ERANGE | libc::ENOSPC, XdpMode::Native) => anyhow!(
-            "the driver of {interface} refused native XDP ({error}); lower its MTU or its number of queues (`ethtool -L`), \
-             or use --xdp-mode generic"
+            "the driver of {interface} refused native XDP ({error}); {}",
+            native_remedy(interface)
         ),
         _ => anyhow!("cannot attach to {interface}: {error}"),
     }
 }
 
-// Interface names may hold dots, which bpffs forbids, and never hold colons.
+fn native_remedy(interface: &str) -> String {
+    format!(
+        "the usual causes are LRO, a large MTU and too many queues, and `limiter doctor --interface {interface}` \
+         checks them. --xdp-mode generic works on any interface, more slowly"
+    )
+}
 
-fn encode(mode: XdpMode, interface: &str) -> String {
+// An interface's name may contain dots, which bpffs forbids, but never colons.
+
+fn pin_name(mode: XdpMode, interface: &str) -> String {
     format!("{}-{}", mode.name(), interface.replace('.', ":"))
 }
 
-fn decode(name: &str) -> Option<(XdpMode, String)> {
+fn parse_pin_name(name: &str) -> Option<(XdpMode, String)> {
     let (mode, interface) = name.split_once('-')?;
     Some((clap::ValueEnum::from_str(mode, false).ok()?, interface.replace(':', ".")))
 }

@@ -1,4 +1,4 @@
-//! A map whose shape has been checked against the types that read it.
+//! Typed access to a BPF map whose key and value sizes have been checked.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,21 +7,24 @@ use std::{
     ops::Deref,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     path::Path,
-    ptr::NonNull,
+    slice,
 };
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use bytemuck::Pod;
 use limiter_common::word::Word;
+use memmap2::{MmapOptions, MmapRaw};
 
 use super::sys;
 
+/// `BPF_F_MMAPABLE`, which [`Map::words`] needs.
 pub const MMAPABLE: u32 = 1 << 10;
-/// Lets arrays of different lengths go into one map of maps.
+/// `BPF_F_INNER_MAP`, which lets arrays of different lengths go into one map of maps.
 pub const INNER: u32 = 1 << 12;
 
-/// Never a per-CPU map, whose values are larger than their stated size.
+/// Per-CPU maps are refused, because a lookup in one writes more than the stated value size.
 pub struct Map<K, V> {
     data: MapData,
     capacity: u32,
@@ -43,19 +46,19 @@ impl<K: Pod, V: Pod> Map<K, V> {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || Self::new(MapData::from_fd(sys::open(path)?)?);
+        let open = || Self::new(MapData::from_pin(path)?);
         open().with_context(|| format!("cannot use the pinned map {}", path.display()))
     }
 
     pub fn pin(&self, path: &Path) -> Result<()> {
-        sys::pin(self.as_fd(), path).with_context(|| format!("cannot pin {}", path.display()))
+        self.data.pin(path).with_context(|| format!("cannot pin {}", path.display()))
     }
 
     pub fn capacity(&self) -> u32 {
         self.capacity
     }
 
-    /// Boxed, since some values are larger than a stack.
+    /// The value is boxed, because some are larger than a thread's stack.
     pub fn get(&self, key: K) -> io::Result<Option<Box<V>>> {
         let mut value = bytemuck::zeroed_box();
         // SAFETY: `new` checked the sizes.
@@ -81,37 +84,25 @@ impl<K: Pod, V: Pod> Map<K, V> {
 
 impl<V: Pod> Map<u32, V> {
     pub fn array(name: &str, length: u32, flags: u32) -> Result<Self> {
-        const ARRAY: u32 = 2;
-        let shape = aya_obj::Map::new_from_params(ARRAY, 4, size_of::<V>() as u32, length, flags);
-        Self::new(MapData::create(shape, name, None)?)
+        let definition = aya_obj::Map::new_from_params(
+            BPF_MAP_TYPE_ARRAY as u32,
+            4,
+            size_of::<V>() as u32,
+            length,
+            flags,
+        );
+        Self::new(MapData::create(definition, name, None)?)
     }
 
-    /// The value of an array of one.
+    /// Returns the value of a one-element array.
     pub fn only(&self) -> Result<Box<V>> {
         self.get(0)?.context("an array is empty")
     }
 
-    /// All of an [`MMAPABLE`] array, shared with the kernel.
+    /// Maps the whole of an [`MMAPABLE`] array into this process.
     pub fn words(&self) -> io::Result<Words> {
         let bytes = self.capacity as usize * size_of::<V>();
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping, at an address that the kernel picks.
-        let start = unsafe {
-            libc::mmap(
-                std::ptr::null_mut(),
-                bytes,
-                protection,
-                libc::MAP_SHARED,
-                self.as_fd().as_raw_fd(),
-                0,
-            )
-        };
-        match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => {
-                Ok(Words(NonNull::slice_from_raw_parts(start, bytes / size_of::<Word>())))
-            }
-            None => Err(io::Error::last_os_error()),
-        }
+        MmapOptions::new().len(bytes).map_raw(self.as_fd().as_raw_fd()).map(Words)
     }
 }
 
@@ -129,16 +120,11 @@ fn found(result: io::Result<()>) -> io::Result<bool> {
     }
 }
 
-/// An array's memory, which the program may write at any moment.
-pub struct Words(NonNull<[Word]>);
-
-// SAFETY: it gives access to atomics alone.
-unsafe impl Send for Words {}
-// SAFETY: as above.
-unsafe impl Sync for Words {}
+/// An array map's memory as atomic 64-bit words, which the program may write at any moment.
+pub struct Words(MmapRaw);
 
 impl Words {
-    /// Copies a value out from this many bytes in.
+    /// Copies out the value that starts `offset` bytes into the array.
     pub fn read<T: Pod>(&self, offset: usize) -> T {
         let mut value = T::zeroed();
         for (bytes, word) in
@@ -162,14 +148,8 @@ impl Deref for Words {
     type Target = [Word];
 
     fn deref(&self) -> &[Word] {
-        // SAFETY: the mapping is page-aligned and lasts until `drop`, and any bits are a `Word`.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl Drop for Words {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `words` made, and no borrow of it is left.
-        unsafe { libc::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>()) };
+        // SAFETY: the mapping is page-aligned and lives as long as `self`. A `Word` is atomic, and
+        // any bit pattern is valid for it.
+        unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<Word>()) }
     }
 }

@@ -16,7 +16,7 @@ mod install;
 mod interface;
 mod link;
 mod map;
-pub mod netlink;
+pub(crate) mod netlink;
 mod pins;
 mod privilege;
 mod program;
@@ -33,9 +33,11 @@ pub use interface::{Interface, InterfaceEvents};
 pub use link::{Link, XdpMode};
 pub use map::Words;
 pub use pins::{DEFAULT_PIN_DIR, Footing, Pins};
-pub use privilege::{missing_capabilities, require_privilege};
+pub(crate) use privilege::missing_capabilities;
+pub use privilege::require_privilege;
 pub use program::KernelLog;
 pub use state::State;
+pub(crate) use version::Softirqs;
 pub use version::Version;
 
 /// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.

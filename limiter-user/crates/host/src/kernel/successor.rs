@@ -1,4 +1,4 @@
-//! Another XDP program, to which ours hands the packets that it passes.
+//! The XDP program named by `--before`, which limiter tail-calls for each packet that it passes.
 
 use std::{
     io,
@@ -22,7 +22,7 @@ impl Successor {
         let fd = sys::open(pin).with_context(|| {
             format!("cannot open {path} to run before it; pin an XDP program there, as `bpftool prog pin` does")
         })?;
-        // The kernel describes a map or a link too, in words that would be misread as a program's.
+        // The information call also succeeds on a map or a link, and aya would misread its answer.
         let kind = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
         ensure!(
             kind == Path::new("anon_inode:bpf-prog"),
@@ -36,7 +36,8 @@ impl Successor {
         Ok(Self { pin: pin.into(), fd })
     }
 
-    /// Puts it in the program array of a loaded program. False if the kernel finds the two unlike.
+    /// Stores this program in the tail-call `array` of a loaded program. Returns false if the kernel
+    /// finds the two programs incompatible.
     pub(super) fn follow(&self, array: &Map<u32, u32>) -> Result<bool> {
         match array.set(0, &(self.fd.as_raw_fd() as u32)) {
             Ok(()) => Ok(true),
@@ -55,7 +56,7 @@ impl Successor {
 }
 
 impl Generation {
-    /// The name and the id of the program that it hands packets to.
+    /// Returns the name and id of the program that this generation tail-calls.
     pub fn successor(&self) -> Option<(String, u32)> {
         let info = ProgramInfo::from_pin(self.directory().join("successor")).ok()?;
         Some((String::from_utf8_lossy(info.name()).into_owned(), info.id()))

@@ -1,7 +1,10 @@
-//! The `bpf` commands that aya does not offer as we need them.
+//! The `bpf()` commands that aya does not offer in the form that limiter needs.
 //!
-//! Its attach falls back from a link to netlink without a word, its link info lacks the
-//! interface, and it has no batch lookup.
+//! - Links: aya's attach silently falls back to netlink, which leaves nothing to pin. Its link
+//!   information has no interface, and it cannot detach a link that another process has open.
+//! - Programs: aya pins a program only through its own types, and gives a descriptor for one of
+//!   unknown type only by id, which needs `CAP_SYS_ADMIN`.
+//! - Maps: aya returns values on the stack, which some of ours exceed, and has no batch lookup.
 #![allow(unsafe_code)]
 
 use std::{
@@ -14,27 +17,19 @@ use std::{
     path::Path,
 };
 
+use aya_obj::generated::{
+    bpf_attach_type::BPF_XDP,
+    bpf_cmd::{self, *},
+};
 use bytemuck::{Pod, Zeroable};
-
-const MAP_LOOKUP_ELEM: i32 = 1;
-const MAP_UPDATE_ELEM: i32 = 2;
-const MAP_DELETE_ELEM: i32 = 3;
-const OBJ_PIN: i32 = 6;
-const OBJ_GET: i32 = 7;
-const OBJ_GET_INFO_BY_FD: i32 = 15;
-const MAP_LOOKUP_BATCH: i32 = 24;
-const LINK_CREATE: i32 = 28;
-const LINK_UPDATE: i32 = 29;
-const LINK_DETACH: i32 = 34;
-const ATTACH_XDP: u32 = 37;
 
 /// # Safety
 /// `attributes` must be laid out as `command` expects, and each pointer in it must be valid for
 /// what the command reads and writes through it.
-unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
-    // SAFETY: the caller's promise.
+unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<i32> {
+    // SAFETY: the caller guarantees the layout and the pointers.
     match unsafe {
-        libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())
+        libc::syscall(libc::SYS_bpf, command as i32, std::ptr::from_mut(attributes), size_of::<T>())
     } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
@@ -52,51 +47,52 @@ struct Object {
     flags: u32,
 }
 
-pub fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
+pub(super) fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call.
-    unsafe { bpf(OBJ_PIN, &mut Object { path: path.as_ptr() as u64, fd: raw(fd), flags: 0 }) }
+    unsafe { bpf(BPF_OBJ_PIN, &mut Object { path: path.as_ptr() as u64, fd: raw(fd), flags: 0 }) }
         .map(drop)
 }
 
-pub fn open(path: &Path) -> io::Result<OwnedFd> {
+pub(super) fn open(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path is a C string that outlives the call, which returns a new descriptor.
     unsafe {
-        bpf(OBJ_GET, &mut Object { path: path.as_ptr() as u64, fd: 0, flags: 0 })
+        bpf(BPF_OBJ_GET, &mut Object { path: path.as_ptr() as u64, fd: 0, flags: 0 })
             .map(|fd| OwnedFd::from_raw_fd(fd))
     }
 }
 
-pub fn create_link(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
+pub(super) fn create_link(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: the attributes hold no pointer, and the call returns a new descriptor.
     unsafe {
-        bpf(LINK_CREATE, &mut [raw(program), interface, ATTACH_XDP, flags])
+        bpf(BPF_LINK_CREATE, &mut [raw(program), interface, BPF_XDP as u32, flags])
             .map(|fd| OwnedFd::from_raw_fd(fd))
     }
 }
 
-pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+pub(super) fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the attributes hold no pointer.
-    unsafe { bpf(LINK_UPDATE, &mut [raw(link), raw(program)]) }.map(drop)
+    unsafe { bpf(BPF_LINK_UPDATE, &mut [raw(link), raw(program)]) }.map(drop)
 }
 
-pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
+pub(super) fn detach_link(link: BorrowedFd) -> io::Result<()> {
     // SAFETY: the attributes hold no pointer.
-    unsafe { bpf(LINK_DETACH, &mut [raw(link)]) }.map(drop)
+    unsafe { bpf(BPF_LINK_DETACH, &mut [raw(link)]) }.map(drop)
 }
 
+/// The start of `bpf_link_info`, for an XDP link.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct LinkInfo {
+pub(super) struct LinkInfo {
     _kind_and_id: [u32; 2],
     pub program: u32,
     _padding: u32,
-    /// Zero once the interface has gone.
+    /// The interface's index, which is zero once the interface has been deleted.
     pub interface: u32,
 }
 
-pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
+pub(super) fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
     #[repr(C)]
     struct Query(u32, u32, u64);
     let mut info = LinkInfo::zeroed();
@@ -104,7 +100,7 @@ pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
     // pointer for an XDP link.
     unsafe {
         bpf(
-            OBJ_GET_INFO_BY_FD,
+            BPF_OBJ_GET_INFO_BY_FD,
             &mut Query(raw(link), size_of::<LinkInfo>() as u32, (&raw mut info) as u64),
         )
     }?;
@@ -125,34 +121,38 @@ fn element<K>(map: BorrowedFd, key: &K, value: u64) -> Element {
 }
 
 /// # Safety
-/// Here and below, `K` and `V` must have the sizes of the map's keys and values.
-pub unsafe fn lookup<K: Pod, V: Pod>(map: BorrowedFd, key: &K, value: &mut V) -> io::Result<()> {
+/// `K` and `V` must have the sizes of the map's keys and values.
+pub(super) unsafe fn lookup<K: Pod, V: Pod>(
+    map: BorrowedFd,
+    key: &K,
+    value: &mut V,
+) -> io::Result<()> {
     // SAFETY: both pointers come from references of the right sizes.
-    unsafe { bpf(MAP_LOOKUP_ELEM, &mut element(map, key, std::ptr::from_mut(value) as u64)) }
+    unsafe { bpf(BPF_MAP_LOOKUP_ELEM, &mut element(map, key, std::ptr::from_mut(value) as u64)) }
         .map(drop)
 }
 
 /// # Safety
 /// As for [`lookup`].
-pub unsafe fn update<K: Pod, V: Pod>(map: BorrowedFd, key: &K, value: &V) -> io::Result<()> {
+pub(super) unsafe fn update<K: Pod, V: Pod>(map: BorrowedFd, key: &K, value: &V) -> io::Result<()> {
     // SAFETY: both pointers come from references of the right sizes.
-    unsafe { bpf(MAP_UPDATE_ELEM, &mut element(map, key, std::ptr::from_ref(value) as u64)) }
+    unsafe { bpf(BPF_MAP_UPDATE_ELEM, &mut element(map, key, std::ptr::from_ref(value) as u64)) }
         .map(drop)
 }
 
 /// # Safety
 /// As for [`lookup`].
-pub unsafe fn delete<K: Pod>(map: BorrowedFd, key: &K) -> io::Result<()> {
+pub(super) unsafe fn delete<K: Pod>(map: BorrowedFd, key: &K) -> io::Result<()> {
     // SAFETY: the key comes from a reference of the right size.
-    unsafe { bpf(MAP_DELETE_ELEM, &mut element(map, key, 0)) }.map(drop)
+    unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut element(map, key, 0)) }.map(drop)
 }
 
-/// Visits a hash map chain by chain. Unlike a walk by key, this never starts over when an entry
-/// vanishes, so it ends however fast the map churns.
+/// Visits a hash map with batch lookups. Unlike iteration by key, these do not start over when an
+/// entry is deleted, so the scan ends however fast entries come and go.
 ///
 /// # Safety
 /// As for [`lookup`].
-pub unsafe fn scan<K: Pod, V: Pod>(
+pub(super) unsafe fn scan<K: Pod, V: Pod>(
     map: BorrowedFd,
     mut visit: impl FnMut(&K, &V),
 ) -> io::Result<()> {
@@ -180,7 +180,7 @@ pub unsafe fn scan<K: Pod, V: Pod>(
             map: raw(map),
         };
         // SAFETY: each buffer holds `count` items, and a hash map's cursor is four bytes.
-        let last = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
+        let last = match unsafe { bpf(BPF_MAP_LOOKUP_BATCH, &mut batch) } {
             Ok(_) => false,
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             Err(error) => return Err(error),

@@ -1,4 +1,4 @@
-//! Finds the lifelines that come in through the guarded interfaces.
+//! Finds the essential flows that arrive through the guarded interfaces.
 
 use std::{
     collections::BTreeSet,
@@ -9,30 +9,35 @@ use std::{
 use anyhow::{Context, Result};
 use limiter_policy::text;
 
-use super::{Lifeline, Network, Ssh, network::is_link_local};
+use super::{EssentialFlow, Network, Ssh, network::is_link_local};
 
-/// Under systemd-resolved the first names only a stub on loopback, and the second what that asks.
+/// Under systemd-resolved, the first file names only a stub on loopback. The second names the
+/// upstream servers.
 const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
 
-pub fn survey(guarded: impl IntoIterator<Item = u32>, ssh: Option<Ssh>) -> Result<Vec<Lifeline>> {
+pub fn survey(
+    guarded: impl IntoIterator<Item = u32>,
+    ssh: Option<Ssh>,
+) -> Result<Vec<EssentialFlow>> {
     const FAILURE: &str = "cannot tell what this host depends on";
     let network = Network::behind(guarded).context(FAILURE)?;
     let gateways = network.gateways().context(FAILURE)?;
     let resolvers = RESOLVER_FILES.map(read).join("\n");
 
-    let mut lifelines = Vec::new();
-    lifelines.extend(gateways.iter().map(|&ip| Lifeline::gateway(ip, network.address_for(ip))));
+    let mut flows = Vec::new();
+    flows.extend(gateways.iter().map(|&ip| EssentialFlow::gateway(ip, network.address_for(ip))));
     let resolvers = nameservers(&resolvers).into_iter().filter(|&ip| network.carries(ip, None));
-    lifelines.extend(resolvers.map(|ip| Lifeline::resolver(ip, network.address_for(ip))));
-    lifelines.extend(dhcp(&network, &gateways));
-    lifelines.extend(dhcpv6(&network, &gateways));
+    flows.extend(resolvers.map(|ip| EssentialFlow::resolver(ip, network.address_for(ip))));
+    flows.extend(dhcp(&network, &gateways));
+    flows.extend(dhcpv6(&network, &gateways));
     let ssh = ssh.filter(|ssh| network.carries(ssh.client.ip(), Some(ssh.server.ip())));
-    lifelines.extend(ssh.into_iter().flat_map(Lifeline::ssh));
-    Ok(lifelines)
+    flows.extend(ssh.into_iter().flat_map(EssentialFlow::ssh));
+    Ok(flows)
 }
 
-/// The server is taken to be the gateway or a neighbour, or anybody while there is no address.
-fn dhcp(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<Lifeline> {
+/// Assumes that the DHCP server is the gateway or a neighbour. Until the host has an address, the
+/// server could be anyone, so two arbitrary addresses stand in for it.
+fn dhcp(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<EssentialFlow> {
     let own = network.addresses.iter().filter(|own| own.ip.is_ipv4()).min_by_key(|own| !own.leased);
     if !own.is_some_and(|own| own.leased) && !is_bound(&read("/proc/thread-self/net/udp"), 68) {
         return None;
@@ -43,24 +48,24 @@ fn dhcp(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<Lifeline> {
         Some(IpAddr::V4(own)) => servers.push(Ipv4Addr::from(own.to_bits() ^ 1).into()),
         _ => servers.extend([[10, 0, 0, 1], [11, 0, 0, 1]].map(IpAddr::from)),
     }
-    Some(Lifeline::dhcp(&servers, own.or(Some(Ipv4Addr::BROADCAST.into()))))
+    Some(EssentialFlow::dhcp(&servers, own.or(Some(Ipv4Addr::BROADCAST.into()))))
 }
 
-/// The server, or its relay, answers from a link-local address.
-fn dhcpv6(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<Lifeline> {
+/// A DHCPv6 server or relay answers from a link-local address.
+fn dhcpv6(network: &Network, gateways: &BTreeSet<IpAddr>) -> Option<EssentialFlow> {
     let leased = network.addresses.iter().any(|own| own.leased && own.ip.is_ipv6());
     if !leased && !is_bound(&read("/proc/thread-self/net/udp6"), 546) {
         return None;
     }
     let neighbour = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into();
     let routers = gateways.iter().copied().filter(|&gateway| is_link_local(gateway));
-    Some(Lifeline::dhcp(
+    Some(EssentialFlow::dhcp(
         &Vec::from_iter(routers.chain([neighbour])),
         network.address_for(neighbour),
     ))
 }
 
-/// A file that is not there names nothing.
+/// A missing file reads as empty.
 fn read(path: &str) -> String {
     text::decode(&fs::read(path).unwrap_or_default()).into_owned()
 }
@@ -74,6 +79,7 @@ fn nameservers(text: &str) -> BTreeSet<IpAddr> {
     text.lines().filter_map(server).collect()
 }
 
+/// Returns whether the socket table `sockets`, from `/proc/net`, has a socket on `port`.
 fn is_bound(sockets: &str, port: u16) -> bool {
     let ending = format!(":{port:04X}");
     sockets

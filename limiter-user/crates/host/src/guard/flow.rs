@@ -1,4 +1,4 @@
-//! The traffic that a host cannot do without, as packets to try on a policy.
+//! Describes the traffic that a host depends on as sample packets to test a policy with.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -10,9 +10,10 @@ use limiter_engine::{explain::Sketch, report::Probe};
 use limiter_policy::{Only, TcpFlags};
 use serde::{Deserialize, Serialize};
 
-/// Two ports that a client may have drawn, so that a rule about either one alone is no alarm.
+/// Two ephemeral ports are tried, so that a rule that happens to name one raises no false alarm.
 const EPHEMERAL: [u16; 2] = [40_009, 50_021];
 
+/// The two ends of the SSH connection that a command was run over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ssh {
     pub client: SocketAddr,
@@ -34,29 +35,30 @@ impl FromStr for Ssh {
     }
 }
 
+/// Inbound traffic without which the host, or its operator, is cut off.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lifeline {
-    /// `the gateway 192.0.2.1`
-    pub what: String,
-    /// The other end, where that is known.
-    pub peer: Option<IpAddr>,
-    /// It is cut off if none of these gets in.
+pub struct EssentialFlow {
+    /// The flow's name in messages, such as `the gateway 192.0.2.1`.
+    pub(super) description: String,
+    /// The remote address, if it is known.
+    pub(super) peer: Option<IpAddr>,
+    /// Sample packets. The flow is cut off if the policy denies all of them.
     pub(super) probes: Vec<Probe>,
-    /// A rule that keeps it open.
+    /// The text of an allow rule that lets the flow through.
     pub(super) allow: String,
 }
 
-impl Lifeline {
-    pub fn gateway(gateway: IpAddr, own: Option<IpAddr>) -> Self {
+impl EssentialFlow {
+    pub(super) fn gateway(gateway: IpAddr, own: Option<IpAddr>) -> Self {
         let icmp =
             probe(gateway, Sketch { to: own, protocol: Some("icmp".into()), ..Sketch::default() });
-        let answer = if gateway.is_ipv4() { 0 } else { 129 };
+        let echo_reply = if gateway.is_ipv4() { 0 } else { 129 };
         let [port, source_port] = EPHEMERAL;
         Self {
-            what: format!("the gateway {gateway}"),
+            description: format!("the gateway {gateway}"),
             peer: Some(gateway),
             probes: vec![
-                Probe { icmp_type: Some(answer), ..icmp },
+                Probe { icmp_type: Some(echo_reply), ..icmp },
                 established(gateway, source_port, own, port),
                 udp(gateway, source_port, own, port),
             ],
@@ -64,18 +66,18 @@ impl Lifeline {
         }
     }
 
-    pub fn resolver(resolver: IpAddr, own: Option<IpAddr>) -> Self {
+    pub(super) fn resolver(resolver: IpAddr, own: Option<IpAddr>) -> Self {
         let keys = format!("from = \"{resolver}\"\nsource-port = 53");
         Self {
-            what: format!("the resolver {resolver}"),
+            description: format!("the resolver {resolver}"),
             peer: Some(resolver),
             probes: EPHEMERAL.map(|port| udp(resolver, 53, own, port)).into(),
             allow: allow(&format!("resolver {resolver}"), &keys),
         }
     }
 
-    /// `servers` are guesses, all of one family: only the DHCP client knows its server.
-    pub fn dhcp(servers: &[IpAddr], own: Option<IpAddr>) -> Self {
+    /// `servers` are guesses in one address family, because only the DHCP client knows its server.
+    pub(super) fn dhcp(servers: &[IpAddr], own: Option<IpAddr>) -> Self {
         let (name, source_port, port) = if servers.iter().all(IpAddr::is_ipv4) {
             ("DHCP", 67, 68)
         } else {
@@ -85,21 +87,21 @@ impl Lifeline {
             |&server| Probe { length: 342, connected: None, ..udp(server, source_port, own, port) };
         let keys = format!("protocol = \"udp\"\nsource-port = {source_port}\nport = {port}");
         Self {
-            what: name.into(),
+            description: name.into(),
             peer: None,
             probes: servers.iter().map(answer).collect(),
             allow: allow(&name.to_lowercase(), &keys),
         }
     }
 
-    /// The connection itself, and the next one like it.
-    pub fn ssh(Ssh { client, server }: Ssh) -> [Self; 2] {
+    /// Returns the open connection, and the next login from the same client.
+    pub(super) fn ssh(Ssh { client, server }: Ssh) -> [Self; 2] {
         let (from, port) = (client.ip(), server.port());
         let open = established(from, client.port(), Some(server.ip()), port);
         let next = probe(from, Sketch { to: open.to, port: open.port, ..Sketch::default() });
         let keys = format!("from = \"{from}\"\nprotocol = \"tcp\"\nport = {port}");
         [("this SSH connection", open), ("the next SSH login", next)].map(|(what, probe)| Self {
-            what: format!("{what} from {from}"),
+            description: format!("{what} from {from}"),
             peer: Some(from),
             probes: vec![probe],
             allow: allow(&format!("ssh {from}"), &keys),
@@ -113,7 +115,7 @@ fn allow(name: &str, keys: &str) -> String {
 
 fn probe(from: IpAddr, sketch: Sketch) -> Probe {
     let to = sketch.to.filter(|to| to.to_canonical().is_ipv4() == from.to_canonical().is_ipv4());
-    Sketch { to, ..sketch }.complete(from).expect("these sketches do not contradict themselves")
+    Sketch { to, ..sketch }.complete(from).expect("the fields of these packets are consistent")
 }
 
 fn between(source_port: u16, to: Option<IpAddr>, port: u16) -> Sketch {

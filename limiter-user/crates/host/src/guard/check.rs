@@ -1,4 +1,4 @@
-//! Tries the lifelines on a policy or a ban.
+//! Tests whether a policy or a ban would drop an essential flow.
 
 use std::fmt;
 
@@ -7,12 +7,12 @@ use limiter_common::layout::{Plan, RuleSet, Switches};
 use limiter_engine::compile::{Classifier, Compiled, Manifest, TableSize};
 use limiter_policy::{Prefix, printable};
 
-use super::Lifeline;
+use super::EssentialFlow;
 
 /// What a policy would cut off, and the rules that would prevent it.
 #[derive(Debug, Default)]
 pub struct LockOut {
-    /// A sentence each.
+    /// One sentence for each deny rule and each flow that it cuts off.
     pub cuts: Vec<String>,
     allows: Vec<String>,
 }
@@ -20,64 +20,61 @@ pub struct LockOut {
 pub fn check_policy(
     compiled: &Compiled,
     file: &str,
-    lifelines: &[Lifeline],
+    flows: &[EssentialFlow],
 ) -> Result<(), LockOut> {
-    if lifelines.is_empty() {
+    if flows.is_empty() {
         return Ok(());
     }
     let manifest = Manifest::seeded(compiled, TableSize::default());
     let classifier = compiled.classifier(&manifest);
-    // A disabled rule counts, since `enable` asks no questions.
+    // Disabled rules are checked too, because `enable` does not run this check.
     let muted = manifest.mute(Switches::default(), |_| false).muted;
     let mut lock_out = LockOut::default();
-    for lifeline in lifelines {
-        let plans: Vec<_> = plans(lifeline, &classifier, &muted).collect();
+    for flow in flows {
+        let plans: Vec<_> = plans(flow, &classifier, &muted).collect();
         if plans.iter().any(|plan| plan.filter != Plan::DENIED) {
             continue;
         }
         for (placed, rule) in manifest.rules.iter().zip(&compiled.policy.rules) {
             if plans.iter().any(|plan| plan.filter_slot == placed.slot) {
                 let (file, line, name, what) =
-                    (printable(file), rule.line, &rule.name, &lifeline.what);
+                    (printable(file), rule.line, &rule.name, &flow.description);
                 lock_out.cuts.push(format!("{file}:{line}: the deny \"{name}\" cuts off {what}"));
             }
         }
-        if !lock_out.allows.contains(&lifeline.allow) {
-            lock_out.allows.push(lifeline.allow.clone());
+        if !lock_out.allows.contains(&flow.allow) {
+            lock_out.allows.push(flow.allow.clone());
         }
     }
     if lock_out.cuts.is_empty() { Ok(()) } else { Err(lock_out) }
 }
 
-/// `classifier` is asked for only if a ban reaches a lifeline, since its tables may be large.
-pub fn check_ban(
+/// Calls `classifier` only if a ban covers a flow's peer, because its tables may be large.
+pub(crate) fn check_ban(
     prefixes: &[Prefix],
-    lifelines: &[Lifeline],
+    flows: &[EssentialFlow],
     classifier: impl Fn() -> Result<Classifier>,
 ) -> Result<()> {
-    for lifeline in lifelines {
-        let reaches = |prefix: &&Prefix| lifeline.peer.is_some_and(|peer| prefix.contains(peer));
-        let Some(prefix) = prefixes.iter().find(reaches) else { continue };
+    for flow in flows {
+        let covers = |prefix: &&Prefix| flow.peer.is_some_and(|peer| prefix.contains(peer));
+        let Some(prefix) = prefixes.iter().find(covers) else { continue };
         ensure!(
-            plans(lifeline, &classifier()?, &RuleSet::default())
+            plans(flow, &classifier()?, &RuleSet::default())
                 .any(|plan| plan.filter == Plan::ALLOWED),
             "a ban on {prefix} would cut off {}, so nothing was banned. Use --force, or first add this to the policy:\n\n{}",
-            lifeline.what,
-            lifeline.allow
+            flow.description,
+            flow.allow
         );
     }
     Ok(())
 }
 
 fn plans(
-    lifeline: &Lifeline,
+    flow: &EssentialFlow,
     classifier: &Classifier,
     muted: &RuleSet,
 ) -> impl Iterator<Item = Plan> {
-    lifeline
-        .probes
-        .iter()
-        .map(|probe| classifier.plan(&probe.packet(), probe.standing(false), muted))
+    flow.probes.iter().map(|probe| classifier.plan(&probe.packet(), probe.standing(false), muted))
 }
 
 impl fmt::Display for LockOut {
@@ -96,19 +93,19 @@ mod tests {
 
     use super::*;
 
-    fn judge(text: &str) -> Result<(), LockOut> {
+    fn check(text: &str) -> Result<(), LockOut> {
         let ip = |text: &str| text.parse().unwrap();
         let own = Some(ip("192.0.2.10"));
-        let mut lifelines = vec![
-            Lifeline::gateway(ip("192.0.2.1"), own),
-            Lifeline::gateway(ip("fe80::1"), None),
-            Lifeline::resolver(ip("198.51.100.53"), own),
-            Lifeline::dhcp(&[ip("192.0.2.1")], own),
-            Lifeline::dhcp(&[ip("fe80::1")], None),
+        let mut flows = vec![
+            EssentialFlow::gateway(ip("192.0.2.1"), own),
+            EssentialFlow::gateway(ip("fe80::1"), None),
+            EssentialFlow::resolver(ip("198.51.100.53"), own),
+            EssentialFlow::dhcp(&[ip("192.0.2.1")], own),
+            EssentialFlow::dhcp(&[ip("fe80::1")], None),
         ];
-        lifelines.extend(Lifeline::ssh("203.0.113.9 50000 192.0.2.10 22".parse().unwrap()));
+        flows.extend(EssentialFlow::ssh("203.0.113.9 50000 192.0.2.10 22".parse().unwrap()));
         let bundle = Bundle { text: text.into(), ..Bundle::default() };
-        check_policy(&Compiled::from_bundle(&bundle).unwrap(), "p.toml", &lifelines)
+        check_policy(&Compiled::from_bundle(&bundle).unwrap(), "p.toml", &flows)
     }
 
     #[test]
@@ -129,10 +126,10 @@ mod tests {
         ];
         for (keys, expected) in cases {
             let policy = format!("\n[[deny]]\nname = 'd'\n{keys}\n");
-            let LockOut { cuts, allows } = judge(&policy).err().unwrap_or_default();
+            let LockOut { cuts, allows } = check(&policy).err().unwrap_or_default();
             let cut = |what| format!("p.toml:2: the deny \"d\" cuts off {what}");
             assert_eq!(cuts, Vec::from_iter(expected.iter().map(cut)), "{keys}");
-            judge(&(policy + &allows.concat())).unwrap();
+            check(&(policy + &allows.concat())).unwrap();
         }
     }
 }
