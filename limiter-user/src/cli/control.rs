@@ -1,8 +1,8 @@
-//! `limiter control`
+//! Implements `limiter control`, which runs an allocator.
 
 use std::{path::PathBuf, process, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use limiter_fleet::{
     Access, Etcd, Name, block_on,
     budget::{self, Upstream},
@@ -11,14 +11,14 @@ use limiter_policy::parse_duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
-pub struct Control {
+pub(crate) struct Control {
     #[command(flatten)]
     access: Access,
     /// What to call this allocator [default: this machine's name and this process's id]
     #[arg(long)]
     name: Option<Name>,
     /// How long a lease lasts; hosts renew it after a fifth of that
-    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = term)]
+    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = lease_duration)]
     lease: Duration,
     /// Divide only this region's share of the budgets, which it takes from --upstream
     #[arg(long, requires = "upstream", value_name = "NAME")]
@@ -31,14 +31,14 @@ pub struct Control {
     upstream_credentials: Option<PathBuf>,
 }
 
-fn term(text: &str) -> Result<Duration, String> {
-    let term = parse_duration(text).map_err(|mistake| mistake.to_string())?;
-    let fits = (Duration::from_secs(2)..=Duration::from_secs(600)).contains(&term);
-    fits.then_some(term).ok_or_else(|| "write a time from 2s to 10min".into())
+fn lease_duration(text: &str) -> Result<Duration, String> {
+    let lease_duration = parse_duration(text).map_err(|mistake| mistake.to_string())?;
+    let fits = (Duration::from_secs(2)..=Duration::from_secs(600)).contains(&lease_duration);
+    fits.then_some(lease_duration).ok_or_else(|| "write a time from 2s to 10min".into())
 }
 
 impl Control {
-    pub fn run(self) -> Result<()> {
+    pub(crate) fn run(self) -> Result<()> {
         block_on(async {
             let mut interrupt = signal(SignalKind::interrupt())?;
             let mut terminate = signal(SignalKind::terminate())?;
@@ -47,7 +47,7 @@ impl Control {
             if let Some(region) = self.region {
                 let access =
                     Access { fleet: self.upstream, credentials: self.upstream_credentials };
-                let above = Etcd::open(&access).await.map_err(|it| it.context("in --upstream"))?;
+                let above = Etcd::open(&access).await.context("in --upstream")?;
                 ensure!(
                     !above.endpoints().iter().any(|member| etcd.endpoints().contains(member)),
                     "--upstream and --fleet name the same store; a region needs an etcd of its own"
@@ -68,7 +68,7 @@ impl Control {
                     _ = terminate.recv() => {}
                 }
             };
-            budget::Control { etcd, name, term: self.lease, upstream }.run(stop).await
+            budget::Control { etcd, name, lease_duration: self.lease, upstream }.run(stop).await
         })
     }
 }

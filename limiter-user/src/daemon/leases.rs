@@ -1,6 +1,7 @@
-//! The task that measures a host's demand and keeps it in leases.
+//! Measures this host's demand, requests leases, and passes them to the event loop.
 //!
-//! It goes on asking while the keeper is busy, so a lease is fresh when a long reload ends.
+//! The task keeps renewing while the event loop is busy, so a lease is fresh when a long reload
+//! ends.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -8,8 +9,8 @@ use anyhow::{Context, Result};
 use limiter_common::layout::Count;
 use limiter_engine::compile::{BudgetId, Share};
 use limiter_fleet::{
-    budget::Uplink,
-    lease::{Demand, Fallbacks, Intake, Tenure},
+    budget::LeaseClient,
+    lease::{Demand, DemandEstimator, Fallbacks, HeldLease},
 };
 use limiter_host::{
     kernel::{self, Pins, State},
@@ -24,18 +25,19 @@ use tracing::{debug, error, info, warn};
 
 use super::member::Member;
 
-const SAMPLE: Duration = Duration::from_millis(250);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a host may go without a first lease before that is worth a warning.
-const PATIENCE_NS: u64 = 5_000_000_000;
+const FIRST_LEASE_WARNING_NS: u64 = 5_000_000_000;
 
-pub async fn keep_leased(mut member: Member, pins: Pins) {
+pub(crate) async fn keep_leased(mut member: Member, pins: Pins) {
     let stored = member.ask(|keeper| Ok(keeper.tenancy()?.stored()));
     let Ok(mut stored) = stored.await else { return };
-    let mut uplink = Uplink::new(member.etcd.clone(), member.name.clone());
+    let mut client = LeaseClient::new(member.etcd.clone(), member.name.clone());
     let (mut counters, mut demand, mut log) = (Counters::default(), Demand::new(), Log::default());
-    // The keeper has at most one lease in hand, and of those that come meanwhile the last counts.
+    // The event loop is given one lease at a time. Of those that arrive meanwhile, only the last
+    // counts.
     let (mut enforcing, mut waiting) = (JoinSet::new(), None);
-    let mut samples = interval(SAMPLE);
+    let mut samples = interval(SAMPLE_INTERVAL);
     samples.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
@@ -50,38 +52,38 @@ pub async fn keep_leased(mut member: Member, pins: Pins) {
                 }
                 log.observe(&demand);
             }
-            tenure = uplink.next() => waiting = tenure.or(waiting),
+            lease = client.next() => waiting = lease.or(waiting),
             Some(Ok(enforced)) = enforcing.join_next() => match enforced {
-                Ok((tenure, now_stored)) => {
-                    (log.tenure, stored) = (Tenure::clone(&tenure), now_stored);
-                    uplink.enforced(tenure);
+                Ok((lease, now_stored)) => {
+                    (log.lease, stored) = (HeldLease::clone(&lease), now_stored);
+                    client.enforced(lease);
                 }
                 Err(error) => error!("{error:#}"),
             },
         }
-        if let Some(tenure) = waiting.take_if(|_| enforcing.is_empty()) {
-            enforcing.spawn(enforce(member.clone(), tenure));
+        if let Some(lease) = waiting.take_if(|_| enforcing.is_empty()) {
+            enforcing.spawn(enforce(member.clone(), lease));
         }
         // A fleet that shares only its policy needs no allocator.
         if !(demand.is_empty() && stored.is_empty()) {
-            uplink.report(&demand, &stored);
+            client.report(&demand, &stored);
         }
     }
 }
 
-async fn enforce(member: Member, tenure: Tenure) -> Result<(Tenure, Fallbacks)> {
+async fn enforce(member: Member, lease: HeldLease) -> Result<(HeldLease, Fallbacks)> {
     let enforced = member.ask(|keeper| {
         let (generation, _) = keeper.kernel()?.live()?;
         let tenancy = keeper.tenancy()?;
-        tenancy.take(tenure.clone(), &generation)?;
-        Ok((tenure, tenancy.stored()))
+        tenancy.take(lease.clone(), &generation)?;
+        Ok((lease, tenancy.stored()))
     });
     enforced.await.context("cannot put a lease in force")
 }
 
 #[derive(Default)]
 struct Counters {
-    /// `None` until the policy in force has been looked at.
+    /// The pinned state, or `None` until the policy in force has been read.
     state: Option<State>,
     limits: BTreeMap<BudgetId, Counted>,
 }
@@ -89,7 +91,7 @@ struct Counters {
 struct Counted {
     slot: u32,
     cost: u64,
-    intake: Intake,
+    estimator: DemandEstimator,
 }
 
 impl Counters {
@@ -99,19 +101,20 @@ impl Counters {
             None => self.open(pins)?,
         };
         let (state, now) = (self.state.insert(state), kernel::now());
-        let demand = |(id, Counted { slot, cost, intake }): (&BudgetId, &mut _)| {
+        let demand = |(id, Counted { slot, cost, estimator }): (&BudgetId, &mut _)| {
             let counts = state.counts(*slot);
             let tokens = |count: Count| match id.unit() {
                 Unit::Packets => count.packets.saturating_mul(*cost),
                 Unit::Bytes => count.bytes.saturating_mul(*cost),
             };
             let refused = tokens(counts.dropped).saturating_add(tokens(counts.would_drop));
-            (id.clone(), intake.read(now, tokens(counts.admitted), refused))
+            (id.clone(), estimator.read(now, tokens(counts.admitted), refused))
         };
         Ok(self.limits.iter_mut().map(demand).collect())
     }
 
-    /// A limit that goes on counting as it did keeps its readings, or a reload would lose its share.
+    /// Finds the fleet limits of the policy in force. A limit whose counter is unchanged keeps its
+    /// readings, since a reload would otherwise report no demand and lose the share.
     fn open(&mut self, pins: &Pins) -> Result<State> {
         let (generation, state) = pins.live()?;
         let mut earlier = std::mem::take(&mut self.limits);
@@ -120,30 +123,31 @@ impl Counters {
             let kept = earlier.remove(&limit.id).filter(|it| (it.slot, it.cost) == (slot, cost));
             let (rate, packet) =
                 (Share::of(limit.gauge.rate, 0).rate, limit.id.unit().least_burst());
-            let new = || Counted { slot, cost, intake: Intake::new(rate, packet * cost) };
+            let new =
+                || Counted { slot, cost, estimator: DemandEstimator::new(rate, packet * cost) };
             self.limits.insert(limit.id, kept.unwrap_or_else(new));
         }
         Ok(state)
     }
 }
 
-/// Says when a limit gains a lease, and when it is without one.
+/// Logs when a limit gains a lease, and when it loses one.
 #[derive(Default)]
 struct Log {
-    tenure: Tenure,
-    /// When each limit was first seen, and whether it was last said to have a lease.
+    lease: HeldLease,
+    /// When each limit was first seen, and whether it was last logged as having a lease.
     limits: BTreeMap<BudgetId, (u64, Option<bool>)>,
 }
 
 impl Log {
     fn observe(&mut self, demand: &Demand) {
-        let (now, Tenure { expiry, grants, serial, policy, .. }) = (kernel::now(), &self.tenure);
+        let (now, HeldLease { expiry, grants, serial, policy, .. }) = (kernel::now(), &self.lease);
         self.limits.retain(|id, _| demand.contains_key(id));
         for id in demand.keys() {
-            let (since, said) = self.limits.entry(id.clone()).or_insert((now, None));
+            let (since, logged) = self.limits.entry(id.clone()).or_insert((now, None));
             let leased = now < *expiry && grants.contains_key(id);
-            let early = !leased && said.is_none() && now < *since + PATIENCE_NS;
-            if early || said.replace(leased) == Some(leased) {
+            let early = !leased && logged.is_none() && now < *since + FIRST_LEASE_WARNING_NS;
+            if early || logged.replace(leased) == Some(leased) {
                 continue;
             }
             let limit = id.limit();

@@ -1,6 +1,7 @@
-//! The daemon as one host of a fleet: the tasks that talk to the store.
+//! Starts the tasks through which the daemon, as one host of a fleet, talks to the store.
 //!
-//! They change nothing themselves. They post to the keeper, as sockets and signals do.
+//! The tasks change nothing themselves. They send work to the event loop, as sockets and signals
+//! do.
 
 use std::sync::mpsc;
 
@@ -24,21 +25,21 @@ pub struct Membership {
     pub cohorts: Vec<Name>,
 }
 
-/// What each of the tasks is given.
+/// The handles that each of the tasks is given.
 #[derive(Clone)]
-pub struct Member {
+pub(crate) struct Member {
     pub etcd: Etcd,
     pub name: Name,
     pub cohorts: Vec<Name>,
-    /// The fleet's version of the policy in force, or `None` for a local one. It is sent anew
+    /// The fleet's version of the policy in force, or `None` for a local policy. It is sent again
     /// after every load.
     pub version: watch::Receiver<Option<u64>>,
     jobs: mpsc::Sender<Job>,
 }
 
 impl Member {
-    /// `None` for a host on its own. Nothing is asked of the store yet.
-    pub async fn of(
+    /// Returns `None` for a host that is in no fleet. It does not contact the store.
+    pub(crate) async fn of(
         options: &Options,
         source: &Source,
         jobs: &mpsc::Sender<Job>,
@@ -47,7 +48,7 @@ impl Member {
         let mut members = access.endpoints()?.into_iter();
         if members.any(|it| !it.tls && !it.address().is_some_and(|address| address.is_loopback())) {
             warn!(
-                "without TLS, whoever reaches the store rules this host; see `limiter fleet setup`"
+                "without TLS, anyone who can reach the store controls this host; see `limiter fleet setup`"
             );
         }
         Ok(Some(Self {
@@ -59,16 +60,17 @@ impl Member {
         }))
     }
 
-    /// Bans and leases are for a host with `pins`.
-    pub fn start(self, pins: Option<Pins>) {
+    /// Starts the tasks. Bans and leases are followed only if the host filters packets, and so has
+    /// `pins`.
+    pub(crate) fn start(self, pins: Option<Pins>) {
         orders::follow(&self, pins.is_some());
         if let Some(pins) = pins {
             tokio::spawn(leases::keep_leased(self, pins));
         }
     }
 
-    /// Has the keeper do `work`, between its other jobs.
-    pub async fn ask<T: Send + 'static>(
+    /// Has the event loop do `work`, between its other jobs.
+    pub(crate) async fn ask<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
     ) -> Result<T> {

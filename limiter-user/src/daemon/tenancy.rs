@@ -1,11 +1,11 @@
-//! The keeper's side of leases: it puts them in the kernel, and their fallbacks on disk.
+//! Writes leases to the kernel, and their fallbacks to disk. It runs in the event loop.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use limiter_fleet::{
     Name, enrolment,
-    lease::{Fallbacks, Tenure},
+    lease::{Fallbacks, HeldLease},
 };
 use limiter_host::{
     kernel::{self, Generation},
@@ -16,41 +16,43 @@ use tracing::warn;
 
 /// How long a limit stays closed while nothing is known to be set aside for it.
 const GRACE: Duration = Duration::from_secs(5);
-/// Longer than any load takes. The grace must not be spent before the limit is in force.
+/// This is longer than any load takes. It is added so that the grace period is not spent before the
+/// limit is in force.
 const LOAD: Duration = Duration::from_secs(120);
 
-pub struct Tenancy {
+pub(crate) struct Tenancy {
     store: Store,
     host: Name,
-    tenure: Tenure,
-    /// What a reboot would find.
+    lease: HeldLease,
+    /// The fallbacks on disk, which are what the host would use after a reboot.
     stored: Fallbacks,
     storing_failed: bool,
 }
 
 impl Tenancy {
-    pub fn open(store: &Store, host: &Name) -> Self {
+    pub(crate) fn open(store: &Store, host: &Name) -> Self {
         let stored = enrolment::read(&store, host.as_str()).inspect_err(|error| warn!("{error:#}"));
         let stored = stored.unwrap_or_default();
-        let tenure = Tenure::remembered(&stored);
-        Self { store: store.clone(), host: host.clone(), tenure, stored, storing_failed: false }
+        let lease = HeldLease::remembered(&stored);
+        Self { store: store.clone(), host: host.clone(), lease, stored, storing_failed: false }
     }
 
-    pub fn stored(&self) -> Fallbacks {
+    pub(crate) fn stored(&self) -> Fallbacks {
         self.stored.clone()
     }
 
-    /// When a limit that is loaded now stops waiting to be enrolled, at the latest. Once the load
-    /// is over, [`enforce`](Self::enforce) brings that forward.
-    pub fn end_of_grace(&self) -> u64 {
+    /// Returns the latest time at which a limit that is loaded now stops waiting for its first
+    /// lease. Once the load is over, [`enforce`](Self::enforce) brings that forward.
+    pub(crate) fn end_of_grace(&self) -> u64 {
         kernel::now() + (LOAD + GRACE).as_nanos() as u64
     }
 
-    /// A full disk stops no lease. The allocator then goes on counting the fallbacks that are stored.
-    pub fn take(&mut self, tenure: Tenure, generation: &Generation) -> Result<()> {
-        self.tenure = tenure;
+    /// Puts a lease in force, and saves its fallbacks. If they cannot be saved the lease still
+    /// applies, and the allocator goes on counting the older fallbacks.
+    pub(crate) fn take(&mut self, lease: HeldLease, generation: &Generation) -> Result<()> {
+        self.lease = lease;
         self.enforce(generation)?;
-        let fallbacks = self.tenure.fallbacks();
+        let fallbacks = self.lease.fallbacks();
         if fallbacks != self.stored {
             let result = enrolment::save(&self.store, self.host.as_str(), &fallbacks);
             match &result {
@@ -63,13 +65,13 @@ impl Tenancy {
         Ok(())
     }
 
-    /// Brings every fleet limit under the tenure.
-    pub fn enforce(&self, generation: &Generation) -> Result<()> {
+    /// Applies the current lease to every fleet limit.
+    pub(crate) fn enforce(&self, generation: &Generation) -> Result<()> {
         let mut changed = Vec::new();
         for limit in fleet_limits(&generation.manifest) {
             let name = limit.rule.name.as_str();
             let Some(current) = generation.terms(name)? else { continue };
-            let mut terms = self.tenure.terms(&limit.id, limit.fallback, current);
+            let mut terms = self.lease.terms(&limit.id, limit.fallback, current);
             if terms.asked == 0 {
                 terms.expiry = terms.expiry.min(kernel::now() + GRACE.as_nanos() as u64);
             }

@@ -1,13 +1,14 @@
-//! The fleet scene: four flooded hosts become twelve, and together they admit what they did before.
+//! Runs the fleet demo, in which four flooded hosts become twelve and together admit what they did
+//! before.
 
 use std::{
-    env, fmt,
+    fmt,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use limiter_engine::report::{figures::grouped, table::Table};
 use limiter_lab::{
     fleet::{Fleet, Traffic},
@@ -16,22 +17,22 @@ use limiter_lab::{
 use serde::Serialize;
 
 const POLICY: &str = include_str!("fleet.toml");
-// As in the policy.
+// These two repeat the policy's values.
 const RATE: u32 = 12_000;
 const BURST: u32 = 1_200;
-/// Packets a second, to each host.
+/// The packets a second that each host is sent.
 const FLOOD: u32 = 5_000;
 const SIZES: [usize; 3] = [4, 8, 12];
 const SETTLE: Duration = Duration::from_secs(2);
 const WATCH: Duration = Duration::from_secs(2);
 
-/// Rates are in packets a second.
+/// The demo's results. Rates are in packets a second.
 #[derive(Serialize)]
-pub struct Report {
+pub(crate) struct Report {
     scene: &'static str,
     budget: u32,
     stages: Vec<Stage>,
-    /// The most that any span admitted, as a part of what the bound allows it.
+    /// The largest fraction of its bound that any span of time admitted.
     fullest_span: f64,
 }
 
@@ -43,11 +44,10 @@ struct Stage {
     admitted_by_host: Vec<f64>,
 }
 
-pub fn play(interrupted: &AtomicBool) -> Result<Report> {
+pub(crate) fn run_all(interrupted: &AtomicBool) -> Result<Report> {
     ensure!(is_installed("etcd"), "a fleet needs `etcd` on PATH: install Debian's etcd-server");
     eprintln!("Three members of etcd and two allocators keep this budget:\n\n{POLICY}");
-    let binary = env::current_exe().context("cannot find this program's own file")?;
-    let mut fleet = Fleet::start(&binary, 3)?;
+    let mut fleet = Fleet::start(&super::own_binary()?, 3)?;
     fleet.push(POLICY, "")?;
     (0..2).try_for_each(|_| fleet.add_allocator(""))?;
 

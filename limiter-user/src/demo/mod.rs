@@ -1,5 +1,5 @@
-//! `limiter demo`: a client and a server on a private wire, left alone, flooded, and flooded with
-//! the limiter on.
+//! Implements `limiter demo`. A client and a server talk across a private veth pair: undisturbed,
+//! under a flood, and under a flood with the limiter on.
 
 mod fleet;
 mod limiter;
@@ -8,8 +8,10 @@ mod report;
 mod tls;
 
 use std::{
+    env,
     fmt::Display,
     io::{self, Write},
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -17,7 +19,7 @@ use std::{
     thread::ScopedJoinHandle,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use limiter_lab::{is_installed, web};
 use nix::unistd::geteuid;
 use serde::Serialize;
@@ -25,21 +27,21 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::report::Report;
 
-/// Plays a scene and prints how its runs compare. Fails unless the limiter did its job.
-pub fn run(fleet: bool, json: bool) -> Result<()> {
+/// Runs a demo and prints how its runs compare. Fails unless the limiter did its job.
+pub(crate) fn run(fleet: bool, json: bool) -> Result<()> {
     ensure!(
         geteuid().is_root(),
         "the demo makes network namespaces and loads BPF, which takes root: run it with sudo"
     );
-    // A signal only sets this, so that every guard gets to clean up.
+    // A signal only sets this flag, so that every guard gets to clean up.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
     }
 
     match fleet {
-        true => show(fleet::play(&interrupted), &interrupted, json).map(drop),
-        false => show(play(&interrupted), &interrupted, json)?.verdict(),
+        true => show(fleet::run_all(&interrupted), &interrupted, json).map(drop),
+        false => show(run_single_host(&interrupted), &interrupted, json)?.verdict(),
     }
 }
 
@@ -55,13 +57,17 @@ fn show<T: Serialize + Display>(
     Ok(report)
 }
 
-fn play(interrupted: &AtomicBool) -> Result<Report> {
+fn run_single_host(interrupted: &AtomicBool) -> Result<Report> {
     let missing: Vec<_> = web::PROGRAMS.into_iter().filter(|name| !is_installed(name)).collect();
     if missing.is_empty() {
-        return tls::play_all(interrupted);
+        return tls::run_all(interrupted);
     }
     eprintln!("With {} on PATH, this would show a TLS server instead.", missing.join(" and "));
-    login::play_all(interrupted)
+    login::run_all(interrupted)
+}
+
+fn own_binary() -> Result<PathBuf> {
+    env::current_exe().context("cannot find this program's own file")
 }
 
 fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {

@@ -1,4 +1,4 @@
-//! What the demo saw, as a table or as JSON, and whether that is good enough.
+//! Presents the demo's results as a table or as JSON, and judges whether they are good enough.
 
 use std::{
     fmt::{self, Display},
@@ -12,39 +12,39 @@ use serde::Serialize;
 
 use super::limiter::Stopped;
 
-pub struct Visit {
+pub(crate) struct Visit {
     pub requests: u64,
-    /// One for each request that got the right answer.
+    /// The latency of each request that got the right answer.
     pub latencies: Vec<Duration>,
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub(crate) struct Report {
     pub scene: &'static str,
-    pub quiet: Scene,
-    pub unprotected: Scene,
-    /// A limit that cannot tell clients from the flood, in a scene where that matters.
-    pub plain_limit: Option<Scene>,
-    pub protected: Scene,
+    pub quiet: Run,
+    pub unprotected: Run,
+    /// The run with a limit that cannot tell clients from the flood. Only the TLS demo has one.
+    pub plain_limit: Option<Run>,
+    pub protected: Run,
 }
 
 #[derive(Clone, Default, Serialize)]
-pub struct Scene {
+pub(crate) struct Run {
     flood_sent: u64,
     flood_per_second: u64,
-    /// By the count of the server's kernel, not the limiter's.
+    /// The server's kernel counts these, and not the limiter.
     flood_reached_server: u64,
     #[serde(flatten)]
     pub stopped: Stopped,
     requests: u64,
     served: u64,
-    /// Among the requests that were served.
+    /// The latencies are of the requests that were served.
     median_latency_ms: Option<f64>,
     p99_latency_ms: Option<f64>,
 }
 
-impl Scene {
-    pub fn new(flood: Sent, flood_reached_server: u64, visit: Visit) -> Self {
+impl Run {
+    pub(crate) fn new(flood: Sent, flood_reached_server: u64, visit: Visit) -> Self {
         let Visit { requests, mut latencies } = visit;
         latencies.sort();
         let percentile = |percent: usize| {
@@ -65,11 +65,11 @@ impl Scene {
 }
 
 impl Report {
-    /// The margins leave room for a slow or busy machine, and none for a limiter that is idle or
-    /// drops everything.
-    pub fn verdict(&self) -> Result<()> {
-        let Scene { flood_sent: sent, flood_reached_server: reached, .. } = self.protected;
-        let Scene { stopped: Stopped { dropped, .. }, requests, served, .. } = self.protected;
+    /// Fails unless the flood was dropped and the client served. The margins allow for a busy
+    /// machine, but not for a limiter that drops nothing or everything.
+    pub(crate) fn verdict(&self) -> Result<()> {
+        let Run { flood_sent: sent, flood_reached_server: reached, .. } = self.protected;
+        let Run { stopped: Stopped { dropped, .. }, requests, served, .. } = self.protected;
         ensure!(
             dropped * 10 > sent * 9 && reached * 10 < sent,
             "the limiter did not stop the flood: of {sent} packets it dropped {dropped}, \
@@ -86,25 +86,25 @@ impl Report {
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut columns = vec![("no flood", &self.quiet), ("flood", &self.unprotected)];
-        columns.extend(self.plain_limit.iter().map(|scene| ("plain limit", scene)));
+        columns.extend(self.plain_limit.iter().map(|run| ("plain limit", run)));
         columns.push(("flood, limiter", &self.protected));
 
         write!(f, "{:24}", "")?;
         columns.iter().try_for_each(|(heading, _)| write!(f, "{heading:>16}"))?;
-        let mut row = |label: &str, cell: fn(&Scene) -> String| {
+        let mut row = |label: &str, cell: fn(&Run) -> String| {
             write!(f, "\n{label:24}")?;
-            columns.iter().try_for_each(|(_, scene)| write!(f, "{:>16}", cell(scene)))
+            columns.iter().try_for_each(|(_, run)| write!(f, "{:>16}", cell(run)))
         };
-        row("flood sent", |scene| grouped(scene.flood_sent))?;
-        row("  per second", |scene| grouped(scene.flood_per_second))?;
-        row("  reached the server", |scene| grouped(scene.flood_reached_server))?;
-        row("dropped in native XDP", |scene| grouped(scene.stopped.dropped))?;
+        row("flood sent", |run| grouped(run.flood_sent))?;
+        row("  per second", |run| grouped(run.flood_per_second))?;
+        row("  reached the server", |run| grouped(run.flood_reached_server))?;
+        row("dropped in native XDP", |run| grouped(run.stopped.dropped))?;
         if self.protected.stopped.challenged > 0 {
-            row("  answered with a cookie", |scene| grouped(scene.stopped.challenged))?;
+            row("  answered with a cookie", |run| grouped(run.stopped.challenged))?;
         }
-        row("client requests served", |scene| format!("{} of {}", scene.served, scene.requests))?;
-        row("  median latency", |scene| milliseconds(scene.median_latency_ms))?;
-        row("  99th percentile", |scene| milliseconds(scene.p99_latency_ms))
+        row("client requests served", |run| format!("{} of {}", run.served, run.requests))?;
+        row("  median latency", |run| milliseconds(run.median_latency_ms))?;
+        row("  99th percentile", |run| milliseconds(run.p99_latency_ms))
     }
 }
 
@@ -117,13 +117,13 @@ mod tests {
     use super::*;
 
     fn verdict(dropped: u64, served: u64) -> Result<()> {
-        let protected = Scene {
+        let protected = Run {
             flood_sent: 10_000,
             flood_reached_server: 10_000 - dropped,
             stopped: Stopped { dropped, challenged: 0 },
             requests: 100,
             served,
-            ..Scene::default()
+            ..Run::default()
         };
         let (quiet, unprotected) = Default::default();
         Report { scene: "", quiet, unprotected, plain_limit: None, protected }.verdict()

@@ -1,4 +1,4 @@
-//! `limiter demo`, from start to end and cut short.
+//! Tests `limiter demo`, run to its end and interrupted.
 
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;

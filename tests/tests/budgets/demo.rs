@@ -1,4 +1,4 @@
-//! `limiter demo --fleet`
+//! Tests `limiter demo --fleet`.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ fn the_demo_grows_from_4_hosts_to_12_under_one_budget_and_leaves_nothing_behind(
     let (host, scratch) = (Instance::new(), TempDir::new().unwrap());
     let mut demo = host.command(binary());
     demo.args(["demo", "--fleet", "--json"]).env("TMPDIR", scratch.path());
-    // It fails if any span breaks the bound.
+    // The demo itself fails if any span breaks the bound.
     let report = host.spawn_command(&mut demo).wait().json();
 
     let stages = report["stages"].as_array().unwrap();

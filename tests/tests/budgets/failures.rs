@@ -1,4 +1,4 @@
-//! The fleet bound while the fleet grows and its parts fail.
+//! Tests the fleet bound while the fleet grows and its parts fail.
 
 use limiter_fleet::Etcd;
 use limiter_host::report::LeaseState;
@@ -26,7 +26,7 @@ fn the_fleet_bound_holds_when_the_allocator_is_paused_returns_and_is_killed() {
     let second = scene.await_leader(Some(first));
     scene.move_flood_to(0);
 
-    // It wakes with a ledger in which half of host 0's share is still host 1's.
+    // The old leader wakes with a ledger in which half of host 0's share is still host 1's.
     scene.fleet.allocators[first].process.signal(Signal::SIGCONT).unwrap();
     scene.fleet.allocators[first].await_log("no longer leading").unwrap();
     scene.move_flood_to(1);
@@ -69,7 +69,8 @@ fn the_fleet_bound_holds_when_the_stores_leader_is_paused_and_killed_and_quorum_
 #[test]
 fn the_fleet_bound_holds_when_history_is_compacted_under_a_watch() {
     let mut scene = Scene::new(3, 1, 2);
-    // Its watch falls behind, and the revisions that it missed are gone when it returns.
+    // The paused host's watch falls behind, and the revisions that it missed are gone when it
+    // resumes.
     let signal = |scene: &mut Scene, signal| {
         scene.fleet.hosts[1].daemon.as_mut().unwrap().process.signal(signal).unwrap();
     };
@@ -118,7 +119,7 @@ fn a_region_divides_its_share_and_goes_on_doing_so_when_it_is_cut_off() {
     flood_once_leased(&scene.traffic, region.add_hosts(2, "").unwrap());
     scene.await_rates(&[400, 400, 400]);
 
-    // Its new allocator has only its own store to learn the share from.
+    // The region's new allocator can learn the share only from the region's own store.
     scene.fleet.store.kill(0);
     region.allocators[0].process.signal(Signal::SIGTERM).unwrap();
     region.add_allocator(&control).unwrap();

@@ -1,4 +1,4 @@
-//! What one host does with a lease, and without.
+//! Tests what one host does with a lease, and without one.
 
 use std::{thread, time::Duration};
 
@@ -99,8 +99,8 @@ fn a_lease_outlasts_a_restart_and_a_push_and_shows_in_status_and_metrics() {
     let lease = &status["leases"][0];
     assert_eq!((&lease["limit"], &lease["state"]), (&"dns".into(), &"leased".into()));
     assert_eq!((&lease["share"], &lease["burst"]), (&f64::from(RATE).into(), &BURST.into()));
-    let term = lease["lease_age"].as_f64().unwrap() + lease["expires_in"].as_f64().unwrap();
-    assert_eq!(term.round(), 600.0);
+    let duration = lease["lease_age"].as_f64().unwrap() + lease["expires_in"].as_f64().unwrap();
+    assert_eq!(duration.round(), 600.0);
 
     let mut curl = host.wire.host.namespace.command("curl");
     curl.args(["--silent", "--noproxy", "*", "http://127.0.0.1:9469/metrics"]);
@@ -138,7 +138,7 @@ fn each_port_and_each_destination_has_the_budget_and_bytes_are_shared_like_packe
         admitted() - before
     };
     let own = host.wire.host.ipv4.to_string();
-    // Each has half of the burst while both hosts are idle, and no key takes another's.
+    // Each host has half of the burst while both are idle, and no key spends another key's.
     wait_until("every bucket is full at once", || {
         thread::sleep(Duration::from_secs(2));
         let keys = [(&*own, 7), (&*own, 8), (&*own, 9), ("203.0.113.1", 9)];

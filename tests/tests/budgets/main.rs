@@ -1,4 +1,4 @@
-//! Real daemons under one budget, with a real etcd and real packets.
+//! Tests real daemons under one budget, with a real etcd and real packets.
 
 mod demo;
 mod failures;

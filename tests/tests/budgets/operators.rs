@@ -1,4 +1,4 @@
-//! Weights, minimums, reserves and new budgets, and members that misbehave.
+//! Tests weights, minimums, reserves, new budgets, and members that misbehave.
 
 use limiter_fleet::{Etcd, keys};
 use limiter_tests::daemon::wait_until;
@@ -32,12 +32,12 @@ fn weights_minimums_and_the_reserve_move_real_packets() {
 }
 
 #[test]
-fn an_order_that_makes_no_sense_says_why_and_changes_nothing() {
+fn a_command_that_makes_no_sense_says_why_and_changes_nothing() {
     let mut scene = Scene::bare(1, &policy("closed"));
     scene.bounded = false;
     scene.operate("fleet minimum edge0 dns 60%");
     let history = scene.operate("fleet history");
-    for (order, why) in [
+    for (command, why) in [
         ("minimum edge1 dns 50%", "more than its budget"),
         ("minimum edge1 dnss 5%", "write \"dns\""),
         ("minimum edge1 dns 0%", "has no minimum"),
@@ -48,7 +48,7 @@ fn an_order_that_makes_no_sense_says_why_and_changes_nothing() {
         ("weight edge0 0", "invalid value"),
         ("forget nobody", "no member named nobody"),
     ] {
-        let refusal = scene.refusal(&format!("fleet {order}"));
+        let refusal = scene.refusal(&format!("fleet {command}"));
         assert!(refusal.contains(why), "{refusal}");
     }
     assert_eq!(scene.operate("fleet history"), history);

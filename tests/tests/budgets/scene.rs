@@ -1,4 +1,4 @@
-//! A flooded fleet that checks promise 9, for every span of its life, when it is dropped.
+//! Runs a flooded fleet, and on drop checks the fleet bound for every span of its life.
 
 use std::{
     slice, thread,
@@ -12,7 +12,7 @@ use limiter_tests::daemon::{PATIENCE, binary, wait_for, wait_until};
 pub const RATE: u32 = 1200;
 pub const BURST: u32 = 360;
 pub const FALLBACK: u32 = 60;
-/// More than any one host can be granted.
+/// This rate is more than any one host can be granted.
 pub const FLOOD: u32 = 1500;
 pub const SHORT_LEASE: &str = "--lease 3s";
 
@@ -26,12 +26,12 @@ pub fn policy(fallback: &str) -> String {
 pub struct Scene {
     pub traffic: Traffic,
     pub fleet: Fleet,
-    /// False where the scene gives the promise up.
+    /// Whether to check the bound. A test clears this if it gives the bound up on purpose.
     pub bounded: bool,
 }
 
 impl Scene {
-    /// With no allocator and no host.
+    /// Starts a store with `policy` published, and no allocator or host.
     pub fn bare(members: u16, policy: &str) -> Self {
         let fleet = Fleet::start(&binary(), members).unwrap();
         fleet.push(policy, "").unwrap();
@@ -67,7 +67,8 @@ impl Scene {
         }
     }
 
-    /// Floods one host alone, and waits for the credit to follow: proof that all parts still work.
+    /// Floods one host alone and waits for the credit to follow, which shows that all parts still
+    /// work.
     #[track_caller]
     pub fn move_flood_to(&self, host: usize) {
         let mut rates = vec![0; self.fleet.hosts.len()];
@@ -105,7 +106,8 @@ impl Drop for Scene {
     }
 }
 
-/// A host whose first lease is seconds late takes its fallback unenrolled, outside the bound.
+/// Floods each host once it has a lease. A host whose first lease is seconds late takes its
+/// fallback without being enrolled, which is outside the bound.
 #[track_caller]
 pub fn flood_once_leased(traffic: &Traffic, hosts: &[Host]) {
     for host in hosts {

@@ -1,4 +1,4 @@
-//! The fleet guide's everyday commands work, in the order in which it gives them.
+//! Tests that the fleet guide's everyday commands work, in the order in which it gives them.
 
 use limiter_tests::daemon::binary;
 
@@ -10,12 +10,12 @@ fn a_day_can_be_walked_through() {
     let script = section.split("```").nth(1).unwrap().strip_prefix("sh").unwrap();
     let site = Site::new();
     let host = site.host("edge1 --cohort canary");
-    site.desk.write("edge.toml", deny(1));
-    site.desk.write("next.toml", deny(2));
+    site.operator.write("edge.toml", deny(1));
+    site.operator.write("next.toml", deny(2));
 
-    let mut shell = site.desk.command("sh");
+    let mut shell = site.operator.command("sh");
     shell.args(["-ec", &script.replace("limiter ", "\"$0\" ")]).arg(binary());
-    let said = site.desk.spawn_command(shell.env("STORE", &site.access)).wait().success();
+    let said = site.operator.spawn_command(shell.env("STORE", &site.access)).wait().success();
     for words in [
         "Version 4 (next.toml) is out to 25% of hosts",
         "Version 5 (next.toml) goes to all hosts at",

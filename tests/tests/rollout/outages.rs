@@ -1,4 +1,4 @@
-//! Hosts and operators, when the store or the way to it fails.
+//! Tests hosts and operators' commands while the store, or the route to it, fails.
 
 use std::fs;
 
@@ -18,11 +18,11 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
     let machine = site.network.machine();
     machine.write("own.toml", deny(4));
     let mut host = site.host_on(machine, "a --policy own.toml");
-    site.desk.write("drop.netset", "192.0.2.1");
+    site.operator.write("drop.netset", "192.0.2.1");
     let listed = "[[deny]]\nname = 'listed'\nfrom = { file = 'drop.netset' }\n";
     site.push(&(deny(1) + &deny(2) + listed), "");
-    site.order("ban 192.0.2.2").success();
-    site.order("disable port-2").success();
+    site.operate("ban 192.0.2.2").success();
+    site.operate("disable port-2").success();
     host.await_closed(&[1]);
     wait_until("the ban holds", || !host.admits("192.0.2.2"));
 
@@ -31,12 +31,12 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
     assert_eq!(["192.0.2.1", "192.0.2.2"].map(|source| host.admits(source)), [false; 2]);
     host.await_closed(&[1]);
     assert!(
-        site.order("fleet status").failure().contains("cannot reach the store at http://198.19")
+        site.operate("fleet status").failure().contains("cannot reach the store at http://198.19")
     );
     host.daemon().await_log("the policy in force stays so");
 
     site.store.restart_all().unwrap();
-    site.order("enable").success();
+    site.operate("enable").success();
     host.await_closed(&[1, 2]);
 
     // A store that has lost everything takes no policy away, and its version 1 is a new one.
@@ -47,7 +47,7 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
     site.push(&deny(3), "");
     assert_eq!(host.closed(), [3]);
 
-    // Nor does its first push, if that is for other hosts or for later.
+    // A new store's first push takes no policy away either, if it is for other hosts or for later.
     site.store.kill(0);
     site.store = Cluster::start(&site.network.0, STORE, 1).unwrap();
     site.await_host(&host, "has joined again", |status| status["state"] == "stranded");
@@ -70,7 +70,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
     let site = Site::new();
     let mut host = site.host("a");
     site.push(&deny(1), "");
-    site.order("ban 192.0.2.1").success();
+    site.operate("ban 192.0.2.1").success();
     wait_until("the ban holds", || !host.admits("192.0.2.1"));
     site.store.compact().unwrap();
     site.push(&deny(2), "");
@@ -87,7 +87,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
     };
     site.store.session(&site.store.access(None), fill).unwrap();
     site.try_push(&deny(3), "").success();
-    site.order("unban 192.0.2.1").success();
+    site.operate("unban 192.0.2.1").success();
     site.store.compact().unwrap();
     host.signal(Signal::SIGCONT);
     host.await_closed(&[3]);
@@ -95,7 +95,7 @@ fn a_host_catches_up_when_the_history_that_it_missed_has_been_compacted() {
 }
 
 #[test]
-fn orders_get_through_while_any_one_member_is_dead_or_stalled() {
+fn pushes_get_through_while_any_one_member_is_dead_or_stalled() {
     let mut site = Site::of(3);
     let hosts = ["a", "b", "c"].map(|name| site.host(name));
     let leader = wait_for("etcd has a leader", || site.store.leader().ok());
@@ -134,16 +134,16 @@ fn a_store_that_is_given_by_name_is_let_in_at_its_address() {
 #[test]
 fn whatever_a_host_writes_of_itself_is_shown_as_a_little_text() {
     let site = Site::new();
-    let account = |problem: &str| {
-        let account = serde_json::json!({"version": 1, "overridden": false, "disabled": false,
+    let status_with = |problem: &str| {
+        let status_with = serde_json::json!({"version": 1, "overridden": false, "disabled": false,
             "shadow": false, "cohorts": vec!["wide"; 2000], "problems": vec![problem; 9]});
-        account.to_string()
+        status_with.to_string()
     };
     let values = [
-        ("escapes", account(&format!("\u{1b}[2J\nNo version is out{}", "!".repeat(2000)))),
+        ("escapes", status_with(&format!("\u{1b}[2J\nNo version is out{}", "!".repeat(2000)))),
         ("garbage", "\0".into()),
-        ("huge", account(&"x".repeat(100_000))),
-        ("\u{1b}[2J", account("")),
+        ("huge", status_with(&"x".repeat(100_000))),
+        ("\u{1b}[2J", status_with("")),
     ];
     let write = async |etcd: Etcd| {
         for (name, value) in &values {
@@ -152,9 +152,9 @@ fn whatever_a_host_writes_of_itself_is_shown_as_a_little_text() {
         Ok(())
     };
     site.store.session(&site.store.access(None), write).unwrap();
-    let status = site.order("fleet status").success();
+    let status = site.operate("fleet status").success();
     assert!(!status.contains('\u{1b}') && status.len() < 6000, "{status}");
-    for words in ["\nescapes: No version is out", "garbage: what it says", "huge: what it says"] {
+    for words in ["\nescapes: No version is out", "garbage: its status", "huge: its status"] {
         assert!(status.contains(words), "{status}");
     }
 }

@@ -1,10 +1,10 @@
-//! `fleet push`, `status`, `history` and `rollback`.
+//! Tests `fleet push`, `status`, `history` and `rollback`.
 
 use std::{collections::BTreeSet, fmt::Write, net::Ipv4Addr};
 
 use limiter_fleet::{
-    Published, keys,
-    policy::{Audience, Head, Push},
+    keys,
+    policy::{Audience, Head, LimitsWatcher, Push},
 };
 use limiter_policy::Bundle;
 use limiter_tests::daemon::wait_until;
@@ -22,7 +22,7 @@ fn a_version_goes_to_a_cohort_then_to_a_percentage_then_to_all_and_comes_back() 
 
     site.push(&deny(2), "--cohort canary");
     assert_eq!(closed(), [[2], [1], [1]]);
-    let status = site.order("fleet status").success();
+    let status = site.operate("fleet status").success();
     assert!(status.contains("Version 2 (edge.toml) is out to canary"), "{status}");
     site.push(&deny(3), "--percent 50");
     let mut ports = closed();
@@ -31,10 +31,10 @@ fn a_version_goes_to_a_cohort_then_to_a_percentage_then_to_all_and_comes_back() 
     site.push(&deny(3), "--reason proven");
     assert_eq!(closed(), [[3]; 3]);
 
-    assert_eq!(site.order("fleet rollback --wait 50s").success(), "Rolled back to version 1\n");
+    assert_eq!(site.operate("fleet rollback --wait 50s").success(), "Rolled back to version 1\n");
     assert_eq!(closed(), [[1]; 3]);
-    assert!(site.order("fleet rollback").failure().contains("no version from before version 1"));
-    site.order("fleet rollback --to 2 --wait 50s").success();
+    assert!(site.operate("fleet rollback").failure().contains("no version from before version 1"));
+    site.operate("fleet rollback --to 2 --wait 50s").success();
     assert_eq!(closed(), [[2]; 3]);
     assert_eq!(site.history("action"), ["push", "push", "push", "push", "rollback", "rollback"]);
     assert_eq!(site.history("reason")[3], "proven");
@@ -50,7 +50,7 @@ fn a_push_in_shadow_counts_its_changes_and_keeps_the_fleet_protected() {
     let status = host.status();
     assert_eq!(["port-2 (shadow)", "port-4"].map(|rule| status.rule(rule, "would_drop")), [1, 1]);
 
-    site.order("fleet rollback --wait 50s").success();
+    site.operate("fleet rollback --wait 50s").success();
     assert!(!host.limiter("status").success().contains("port-4"));
 }
 
@@ -62,10 +62,10 @@ fn a_scheduled_push_waits_for_its_time_and_then_needs_no_store() {
     site.try_push(&deny(2), "--at 1h").success();
     assert_eq!(site.status()["scheduled"]["version"], 2);
     // The ban shows that the host has been in touch since.
-    site.order("ban 192.0.2.1").success();
+    site.operate("ban 192.0.2.1").success();
     wait_until("the ban holds", || !host.admits("192.0.2.1"));
     assert_eq!(host.closed(), [1]);
-    assert!(site.order("fleet rollback").success().contains("cancelled version 2"));
+    assert!(site.operate("fleet rollback").success().contains("cancelled version 2"));
     assert!(site.status()["scheduled"].is_null());
 
     site.try_push(&deny(3), "--at 1s").success();
@@ -92,7 +92,7 @@ fn lists_larger_than_one_value_arrive_whole_and_allocators_need_not_fetch_them()
         let remark = String::from_iter((0..140).map(|_| rng.alphanumeric()));
         writeln!(list, "{} # {remark}", address(number)).unwrap();
     }
-    site.desk.write("drop.netset", list);
+    site.operator.write("drop.netset", list);
     let policy = "[[deny]]\nname = 'listed'\nfrom = { file = 'drop.netset' }\n\
                   [[limit]]\nname = 'dns'\nport = 53\nexcept-from = { file = 'drop.netset' }\n\
                   per = 'total'\nrate = '5/s'";
@@ -103,7 +103,7 @@ fn lists_larger_than_one_value_arrive_whole_and_allocators_need_not_fetch_them()
     assert!(chunks >= 4, "{chunks} chunks would fit into etcd's 1.5 MiB");
 
     site.push(&deny(1), "--cohort a");
-    let watch = async |etcd| Ok(Published::watch(&etcd).next().await);
+    let watch = async |etcd| Ok(LimitsWatcher::watch(&etcd).next().await);
     let live = site.store.session(&site.store.access(None), watch).unwrap();
     assert_eq!(
         Vec::from_iter(live.iter().map(|it| (it.number, it.policy.rules.len()))),
@@ -115,7 +115,7 @@ fn lists_larger_than_one_value_arrive_whole_and_allocators_need_not_fetch_them()
 fn of_pushes_made_at_once_each_is_recorded_or_refused_and_few_versions_are_kept() {
     let site = Site::new();
     let host = site.host("a");
-    (1..=4).for_each(|port| site.desk.write(&format!("{port}.toml"), deny(port)));
+    (1..=4).for_each(|port| site.operator.write(&format!("{port}.toml"), deny(port)));
     let race = |arguments: &str| {
         let pushes = [1, 2, 3, 4]
             .map(|port| site.spawn(&format!("fleet push {port}.toml --json {arguments}")));
@@ -144,7 +144,7 @@ fn of_pushes_made_at_once_each_is_recorded_or_refused_and_few_versions_are_kept(
 
     let data = site.keys(&format!("{}data/", keys::POLICY));
     assert_eq!(BTreeSet::from_iter(data.iter().map(|key| key.split('/').next())).len(), 10);
-    assert!(site.order("fleet rollback --to 1").failure().contains("has no version 1"));
+    assert!(site.operate("fleet rollback --to 1").failure().contains("has no version 1"));
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_host_that_cannot_load_a_version_keeps_the_last_and_says_why() {
     assert_eq!(push.status.code(), Some(1));
     assert!(push.stderr.contains("a kept the last good version"), "{}", push.stderr);
     assert_eq!([a.closed(), b.closed()], [[1], [2]]);
-    let status = site.order("fleet status").success();
+    let status = site.operate("fleet status").success();
     let why = format!("a:   edge.toml:1: the deny \"oops\" cuts off the gateway {gateway}");
     assert!(status.contains("CANNOT LOAD version 2") && status.contains(&why), "{status}");
     a.reboot();
@@ -205,7 +205,7 @@ fn a_local_policy_serves_until_a_push_and_a_local_reload_until_the_next() {
     assert_eq!(host.closed(), [1]);
     site.push(&deny(2), "--cohort a");
     assert_eq!(host.closed(), [2]);
-    site.order("fleet rollback --wait 50s").success();
+    site.operate("fleet rollback --wait 50s").success();
     assert_eq!(host.closed(), [1]);
 
     site.push(&deny(2), "");

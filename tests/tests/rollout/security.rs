@@ -1,4 +1,4 @@
-//! A store that runs on the settings, certificates and roles that `fleet setup` makes.
+//! Tests a store that runs on the settings, certificates and roles that `fleet setup` makes.
 
 use std::{
     fs,
@@ -21,24 +21,24 @@ use crate::{
 const URLS: [&str; 3] =
     ["https://198.19.0.1:2379", "https://198.19.0.1:2381", "https://198.19.0.1:2383"];
 
-/// Does as `setup` says, while it waits.
+/// Runs `fleet setup`, and starts the store as it instructs while it waits.
 fn secured(members: usize) -> Site {
     secured_on(Path::new("etcd"), members)
 }
 
 fn secured_on(etcd: &Path, members: usize) -> Site {
     let (network, urls) = (Network::new(), URLS[..members].join(","));
-    let desk = network.machine();
+    let operator = network.machine();
     let holders = "--host a,ab --allocator control --operator alice";
-    let setup = desk.spawn(&format!("fleet setup trust {holders} --fleet {urls}"));
+    let setup = operator.spawn(&format!("fleet setup trust {holders} --fleet {urls}"));
     setup.await_log("Waiting for the store");
-    let store = start_store(etcd, &network, &desk);
+    let store = start_store(etcd, &network, &operator);
     assert!(setup.wait().success().contains("trust/hosts/ab"));
-    Site { network, store, desk, access: format!("{urls} --credentials trust/operators/alice") }
+    Site { network, store, operator, access: format!("{urls} --credentials trust/operators/alice") }
 }
 
-fn start_store(etcd: &Path, network: &Network, desk: &Instance) -> Cluster {
-    let members = fs::read_dir(desk.directory().join("trust/members")).unwrap();
+fn start_store(etcd: &Path, network: &Network, operator: &Instance) -> Cluster {
+    let members = fs::read_dir(operator.directory().join("trust/members")).unwrap();
     let settings = members.map(|member| settings(&member.unwrap().path()));
     Cluster::with(&network.0, etcd, settings.collect()).unwrap()
 }
@@ -53,7 +53,7 @@ fn settings(member: &Path) -> Settings {
 
 impl Site {
     fn credential(&self, holder: &str) -> PathBuf {
-        self.desk.directory().join("trust").join(holder)
+        self.operator.directory().join("trust").join(holder)
     }
 
     fn trusted_host(&self, name: &str) -> Host {
@@ -65,10 +65,10 @@ impl Site {
 
     #[track_caller]
     fn administer(&self, words: &str) -> Outcome {
-        self.desk.limiter(&format!("fleet {words} --fleet {}", self.store.urls()))
+        self.operator.limiter(&format!("fleet {words} --fleet {}", self.store.urls()))
     }
 
-    /// Those of `keys` that the holder can write.
+    /// Returns those of `keys` that the holder can write.
     fn writable(&self, holder: &str, keys: &[String]) -> Vec<String> {
         let try_all = async |etcd: Etcd| {
             let mut written = Vec::new();
@@ -104,14 +104,14 @@ fn each_role_writes_only_what_is_its_own_on_a_newer_etcd() {
 fn each_role_writes_only_what_is_its_own(site: Site) {
     let host = site.trusted_host("a");
     site.push(&deny(1), "");
-    site.order("ban 192.0.2.1").success();
+    site.operate("ban 192.0.2.1").success();
     wait_until("the ban holds", || !host.admits("192.0.2.1"));
     assert_eq!(host.closed(), [1]);
     let as_host = format!("--fleet {} --credentials trust/hosts/a", site.store.urls());
     for words in
         ["fleet push edge.toml", "ban 192.0.2.2", "unban 192.0.2.1", "disable", "fleet status"]
     {
-        let complaint = site.desk.limiter(&format!("{words} {as_host}")).failure();
+        let complaint = site.operator.limiter(&format!("{words} {as_host}")).failure();
         assert!(complaint.contains("denies permission"), "{words}: {complaint}");
     }
 
@@ -126,13 +126,17 @@ fn each_role_writes_only_what_is_its_own(site: Site) {
         ["reports/x", "hosts/x", "config/x", "policy/x", "bans/x", "switches/x", "history/x"]
     );
 
-    // Members vote on the next port, which is for them alone.
+    // The next port is the peer port, which only members may use.
     let votes = |holder: &str| {
         let mut curl = site.network.0.command("curl");
         let words = "--silent --fail --http1.1 --max-time 50 --noproxy * \
                      --cacert ca.crt --cert tls.crt --key tls.key";
         curl.current_dir(site.credential(holder)).args(words.split(' '));
-        site.desk.spawn_command(curl.arg("https://198.19.0.1:2380/version")).wait().status.success()
+        site.operator
+            .spawn_command(curl.arg("https://198.19.0.1:2380/version"))
+            .wait()
+            .status
+            .success()
     };
     assert_eq!(["members/198.19.0.1-2381", "hosts/a"].map(votes), [true, false]);
 }
@@ -151,7 +155,7 @@ fn credentials_are_issued_and_revoked_one_by_one_and_kept_secret() {
 
     fs::create_dir(site.credential("copy")).unwrap();
     for name in ["ca.crt", "tls.crt", "tls.key"] {
-        // As an editor on Windows would save it.
+        // The copy is saved as an editor on Windows would save it.
         let text = fs::read_to_string(site.credential("hosts/a").join(name)).unwrap();
         let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         fs::write(site.credential("copy").join(name), text).unwrap();
@@ -169,10 +173,10 @@ fn credentials_are_issued_and_revoked_one_by_one_and_kept_secret() {
 
     let secret = key("hosts/late");
     let secret = secret.lines().nth(2).unwrap();
-    for path in files(&site.desk.directory().join("trust")) {
+    for path in files(&site.operator.directory().join("trust")) {
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
     }
-    for path in [files(site.desk.directory()), files(late.directory())].concat() {
+    for path in [files(site.operator.directory()), files(late.directory())].concat() {
         let leaks = fs::read_to_string(&path).is_ok_and(|text| text.contains(secret));
         assert_eq!(leaks, path.ends_with("hosts/late/tls.key"), "{path:?}");
     }
@@ -191,13 +195,14 @@ fn the_roles_suffice_for_budgets_in_a_store_that_is_rebuilt_on_a_newer_etcd() {
 fn rebuild_and_lease(etcd: &Path) {
     let mut site = secured(1);
     site.store.kill(0);
-    site.store = start_store(etcd, &site.network, &site.desk);
+    site.store = start_store(etcd, &site.network, &site.operator);
     site.administer("setup trust").success();
 
     let host = site.trusted_host("a");
     let urls = site.store.urls();
-    let _control =
-        site.desk.spawn(&format!("control --fleet {urls} --credentials trust/allocators/control"));
+    let _control = site
+        .operator
+        .spawn(&format!("control --fleet {urls} --credentials trust/allocators/control"));
     let budget = "[[limit]]\nname = 'b'\nport = 1\nper = 'total'\nrate = '1k/s'\n\
                   scope = 'fleet'\nfallback = 'closed'";
     site.push(budget, "");
@@ -205,18 +210,18 @@ fn rebuild_and_lease(etcd: &Path) {
     let status =
         site.await_host(&host, "has a share", |it| it["shares"][0]["share"].as_f64() > Some(0.0));
     assert!(status["lease_age"].is_number(), "{status}");
-    site.order("fleet weight a 2").success();
-    site.order("fleet forget a --force").success();
+    site.operate("fleet weight a 2").success();
+    site.operate("fleet forget a --force").success();
 }
 
 #[test]
 fn a_certificate_of_another_authority_is_turned_away() {
     let site = secured(1);
-    let other = site.desk.spawn("fleet setup other --fleet https://198.19.0.1:1");
+    let other = site.operator.spawn("fleet setup other --fleet https://198.19.0.1:1");
     other.await_log("Waiting for the store");
-    let root = site.desk.directory().join("other/root");
+    let root = site.operator.directory().join("other/root");
     fs::copy(site.credential("root/ca.crt"), root.join("ca.crt")).unwrap();
     let words = format!("fleet status --fleet {} --credentials other/root", site.store.urls());
-    let complaint = site.desk.limiter(&words).failure();
+    let complaint = site.operator.limiter(&words).failure();
     assert!(complaint.contains("cannot reach the store"), "{complaint}");
 }

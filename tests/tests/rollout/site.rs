@@ -1,4 +1,4 @@
-//! A store, an operator's machine and hosts, each in a namespace of its own.
+//! Runs a store, an operator's machine and hosts, each in a namespace of its own.
 
 use std::{net::IpAddr, ops::Deref};
 
@@ -11,7 +11,7 @@ use serde_json::Value;
 pub const STORE: [u8; 4] = [198, 19, 0, 1];
 const STRANGER: &str = "203.0.113.200";
 
-/// Joins all machines, and holds the store. It has no route out.
+/// The namespace that joins all machines and holds the store. It has no route out.
 pub struct Network(pub Namespace);
 
 impl Network {
@@ -22,7 +22,8 @@ impl Network {
         Self(namespace)
     }
 
-    /// Its way to the store lies through the interface that its daemon will guard.
+    /// Makes a machine whose route to the store goes through the interface that its daemon will
+    /// guard.
     pub fn machine(&self) -> Instance {
         let wire = Wire::between(&Namespace::new().unwrap(), &self.0, WireOptions::default());
         let Wire { host, peer } = wire.as_ref().unwrap();
@@ -34,8 +35,8 @@ impl Network {
 pub struct Site {
     pub network: Network,
     pub store: Cluster,
-    pub desk: Instance,
-    /// What follows `--fleet` in the operator's commands.
+    pub operator: Instance,
+    /// The arguments that follow `--fleet` in the operator's commands.
     pub access: String,
 }
 
@@ -47,10 +48,10 @@ impl Site {
     pub fn of(members: u16) -> Self {
         let network = Network::new();
         let store = Cluster::start(&network.0, STORE, members).unwrap();
-        Self { desk: network.machine(), access: store.urls(), network, store }
+        Self { operator: network.machine(), access: store.urls(), network, store }
     }
 
-    /// `words` are the host's name, and any more arguments to `run`.
+    /// Starts a host. `words` are its name, and any more arguments to `run`.
     pub fn host(&self, words: &str) -> Host {
         self.host_on(self.network.machine(), words)
     }
@@ -66,21 +67,21 @@ impl Site {
     }
 
     pub fn spawn(&self, words: &str) -> Running {
-        self.desk.spawn(&format!("{words} --fleet {}", self.access))
+        self.operator.spawn(&format!("{words} --fleet {}", self.access))
     }
 
     #[track_caller]
-    pub fn order(&self, words: &str) -> Outcome {
+    pub fn operate(&self, words: &str) -> Outcome {
         self.spawn(words).wait()
     }
 
     #[track_caller]
     pub fn try_push(&self, policy: &str, arguments: &str) -> Outcome {
-        self.desk.write("edge.toml", policy);
-        self.order(&format!("fleet push edge.toml {arguments}"))
+        self.operator.write("edge.toml", policy);
+        self.operate(&format!("fleet push edge.toml {arguments}"))
     }
 
-    /// Returns once every host has it.
+    /// Pushes a policy, and returns once every host has loaded it.
     #[track_caller]
     pub fn push(&self, policy: &str, arguments: &str) -> String {
         self.try_push(policy, &format!("{arguments} --wait 50s")).success()
@@ -88,7 +89,7 @@ impl Site {
 
     #[track_caller]
     pub fn status(&self) -> Value {
-        self.order("fleet status --json").json()
+        self.operate("fleet status --json").json()
     }
 
     /// Returns the host's part of `fleet status`, once `holds` is true of it.
@@ -101,9 +102,9 @@ impl Site {
         })
     }
 
-    /// One field of every event.
+    /// Returns one field of every event in the fleet's history.
     pub fn history(&self, field: &str) -> Vec<String> {
-        let history = self.order("fleet history --json").json();
+        let history = self.operate("fleet history --json").json();
         let events = history["events"].as_array().unwrap().iter();
         events.map(|event| event[field].as_str().unwrap_or_default().into()).collect()
     }
@@ -142,7 +143,7 @@ impl Host {
         self.daemon.take().unwrap().stop(signal);
     }
 
-    /// Leaves nothing but the state directory.
+    /// Restarts the host with nothing left but its state directory.
     pub fn reboot(&mut self) {
         self.stop(Signal::SIGINT);
         assert!(self.pinned().is_empty());
@@ -153,7 +154,8 @@ impl Host {
         self.daemon.as_ref().unwrap()
     }
 
-    /// Whether a real packet gets in. UDP alone is counted, since the store talks all the time.
+    /// Returns whether a real packet gets in. Only UDP is counted, since the store sends TCP all
+    /// the time.
     pub fn admits_from(&self, source: &str, port: u16) -> bool {
         let Wire { host, peer } = &self.wire;
         let arrived = || host.namespace.counter("Udp", "NoPorts").unwrap();
@@ -166,7 +168,7 @@ impl Host {
         self.admits_from(source, 9999)
     }
 
-    /// Those of the ports 1 to 4 on which a stranger's packet is dropped.
+    /// Returns those of the ports 1 to 4 on which a packet from an unknown source is dropped.
     pub fn closed(&self) -> Vec<u16> {
         (1..=4).filter(|&port| !self.admits_from(STRANGER, port)).collect()
     }

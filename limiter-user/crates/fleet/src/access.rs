@@ -1,4 +1,4 @@
-//! Where the store is, and what to show it.
+//! Reads the store's URLs and the credentials from the command line.
 
 use std::{
     fmt, fs,
@@ -15,7 +15,7 @@ use limiter_policy::text;
 const DEFAULT_CREDENTIALS: &str = "/etc/limiter/credentials";
 const DEFAULT_PORT: u16 = 2379;
 
-/// The files of a credential, named as Kubernetes and cert-manager name them.
+/// A credential's files have the names that Kubernetes and cert-manager use.
 pub(super) const AUTHORITY: &str = "ca.crt";
 pub(super) const CERTIFICATE: &str = "tls.crt";
 pub(super) const KEY: &str = "tls.key";
@@ -23,7 +23,7 @@ pub(super) const KEY: &str = "tls.key";
 #[derive(Clone, Debug, clap::Args)]
 pub struct Access {
     /// The members of the fleet's etcd, such as https://10.0.0.1:2379,https://10.0.0.2:2379
-    // Parsed later, since clap would repeat a password that it found in one.
+    // These are parsed later, since clap's error would print a password that it found in one.
     #[arg(long, required = true, value_delimiter = ',', value_name = "URL")]
     pub fleet: Vec<String>,
     /// The directory of ca.crt, tls.crt and tls.key [default for https: /etc/limiter/credentials]
@@ -32,12 +32,13 @@ pub struct Access {
 }
 
 impl Access {
-    /// For `mut_arg("fleet", …)`, on a command that flattens an `Option<Access>`.
+    /// Makes `--fleet` optional. Pass it to `mut_arg("fleet", …)` on a command that flattens an
+    /// `Option<Access>`.
     pub fn optional(fleet: clap::Arg) -> clap::Arg {
         fleet.required(false)
     }
 
-    /// At least one, and all of one scheme.
+    /// Parses the URLs. There is at least one, and all have the same scheme.
     pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
         let urls = self.fleet.iter().map(|url| url.trim()).filter(|url| !url.is_empty());
         let endpoints = urls.map(str::parse).collect::<Result<Vec<Endpoint>>>()?;
@@ -62,7 +63,7 @@ impl Access {
     }
 }
 
-/// An error never quotes the file, which may be a key.
+/// Reads a PEM file. An error never quotes the file, which may be a private key.
 pub(super) fn read_pem(path: &Path) -> Result<String> {
     const LARGEST: u64 = 1 << 20;
     let read = || {

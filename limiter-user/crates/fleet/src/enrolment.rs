@@ -1,5 +1,5 @@
-//! `enrolment.json`: the fallbacks that a fleet has set aside for this host, which is all that it
-//! may use after a reboot until it hears from the allocator.
+//! Reads and writes `enrolment.json`, which holds the fallbacks that the fleet has set aside for
+//! this host. After a reboot the host may use only those until it gets a lease.
 
 use anyhow::Result;
 use limiter_host::store::{Store, VERSION, versioned};
@@ -16,7 +16,7 @@ struct File {
     fallbacks: Fallbacks,
 }
 
-/// What was set aside under another name, as on a cloned disk, is not this host's.
+/// Ignores a file that was written under another host name, as on a cloned disk.
 pub fn read(store: &Store, host: &str) -> Result<Fallbacks> {
     let file = store.read(FILE, versioned::<File>)?.filter(|file| file.host == host);
     Ok(file.map(|file| file.fallbacks).unwrap_or_default())

@@ -1,4 +1,5 @@
-//! What hosts say of themselves. Any of them may lie, so it is bounded, and only ever shown.
+//! Reads the status that each host publishes. A host may lie, so its status is cut short, and only
+//! ever displayed.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +14,12 @@ const MOST_PROBLEMS: usize = 4;
 const LONGEST_PROBLEM: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Account {
-    /// The last of the fleet's versions that it has loaded.
+pub struct HostStatus {
+    /// The last of the fleet's policy versions that the host has loaded.
     pub policy: Option<u64>,
-    /// That version's origin.
+    /// That version's [`origin`](crate::policy::Version::origin).
     pub origin: Option<u32>,
-    /// A version that it cannot load.
+    /// A version that the host cannot load.
     pub refused: Option<u64>,
     /// Whether a local `reload` has replaced the fleet's version.
     pub overridden: bool,
@@ -28,7 +29,9 @@ pub struct Account {
     pub problems: Vec<String>,
 }
 
-impl Account {
+pub use HostStatus as Account;
+
+impl HostStatus {
     pub fn bounded(mut self) -> Self {
         self.problems.truncate(MOST_PROBLEMS);
         for problem in &mut self.problems {
@@ -39,24 +42,25 @@ impl Account {
 }
 
 pub struct Host {
-    pub account: Account,
-    /// Whether its daemon has been in touch in the last seconds.
+    pub status: HostStatus,
+    /// Whether the host's daemon has been connected in the last few seconds.
     pub present: bool,
 }
 
 pub async fn read(etcd: &Etcd) -> Result<BTreeMap<Name, Host>> {
-    let (accounts, present) = tokio::try_join!(etcd.list(keys::HOSTS), etcd.list(keys::PRESENT))?;
-    Ok(gather(&accounts.0, &present.0))
+    let (statuses, present) = tokio::try_join!(etcd.list(keys::HOSTS), etcd.list(keys::PRESENT))?;
+    Ok(gather(&statuses.0, &present.0))
 }
 
-fn gather(accounts: &Entries, present: &Entries) -> BTreeMap<Name, Host> {
-    let hosts = accounts.iter().filter_map(|(name, entry)| {
-        let account = (entry.value.len() <= LARGEST).then(|| decode::<Account>(&entry.value).ok());
-        let account = account.flatten().map(Account::bounded).unwrap_or_else(|| Account {
-            problems: vec!["what it says of itself cannot be read".into()],
-            ..Account::default()
+fn gather(statuses: &Entries, present: &Entries) -> BTreeMap<Name, Host> {
+    let hosts = statuses.iter().filter_map(|(name, entry)| {
+        let status =
+            (entry.value.len() <= LARGEST).then(|| decode::<HostStatus>(&entry.value).ok());
+        let status = status.flatten().map(HostStatus::bounded).unwrap_or_else(|| HostStatus {
+            problems: vec!["its status cannot be read".into()],
+            ..HostStatus::default()
         });
-        Some((name.parse().ok()?, Host { account, present: present.contains_key(name) }))
+        Some((name.parse().ok()?, Host { status, present: present.contains_key(name) }))
     });
     hosts.collect()
 }

@@ -1,15 +1,15 @@
-//! Where things are in the store, grouped by who may write them.
+//! Names the store's key prefixes, grouped by who may write under them.
 //!
 //! A name that ends in a slash is a prefix.
 
 pub const ROOT: &str = "/limiter/v1/";
 
-// Each host writes the one key under these that bears its name.
-/// Its demand.
+// Under each of these, a host writes the one key that bears its name.
+/// The host's request for a lease, with its demand.
 pub const REPORTS: &str = "/limiter/v1/reports/";
-/// Its policy version, and what it could not do.
+/// The host's policy version, and its problems.
 pub const HOSTS: &str = "/limiter/v1/hosts/";
-/// There while its daemon is in touch.
+/// The key exists while the host's daemon is connected.
 pub const PRESENT: &str = "/limiter/v1/present/";
 
 // Allocators write these.

@@ -1,7 +1,9 @@
-//! Many hosts under one control plane, which is etcd.
+//! Shares policies, bans, kill switches and budgets between hosts, through etcd.
 //!
-//! This is what hosts, allocators and operators keep in the store. What a host does about it is in
-//! `daemon`.
+//! The code calls etcd the *store*, and its servers *members*. This crate holds what hosts,
+//! allocators and operators read and write there. The daemon applies what it reads.
+
+#![warn(unreachable_pub)]
 
 mod access;
 pub mod bans;
@@ -14,8 +16,7 @@ pub mod lease;
 mod mirror;
 mod name;
 pub mod policy;
-pub mod report;
-mod status;
+pub mod status;
 mod store;
 pub mod switches;
 mod timer;
@@ -25,6 +26,8 @@ pub use access::{Access, Endpoint};
 pub use limiter_host::store::{encode, versioned as decode};
 pub use mirror::Mirror;
 pub use name::Name;
-pub use policy::{Live, Published};
-pub use status::{progress, status};
 pub use store::{Entries, Entry, Etcd, block_on};
+
+mod report {
+    pub(crate) use crate::history as fleet;
+}

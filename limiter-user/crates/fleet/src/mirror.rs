@@ -1,7 +1,7 @@
-//! A copy of part of the store that keeps itself current.
+//! Keeps an in-memory copy of the keys under one prefix up to date.
 //!
-//! Whatever ends a watch, be it a compaction, a dead member or a restored backup, the cure is the
-//! same: read everything again, and watch from there.
+//! A watch may end with a compaction, a dead member or a restored backup. In each case the mirror
+//! reads all keys again, and starts a new watch from that revision.
 
 use std::time::Duration;
 
@@ -15,10 +15,11 @@ use tracing::debug;
 
 use super::{
     Entries, Entry, Etcd,
-    store::{CALL, LARGEST_ANSWER},
+    store::{CALL_TIMEOUT, LARGEST_ANSWER},
 };
 
-/// A watch that has been quiet for this long is asked for a sign of life.
+/// A watch that has been quiet for this long is asked for a progress report, to detect a dead
+/// member.
 const QUIET: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -32,27 +33,28 @@ impl Mirror {
         tokio::spawn(async move {
             tokio::select! {
                 () = copy.closed() => {}
-                () = keep(&etcd, &prefix, &copy) => {}
+                () = keep_following(&etcd, &prefix, &copy) => {}
             }
         });
         Self(mirror)
     }
 
-    /// Returns once the store has first been read, and from then on when the copy may have changed.
-    /// Changes that come meanwhile count as one. It is safe to cancel.
+    /// Returns after the first read of the store, and from then on whenever the copy may have
+    /// changed. Changes between two calls count as one. It is safe to cancel.
     pub async fn changed(&mut self) {
         if self.0.changed().await.is_err() {
             std::future::pending().await
         }
     }
 
-    /// As at one revision, and empty before the first read. Do not hold it across an `await`.
+    /// Returns the keys as of one revision, or none before the first read. The result holds a lock,
+    /// so do not keep it across an `await`.
     pub fn entries(&self) -> watch::Ref<'_, Entries> {
         self.0.borrow()
     }
 }
 
-async fn keep(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) {
+async fn keep_following(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) {
     let mut pause = FIRST_PAUSE;
     loop {
         let start = Instant::now();
@@ -61,7 +63,7 @@ async fn keep(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) {
         }
         pause = if start.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause * 2 };
         pause = pause.min(LONGEST_PAUSE);
-        // At random, or a whole fleet would come back at once.
+        // The pause is jittered, so that a whole fleet does not reconnect at once.
         sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
     }
 }
@@ -70,13 +72,14 @@ async fn follow(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) -> Res
     let (entries, revision) = etcd.list(prefix).await?;
     copy.send_replace(entries);
 
-    let mut lines = etcd.line();
-    let line = lines.borrow_and_update().clone();
-    let mut watches = line.client.watch_client().max_decoding_message_size(LARGEST_ANSWER);
+    let mut connections = etcd.connection();
+    let connection = connections.borrow_and_update().clone();
+    let mut watches = connection.client.watch_client().max_decoding_message_size(LARGEST_ANSWER);
     // From 3.4.38, 3.5.22 and 3.6.2 on, etcd reports no progress for a watch that starts at a future
     // revision. So this one starts at the revision that was read, and skips that revision's events.
     let options = WatchOptions::new().with_prefix().with_start_revision(revision);
-    let mut stream = etcd.on(&line, CALL, watches.watch(prefix, Some(options))).await?;
+    let mut stream =
+        etcd.await_answer(&connection, CALL_TIMEOUT, watches.watch(prefix, Some(options))).await?;
     loop {
         let next = async {
             let message = loop {
@@ -86,11 +89,11 @@ async fn follow(etcd: &Etcd, prefix: &str, copy: &watch::Sender<Entries>) -> Res
                     Err(_) => stream.request_progress().await?,
                 }
             };
-            message?.ok_or_else(|| WatchError("the member hung up".into()))
+            message?.ok_or_else(|| WatchError("the member closed the stream".into()))
         };
         let message = tokio::select! {
-            message = etcd.on(&line, QUIET + CALL, next) => message?,
-            _ = lines.changed() => bail!("its member has failed another call"),
+            message = etcd.await_answer(&connection, QUIET + CALL_TIMEOUT, next) => message?,
+            _ = connections.changed() => bail!("its member has failed to answer another request"),
         };
         if message.canceled() {
             bail!("the store has cancelled it: {:?}", message.cancel_reason());

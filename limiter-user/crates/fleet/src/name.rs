@@ -1,11 +1,11 @@
-//! The names of hosts, cohorts and credentials.
+//! Checks the names of hosts, cohorts and credentials.
 
 use std::{fmt, str::FromStr};
 
 use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// Safe as it stands in a key, a file name, a certificate and a terminal.
+/// A name that needs no escaping in a key, a file name, a certificate or a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);

@@ -1,4 +1,4 @@
-//! The connection to etcd: one member at a time, and the next when that one fails.
+//! Connects to one etcd member at a time, and moves to the next when that one fails.
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
@@ -13,27 +13,28 @@ use tokio::{
 use super::{Access, Endpoint, Mirror};
 
 /// How long a member may take over one call.
-pub(super) const CALL: Duration = Duration::from_secs(3);
-/// How long [`Etcd::retry`] goes on: enough for etcd to elect a leader.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long [`Etcd::retry`] keeps trying. It is enough for etcd to elect a leader.
+const RETRY_FOR: Duration = Duration::from_secs(5);
 /// etcd hangs up on a client that pings more often than every five seconds.
-const PING: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// etcd takes 128 operations in a transaction by default. This leaves a few to spare.
 pub(super) const MOST_WRITES: usize = 120;
 const PAGE: i64 = 1000;
-/// A page may hold many values of etcd's greatest size, if hosts misbehave.
+/// The largest response to accept. A page may hold many values of etcd's largest size, if hosts
+/// misbehave.
 pub(super) const LARGEST_ANSWER: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub value: Vec<u8>,
-    /// The store's revision when it was last written.
+    /// The store's revision when the key was last written.
     pub revision: i64,
-    /// The etcd lease that it ends with, or zero.
+    /// The etcd lease that the key is attached to, or zero.
     pub lease: i64,
 }
 
-/// By what follows the prefix in their keys.
+/// The keys under a prefix, each named by the rest of its key.
 pub type Entries = BTreeMap<String, Entry>;
 
 impl Entry {
@@ -44,21 +45,22 @@ impl Entry {
     }
 }
 
-/// Clones share one connection.
+/// A client of the store. Clones share one connection.
 #[derive(Clone)]
 pub struct Etcd(Arc<Inner>);
 
 struct Inner {
     endpoints: Vec<Endpoint>,
     options: ConnectOptions,
-    line: watch::Sender<Line>,
+    connection: watch::Sender<Connection>,
 }
 
-/// A connection, and how many came before it.
+/// A connection to one member. Its `number` counts the connections before it, and selects the
+/// member.
 #[derive(Clone)]
-pub(super) struct Line {
+pub(super) struct Connection {
     pub client: Client,
-    turn: usize,
+    number: usize,
 }
 
 /// A failure that another member, or a later try, may not have.
@@ -74,14 +76,14 @@ impl fmt::Display for Unreachable {
 impl std::error::Error for Unreachable {}
 
 impl Etcd {
-    /// Reads the credentials. It waits for no member: the first call connects.
+    /// Reads the credentials. It does not wait for a member, since the first call connects.
     pub async fn open(access: &Access) -> Result<Self> {
         let mut endpoints = access.endpoints()?;
-        // So that a fleet spreads over the members.
+        // Shuffling spreads a fleet's hosts over the members.
         fastrand::shuffle(&mut endpoints);
         let mut options = ConnectOptions::new()
-            .with_connect_timeout(CALL)
-            .with_keep_alive(PING, CALL)
+            .with_connect_timeout(CALL_TIMEOUT)
+            .with_keep_alive(PING_INTERVAL, CALL_TIMEOUT)
             .with_keep_alive_while_idle(false)
             .with_require_leader(true);
         if let Some(tls) = access.tls()? {
@@ -91,20 +93,25 @@ impl Etcd {
         let client = client.map_err(|error| {
             anyhow!("cannot use the credentials: {}; issue them again", cause(&error))
         })?;
-        let line = watch::Sender::new(Line { client, turn: 0 });
-        Ok(Self(Arc::new(Inner { endpoints, options, line })))
+        let connection = watch::Sender::new(Connection { client, number: 0 });
+        Ok(Self(Arc::new(Inner { endpoints, options, connection })))
+    }
+
+    /// Connects, and runs a command's `work` to its end on the calling thread.
+    pub fn session<T>(access: &Access, work: impl AsyncFnOnce(Self) -> Result<T>) -> Result<T> {
+        block_on(async { work(Self::open(access).await?).await })
     }
 
     pub fn endpoints(&self) -> &[Endpoint] {
         &self.0.endpoints
     }
 
-    /// One try. If the member fails, it is not known whether a write took effect.
+    /// Makes a request once. If the member fails, it is not known whether a write took effect.
     pub async fn call<T, F>(&self, request: impl FnOnce(Client) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
-        self.call_within(CALL, request).await
+        self.call_within(CALL_TIMEOUT, request).await
     }
 
     async fn call_within<T, F>(
@@ -115,16 +122,17 @@ impl Etcd {
     where
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
-        let line = self.0.line.borrow().clone();
-        self.on(&line, time, request(line.client.clone())).await
+        let connection = self.0.connection.borrow().clone();
+        self.await_answer(&connection, time, request(connection.client.clone())).await
     }
 
-    /// Tries every member, for some seconds. The request must be safe to make twice.
+    /// Repeats a request until a member answers, or all have been tried for some seconds. The
+    /// request must be idempotent.
     pub async fn retry<T, F>(&self, request: impl FnMut(Client) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, etcd_client::Error>>,
     {
-        self.retry_within(CALL, request).await
+        self.retry_within(CALL_TIMEOUT, request).await
     }
 
     pub(super) async fn retry_within<T, F>(
@@ -141,7 +149,7 @@ impl Etcd {
             tries += 1;
             let all_tried = tries >= self.0.endpoints.len();
             if !result.as_ref().is_err_and(Self::is_unreachable)
-                || all_tried && start.elapsed() >= PATIENCE
+                || all_tried && start.elapsed() >= RETRY_FOR
             {
                 return result;
             }
@@ -151,7 +159,7 @@ impl Etcd {
         }
     }
 
-    /// Whether the store gave no answer, as opposed to a refusal.
+    /// Returns true if the store gave no answer, and false if it refused.
     pub fn is_unreachable(error: &Error) -> bool {
         error.is::<Unreachable>()
     }
@@ -165,12 +173,13 @@ impl Etcd {
         self.retry(|mut client| async move { client.put(key, value, None).await }).await.map(drop)
     }
 
-    /// Retried, so a comparison may fail for the sake of this very transaction's first try.
+    /// Runs a transaction with retries. A comparison may therefore fail because an earlier try
+    /// succeeded.
     pub async fn txn(&self, txn: &Txn) -> Result<TxnResponse> {
         self.retry(|mut client| async move { client.txn(txn.clone()).await }).await
     }
 
-    /// All that is under `prefix`, and the one revision at which it was so.
+    /// Returns all keys under `prefix`, and the revision at which they were read.
     pub async fn list(&self, prefix: &str) -> Result<(Entries, i64)> {
         let mut end = prefix.as_bytes().to_vec();
         *end.last_mut().context("the prefix is empty")? += 1;
@@ -194,24 +203,25 @@ impl Etcd {
         }
     }
 
-    /// Keeps a copy of all that is under `prefix`, until the copy is dropped.
+    /// Starts to mirror the keys under `prefix`, until the mirror is dropped.
     pub fn mirror(&self, prefix: impl Into<String>) -> Mirror {
         Mirror::start(self.clone(), prefix.into())
     }
 
-    /// The connection in use, which changes when its member fails.
-    pub(super) fn line(&self) -> watch::Receiver<Line> {
-        self.0.line.subscribe()
+    /// Subscribes to the connection in use, which is replaced when its member fails.
+    pub(super) fn connection(&self) -> watch::Receiver<Connection> {
+        self.0.connection.subscribe()
     }
 
-    /// Awaits an answer on `line`, and moves to the next member if none comes.
-    pub(super) async fn on<T>(
+    /// Awaits an `answer` that was requested on `connection`, and moves to the next member if none
+    /// comes.
+    pub(super) async fn await_answer<T>(
         &self,
-        line: &Line,
+        connection: &Connection,
         time: Duration,
         answer: impl Future<Output = Result<T, etcd_client::Error>>,
     ) -> Result<T> {
-        let Inner { endpoints, options, line: current } = &*self.0;
+        let Inner { endpoints, options, connection: current } = &*self.0;
         let why = match timeout(time, answer).await {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(error)) => match refusal(&error) {
@@ -220,18 +230,19 @@ impl Etcd {
             },
             Err(_) => format!("no answer in {time:?}"),
         };
-        // A new connection even to the same member, since TCP is slow to notice a healed path.
-        let turn = line.turn + 1;
-        let next = endpoints[turn % endpoints.len()].to_string();
+        // The connection is replaced even if there is only one member, since TCP is slow to notice
+        // that a path has healed.
+        let number = connection.number + 1;
+        let next = endpoints[number % endpoints.len()].to_string();
         let client = Client::connect([next], Some(options.clone())).await?;
         current.send_if_modified(|current| {
-            let first_to_notice = current.turn == line.turn;
+            let first_to_notice = current.number == connection.number;
             if first_to_notice {
-                *current = Line { client, turn };
+                *current = Connection { client, number };
             }
             first_to_notice
         });
-        let member = &endpoints[line.turn % endpoints.len()];
+        let member = &endpoints[connection.number % endpoints.len()];
         let remedy = match why.to_lowercase().contains("certificate") {
             true => {
                 "; use credentials of this store's authority, and the URL that `setup` was given"
@@ -242,14 +253,15 @@ impl Etcd {
     }
 }
 
-/// What the store has said, if asking again would get the same answer.
+/// Returns the store's refusal, or `None` if a retry could succeed.
 fn refusal(error: &etcd_client::Error) -> Option<Error> {
-    // gRPC's status codes, whose type etcd-client does not export.
+    // etcd-client does not export the type of gRPC's status codes. The transient ones are
+    // CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, INTERNAL and UNAVAILABLE.
     const DENIED: i32 = 7;
-    const PASSING: [i32; 5] = [1, 2, 4, 13, 14];
+    const TRANSIENT: [i32; 5] = [1, 2, 4, 13, 14];
     let etcd_client::Error::GRpcStatus(status) = error else { return None };
     match status.code().into() {
-        code if PASSING.contains(&code) => None,
+        code if TRANSIENT.contains(&code) => None,
         // Some user or role was changed while the call was on its way.
         _ if status.message().ends_with("is old") => None,
         DENIED => Some(anyhow!(
@@ -273,8 +285,8 @@ fn cause(error: &etcd_client::Error) -> String {
     })
 }
 
-/// For a command that talks to the store and ends. It stays on this thread, and so in its
-/// network namespace.
+/// Runs a command's asynchronous `work` on the calling thread, and so in that thread's network
+/// namespace.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }

@@ -1,4 +1,5 @@
-//! The fleet's kill switches: a key for all dropping, and one for each rule, there while it is off.
+//! Keeps the fleet's kill switches. There is a key for all dropping and one for each rule, and a
+//! key exists while its subject is disabled.
 
 use anyhow::Result;
 use etcd_client::{DeleteOptions, TxnOp};
@@ -13,10 +14,10 @@ const RULES: &str = "rules/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Switch {
-    /// `None` for all dropping.
+    /// The disabled rule, or `None` if all dropping is disabled.
     pub rule: Option<RuleName>,
     pub by: String,
-    /// Makes each `disable` a new order, even to a host that has overruled the last.
+    /// A random number, so that a host which has overridden one `disable` still obeys the next.
     id: u32,
 }
 
@@ -27,8 +28,8 @@ fn key(rule: Option<&RuleName>) -> String {
     }
 }
 
-/// From what is under [`keys::SWITCHES`]. The key is enough, so a kill switch works on a host of
-/// any release.
+/// Decodes the keys under [`keys::SWITCHES`]. A key whose value cannot be read still counts, so a
+/// kill switch works on a host of any release.
 pub fn read(entries: &Entries) -> Vec<Switch> {
     let switches = entries.iter().filter_map(|(name, entry)| {
         let rule = match name.as_str() {
@@ -51,7 +52,7 @@ pub async fn disable(etcd: &Etcd, rule: Option<RuleName>) -> Result<Outcome> {
     Ok(changed.into())
 }
 
-/// With no rule named, it undoes every [`disable`].
+/// Enables a rule again. With no rule named, it undoes every [`disable`].
 pub async fn enable(etcd: &Etcd, rule: Option<RuleName>) -> Result<Outcome> {
     let off = read(&etcd.list(keys::SWITCHES).await?.0);
     let mut warnings = Vec::new();

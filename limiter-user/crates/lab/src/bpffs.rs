@@ -1,4 +1,4 @@
-//! A BPF file system of one's own, whose pins go when it does.
+//! Mounts a private BPF file system, whose pins are removed with it.
 
 use std::path::Path;
 
@@ -25,7 +25,7 @@ impl Bpffs {
 
 impl Drop for Bpffs {
     fn drop(&mut self) {
-        // Lazily, so that a file still open in it cannot make the mount outlive its owner.
+        // The unmount is lazy, so that a file which is still open cannot keep the mount alive.
         let _ = umount2(self.path(), MntFlags::MNT_DETACH);
     }
 }

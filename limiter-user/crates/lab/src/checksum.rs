@@ -1,17 +1,17 @@
-//! The Internet checksum (RFC 1071), and its update in place (RFC 1624).
+//! Computes the Internet checksum (RFC 1071), and updates it incrementally (RFC 1624).
 
-/// The checksum of `parts` laid end to end. Only the last may have an odd length.
-pub fn of(parts: &[&[u8]]) -> u16 {
+/// Returns the checksum of `parts` laid end to end. Only the last may have an odd length.
+pub(crate) fn of(parts: &[&[u8]]) -> u16 {
     !fold(parts.iter().map(|part| sum(part)).sum())
 }
 
-/// What `checksum` becomes when the bytes `old` that it covers turn into `new`.
-pub fn updated(checksum: u16, old: &[u8], new: &[u8]) -> u16 {
+/// Returns what `checksum` becomes when the bytes `old` that it covers change to `new`.
+pub(crate) fn updated(checksum: u16, old: &[u8], new: &[u8]) -> u16 {
     !fold(u64::from(!checksum) + u64::from(!fold(sum(old))) + sum(new))
 }
 
-/// UDP reads zero as "no checksum", so a zero is sent as its other form.
-pub fn nonzero(checksum: u16) -> u16 {
+/// Replaces zero, which UDP reads as "no checksum", with its other ones' complement form.
+pub(crate) fn nonzero(checksum: u16) -> u16 {
     if checksum == 0 { u16::MAX } else { checksum }
 }
 

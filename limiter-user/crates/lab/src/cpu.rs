@@ -1,10 +1,10 @@
-//! Which CPU a thread runs on.
+//! Chooses which CPU a thread runs on.
 
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// The CPUs this process may use, which in a container need not start at zero.
+/// Returns the CPUs that this process may use. In a container they need not start at zero.
 pub fn cpus() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(Pid::this()).context("cannot list this process's CPUs")?;
     Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())

@@ -1,4 +1,4 @@
-//! A program that keeps running, and its log.
+//! Runs a program in the background, and waits on its log.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::Process;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Daemon {
     pub process: Process,
@@ -21,7 +21,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
-        // In a process group of its own, Ctrl-C reaches it only by way of its owner.
+        // The child gets its own process group, so that Ctrl-C stops it only through its owner.
         command.stderr(File::create(&log)?).process_group(0);
         let name = Path::new(command.get_program()).file_name().unwrap_or_default();
         Ok(Self { name: name.display().to_string(), process: Process::spawn(command)?, log })
@@ -35,14 +35,15 @@ impl Daemon {
         self.wait_until(&format!("its log says {words:?}"), |daemon| daemon.log().contains(words))
     }
 
-    /// Fails with the log if the process ends first, or a minute passes.
+    /// Waits until `holds` is true. Fails with the log if the process ends first, or a minute
+    /// passes.
     pub fn wait_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !holds(self) {
             if self.process.try_wait()?.is_some() {
                 bail!("{} ended before {what}:\n{}", self.name, self.log().trim());
             }
-            ensure!(Instant::now() < deadline, "waited in vain until {what}:\n{}", self.log());
+            ensure!(Instant::now() < deadline, "timed out waiting until {what}:\n{}", self.log());
             thread::sleep(Duration::from_millis(10));
         }
         Ok(())

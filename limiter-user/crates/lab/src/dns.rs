@@ -1,4 +1,4 @@
-//! NSD, an authoritative DNS server, on one end of a wire, and dig on the other.
+//! Runs NSD, an authoritative DNS server, on one end of a wire, and dig on the other.
 
 use std::fs;
 use std::net::IpAddr;
@@ -22,7 +22,7 @@ www 60 A 192.0.2.80
 const NAME: &str = "www.example.test";
 const ANSWER: &str = "192.0.2.80";
 
-/// The question that [`Dig`] asks, for a flood to repeat.
+/// Returns the query that [`Dig`] sends, for a flood to repeat.
 pub fn query() -> Packet {
     const ONE_QUESTION: [u8; 12] = [0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     const INTERNET_ADDRESS: [u8; 4] = [0, 1, 0, 1];
@@ -35,7 +35,7 @@ pub fn query() -> Packet {
     udp().port(PORT).payload(&message)
 }
 
-/// Serves one small zone.
+/// A running NSD that serves one small zone.
 pub struct Nsd {
     _server: Server,
     end: End,
@@ -55,13 +55,13 @@ impl Nsd {
         Ok(Self { _server: server, end: end.clone() })
     }
 
-    /// A client of this server on `end`, which has the address `from`.
+    /// Returns a client of this server, on `end` and with the address `from`.
     pub fn client(&self, end: &End, from: IpAddr) -> Dig {
         Dig { end: end.clone(), from, server: self.end.address_like(from), transport: "+notcp" }
     }
 }
 
-/// Asks once, and never tries again.
+/// A client that sends one query, and never retries.
 pub struct Dig {
     end: End,
     from: IpAddr,
@@ -74,7 +74,8 @@ impl Dig {
         Self { transport: "+tcp", ..self }
     }
 
-    /// Whether the answer came `within` that many whole seconds. A wrong one is an error.
+    /// Returns whether the answer came `within` that many whole seconds. A wrong answer is an
+    /// error.
     pub fn ask(&self, within: Duration) -> Result<bool> {
         const NO_REPLY: i32 = 9;
         let Self { from, server, transport, .. } = self;

@@ -1,4 +1,4 @@
-//! An etcd cluster, with all of its members in one namespace.
+//! Runs an etcd cluster, with all of its members in one namespace.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use limiter_fleet::{Access, Etcd, block_on};
+use limiter_fleet::{Access, Etcd};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
@@ -18,7 +18,7 @@ const READY: &str = "serving client traffic";
 /// A member's `ETCD_*` variables.
 pub type Settings = Vec<(String, String)>;
 
-/// Members die with the thread that started them, and on drop.
+/// A running cluster. Its members are killed on drop, and when the thread that started them ends.
 pub struct Cluster {
     // Fields drop in order: the processes go before their files.
     members: Vec<Member>,
@@ -62,7 +62,8 @@ impl Cluster {
     /// Starts `program` once for each of `members`, and returns when all of them serve.
     pub fn with(namespace: &Namespace, program: &Path, members: Vec<Settings>) -> Result<Self> {
         let members = members.into_iter().map(|settings| Member { settings, daemon: None });
-        // In memory if it can be: on a busy disk, etcd's syncs outlast its election timeout.
+        // The data is in memory if possible, since on a busy disk etcd's syncs outlast its election
+        // timeout.
         let files = TempDir::with_prefix_in("limiter-etcd-", "/dev/shm")
             .or_else(|_| TempDir::with_prefix("limiter-etcd-"))?;
         let mut cluster = Self {
@@ -80,7 +81,7 @@ impl Cluster {
         settings.find(|(name, _)| name == "ETCD_ADVERTISE_CLIENT_URLS").map_or("", |(_, url)| url)
     }
 
-    /// The value for `--fleet`.
+    /// Returns the value for `--fleet`.
     pub fn urls(&self) -> String {
         self.access(None).fleet.join(",")
     }
@@ -96,10 +97,10 @@ impl Cluster {
         access: &Access,
         work: impl AsyncFnOnce(Etcd) -> Result<T> + Send,
     ) -> Result<T> {
-        self.namespace.run(|| block_on(async { work(Etcd::open(access).await?).await }))
+        self.namespace.run(|| Etcd::session(access, work))
     }
 
-    /// The member that leads, by its own account. The cluster has no TLS.
+    /// Returns the member that reports itself as the leader. It works only without TLS.
     pub fn leader(&self) -> Result<usize> {
         let leads = |&member: &usize| {
             let access = Access { fleet: vec![self.url(member).into()], credentials: None };
@@ -113,7 +114,7 @@ impl Cluster {
         (0..self.members.len()).find(leads).context("no member leads")
     }
 
-    /// Discards all history up to now. The cluster has no TLS.
+    /// Compacts away all revisions before the current one. It works only without TLS.
     pub fn compact(&self) -> Result<()> {
         self.session(&self.access(None), async |etcd| {
             let (_, revision) = etcd.list("nothing").await?;
@@ -143,7 +144,7 @@ impl Cluster {
             .env("ETCD_DATA_DIR", self.files.path().join(member.to_string()))
             .stdout(Stdio::null());
         if self.members.len() == 1 {
-            // Alone, it has only its own election timeout to wait for.
+            // A single member starts to serve after one election timeout, so that is made short.
             etcd.envs([("ETCD_HEARTBEAT_INTERVAL", "10"), ("ETCD_ELECTION_TIMEOUT", "100")]);
         }
         let log = self.files.path().join(format!("{member}.log"));
@@ -161,7 +162,7 @@ impl Cluster {
         (0..self.members.len()).try_for_each(|member| self.daemon(member)?.await_log(READY))
     }
 
-    /// For reading a member's load from `/proc`.
+    /// Returns a member's process id, for reading its load from `/proc`.
     pub fn process_id(&self, member: usize) -> Option<u32> {
         self.members[member].daemon.as_ref().map(|daemon| daemon.process.id())
     }

@@ -16,7 +16,7 @@ use super::{End, pin_to_cpu};
 
 const BATCH: usize = 64;
 /// How long a wire may refuse every frame before the flood gives up.
-const PATIENCE: Duration = Duration::from_secs(5);
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Traffic that is yet to be sent. Every way to send it takes a bound.
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub struct Flood<'a> {
     stop: Option<&'a AtomicBool>,
 }
 
-/// What a wire accepted, and so delivered to its other end.
+/// The packets that a wire accepted, and so delivered to its other end.
 #[derive(Clone, Copy, Debug)]
 pub struct Sent {
     pub packets: u64,
@@ -72,16 +72,16 @@ impl<'a> Flood<'a> {
 
     /// Sends `packets` packets out of `end`.
     pub fn send(&self, end: &End, packets: u64) -> Result<Sent> {
-        self.pour(end, packets, Duration::MAX)
+        self.send_until(end, packets, Duration::MAX)
     }
 
     /// Sends out of `end` for `duration`.
     pub fn send_for(&self, end: &End, duration: Duration) -> Result<Sent> {
-        self.pour(end, u64::MAX, duration)
+        self.send_until(end, u64::MAX, duration)
     }
 
-    /// Readies the flood for many short bursts out of `end`: closing a packet socket takes
-    /// milliseconds, too long to do after each.
+    /// Opens the socket once for many short bursts out of `end`. Closing a packet socket takes
+    /// milliseconds, which is too long to do after each.
     pub fn open(&self, end: &End) -> Result<Sender<'a>> {
         let socket = end
             .namespace
@@ -91,13 +91,13 @@ impl<'a> Flood<'a> {
         Ok(Sender { socket, frames, sources: self.sources.clone(), stop: self.stop })
     }
 
-    fn pour(&self, end: &End, most: u64, longest: Duration) -> Result<Sent> {
+    fn send_until(&self, end: &End, most: u64, longest: Duration) -> Result<Sent> {
         let mut sender = self.open(end)?;
-        // On a thread of its own, so that the caller is not left pinned.
+        // The flood runs on a thread of its own, so that the caller is not left pinned to a CPU.
         end.namespace
             .run(|| {
                 self.cpu.map(pin_to_cpu).transpose()?;
-                sender.pour(most, longest)
+                sender.send_until(most, longest)
             })
             .with_context(|| format!("cannot send on {}", end.name))
     }
@@ -113,10 +113,10 @@ pub struct Sender<'a> {
 
 impl Sender<'_> {
     pub fn send(&mut self, packets: u64) -> Result<Sent> {
-        self.pour(packets, Duration::MAX)
+        self.send_until(packets, Duration::MAX)
     }
 
-    fn pour(&mut self, most: u64, longest: Duration) -> Result<Sent> {
+    fn send_until(&mut self, most: u64, longest: Duration) -> Result<Sent> {
         let start = Instant::now();
         let (mut packets, mut progress) = (0, Duration::ZERO);
         loop {
@@ -131,7 +131,7 @@ impl Sender<'_> {
             }
             match self.socket.send(batch)? {
                 0 => {
-                    ensure!(elapsed - progress < PATIENCE, "the device accepts no frames");
+                    ensure!(elapsed - progress < STALL_TIMEOUT, "the device accepts no frames");
                     thread::yield_now();
                 }
                 sent => (packets, progress) = (packets + sent, elapsed),
@@ -140,7 +140,7 @@ impl Sender<'_> {
     }
 }
 
-/// The addresses of one prefix, drawn at random.
+/// A generator of random addresses within one prefix.
 #[derive(Clone)]
 struct Sources {
     network: u128,
@@ -221,7 +221,7 @@ mod tests {
     fn the_kernel_accepts_what_a_flood_sends() -> Result<()> {
         let wire = Wire::new()?;
         let server = wire.host.namespace.run(|| UdpSocket::bind("[::]:9"))?;
-        server.set_read_timeout(Some(PATIENCE))?;
+        server.set_read_timeout(Some(STALL_TIMEOUT))?;
         let v4 = udp().payload(b"hello").ipv4_options(&[1, 1, 1]);
         let v6 = udp().payload(b"hello").from("2001:db8::1").extension(DESTINATION_OPTIONS, &[]);
 

@@ -1,5 +1,5 @@
-//! A wire whose peer stands in for the internet: it owns many client addresses, and swallows what
-//! the host sends to forged ones.
+//! Builds a wire whose peer stands in for the internet. The peer owns many client addresses, and
+//! discards what the host sends to forged ones.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -12,10 +12,10 @@ use super::wire::Side;
 use super::{Wire, WireOptions};
 
 const CLIENTS: [&str; 2] = ["100.64.0.0/10", "3fff::/20"];
-/// Where [`Flood::random_sources`](super::Flood::random_sources) draws from.
+/// The ranges that [`Flood::random_sources`](super::Flood::random_sources) uses.
 const FORGED: [&str; 2] = ["10.0.0.0/8", "2001:db8::/32"];
 
-/// A wire between two new namespaces. The peer forwards nothing, and has no other device.
+/// Makes a wire between two new namespaces. The peer forwards nothing, and has no other device.
 pub fn wire() -> Result<Wire> {
     let wire = Wire::new()?;
     for end in [&wire.host, &wire.peer] {
@@ -26,22 +26,22 @@ pub fn wire() -> Result<Wire> {
     for clients in CLIENTS {
         wire.peer.namespace.ip(&format!("route add local {clients} dev lo"))?;
     }
-    carry(&wire, &[CLIENTS, FORGED])?;
+    add_routes(&wire, &[CLIENTS, FORGED])?;
     Ok(wire)
 }
 
-/// A second wire beside `first`, for a flood at full speed and the answers to it.
+/// Makes a second wire beside `first`, for a flood at full speed and the answers to it.
 ///
 /// Such a flood fills any veth, whose queue is emptied by whichever CPU last found it idle. On the
 /// clients' wire it would be a saturated link, which no limiter can mend.
 pub fn wire_for_floods(first: &Wire) -> Result<Wire> {
     let wire = Wire::between(&first.host.namespace, &first.peer.namespace, WireOptions::default())?;
-    carry(&wire, &[FORGED])?;
+    add_routes(&wire, &[FORGED])?;
     Ok(wire)
 }
 
-/// Makes `wire` the host's way to `ranges`, each a prefix in either family.
-fn carry(Wire { host, peer }: &Wire, ranges: &[[&str; 2]]) -> Result<()> {
+/// Routes `ranges` from the host over `wire`. Each range is an IPv4 and an IPv6 prefix.
+fn add_routes(Wire { host, peer }: &Wire, ranges: &[[&str; 2]]) -> Result<()> {
     // A veth takes what XDP sends back only while it polls, which GRO makes it do.
     Offload::Gro.set(peer, true)?;
     for (end, other, side) in [(host, peer, Side::Peer), (peer, host, Side::Host)] {
@@ -60,19 +60,20 @@ fn carry(Wire { host, peer }: &Wire, ranges: &[[&str; 2]]) -> Result<()> {
     Ok(())
 }
 
-/// An address that the peer can use, in a /24 that no other `number` shares.
+/// Returns an address that the peer can use, in a /24 that no other `number` shares.
 pub fn ipv4_client(number: u16) -> IpAddr {
     assert!(number < 1 << 14, "{} has no /24 number {number}", CLIENTS[0]);
     let [high, low] = number.to_be_bytes();
     Ipv4Addr::new(100, 64 + high, low, 1).into()
 }
 
-/// An address that the peer can use, in a /48 that no other `number` shares.
+/// Returns an address that the peer can use, in a /48 that no other `number` shares.
 pub fn ipv6_client(number: u16) -> IpAddr {
     Ipv6Addr::new(0x3fff, 0, number, 0, 0, 0, 0, 1).into()
 }
 
-/// Starts `count` visits, one every `pace` whether or not the last has ended, as strangers do.
+/// Starts `count` visits, one every `pace` whether or not the last has ended, as independent
+/// clients do.
 pub fn crowd<T: Send>(count: u16, pace: Duration, visit: impl Fn(u16) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let visit = &visit;

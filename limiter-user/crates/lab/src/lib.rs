@@ -1,7 +1,9 @@
-//! A private network to try the limiter in: namespaces, the wires between them, traffic, and real
-//! servers with their clients.
+//! Builds private networks to try the limiter in: namespaces, the veth pairs (*wires*) between
+//! them, traffic, and real servers with their clients.
 //!
 //! No namespace made here has a route out, so nothing sent here can leave the machine.
+
+#![warn(unreachable_pub)]
 
 mod bpffs;
 mod checksum;
@@ -11,6 +13,7 @@ pub mod dns;
 pub mod etcd;
 pub mod fleet;
 mod flood;
+mod installation;
 pub mod internet;
 mod namespace;
 mod offload;
@@ -24,6 +27,7 @@ pub use bpffs::Bpffs;
 pub use cpu::{cpus, pin_to_cpu};
 pub use daemon::Daemon;
 pub use flood::{Flood, Sender, Sent};
+pub use installation::Installation;
 pub use namespace::{Counters, Namespace};
 pub use process::{Process, is_installed, output_of};
 pub use server::Server;

@@ -1,4 +1,4 @@
-//! Network namespaces without names, which the kernel removes when their last user ends.
+//! Makes network namespaces without names, which the kernel removes when their last user ends.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -31,7 +31,8 @@ struct Inner {
     wires: AtomicU8,
 }
 
-/// A namespace's counters, held open. Entering it takes a thread, which a busy machine keeps waiting.
+/// A namespace's open `/proc/net/snmp`. Keeping it open saves entering the namespace for each
+/// reading, which needs a new thread and is slow on a busy machine.
 pub struct Counters(File);
 
 impl Counters {
@@ -58,7 +59,8 @@ impl Namespace {
         })?;
         let namespace = Self(Arc::new(Inner { handle, wires: AtomicU8::new(0) }));
         namespace.ip("link set lo up")?;
-        // Inherited from the machine, this filter would discard forged sources unseen.
+        // A new namespace inherits reverse-path filtering, which would silently discard forged
+        // sources.
         namespace.sysctl("net.ipv4.conf.all.rp_filter", "0")?;
         namespace.sysctl("net.ipv4.conf.default.rp_filter", "0")?;
         Ok(namespace)
@@ -74,14 +76,14 @@ impl Namespace {
         })
     }
 
-    /// A command that runs inside the namespace, and is killed when the thread that spawned it
-    /// ends. Unlike `ip netns exec` it keeps the machine's mounts, bpffs among them.
+    /// Returns a command that runs inside the namespace, and is killed when the thread that spawned
+    /// it ends. Unlike `ip netns exec` it keeps the machine's mounts, bpffs among them.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let (namespace, parent) = (Arc::clone(&self.0), Pid::this());
         let enter = move || {
             setns(&namespace.handle, CloneFlags::CLONE_NEWNET)?;
             set_pdeathsig(Signal::SIGKILL)?;
-            // No signal comes for a parent that died before it was asked for.
+            // The kernel sends no signal if the parent died before `set_pdeathsig`.
             if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
         };
         let mut command = Command::new(program);
@@ -104,8 +106,8 @@ impl Namespace {
             .with_context(|| format!("cannot set {name} in a private namespace"))
     }
 
-    /// One of the stack's own counters in `/proc/net/snmp`, such as `("Ip", "InDelivers")`: a
-    /// witness to what got through that owes nothing to the limiter.
+    /// Reads one of the stack's counters in `/proc/net/snmp`, such as `("Ip", "InDelivers")`. It
+    /// shows what got through, independently of the limiter.
     pub fn counter(&self, protocol: &str, name: &str) -> Result<u64> {
         self.counters()?.get(protocol, name)
     }
@@ -114,7 +116,7 @@ impl Namespace {
         Ok(Counters(self.run(|| File::open("/proc/thread-self/net/snmp"))?))
     }
 
-    /// The TCP sockets that have answered a SYN and wait for the handshake's last step.
+    /// Counts the TCP sockets that have answered a SYN and wait for the handshake's last step.
     pub fn half_open_sockets(&self) -> Result<u64> {
         const SYN_RECEIVED: &str = "03";
         let mut count = 0;
@@ -127,12 +129,12 @@ impl Namespace {
         Ok(count)
     }
 
-    /// A path by which another process can open the namespace.
+    /// Returns a path by which another process can open the namespace.
     pub(super) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.handle.as_raw_fd())
     }
 
-    /// A number that no wire of either namespace has yet.
+    /// Returns a number that no wire of either namespace has yet.
     pub(super) fn number_wire_to(&self, other: &Self) -> u8 {
         let number = self.0.wires.fetch_add(1, Ordering::Relaxed);
         let number = number.max(other.0.wires.fetch_add(1, Ordering::Relaxed));
@@ -143,7 +145,7 @@ impl Namespace {
     }
 }
 
-/// A namespace belongs to a thread, so a throwaway one leaves the caller where it was.
+/// Runs `work` on a new thread. A namespace belongs to a thread, so the caller stays in its own.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|why| panic::resume_unwind(why))
 }

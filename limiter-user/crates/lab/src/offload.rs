@@ -18,7 +18,7 @@ pub(super) enum Offload {
 
 impl Offload {
     #[allow(unsafe_code)]
-    pub fn set(self, device: &End, on: bool) -> Result<()> {
+    pub(crate) fn set(self, device: &End, on: bool) -> Result<()> {
         let socket = device.namespace.run(|| UdpSocket::bind("127.0.0.1:0"))?;
         let mut command = [self as u32, on.into()];
         // SAFETY: this is a C structure of integers and pointers, for which zero is valid.

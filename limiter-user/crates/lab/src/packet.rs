@@ -1,8 +1,7 @@
-//! Ethernet frames, described by what matters about them: `udp().from("192.0.2.1").port(53)`.
+//! Builds Ethernet frames from a short description, such as `udp().from("192.0.2.1").port(53)`.
 //!
-//! Whatever is left unsaid describes a valid packet from the peer to the host of a first
-//! [`Wire`](super::Wire). A description that makes no sense is a mistake in the calling code, and
-//! panics.
+//! The defaults describe a valid packet from the peer to the host of a first [`Wire`](super::Wire).
+//! A description that makes no sense is a mistake in the calling code, and panics.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
@@ -108,7 +107,7 @@ impl Packet {
         }
     }
 
-    /// The source, whose family is the packet's.
+    /// Sets the source address, whose family becomes the packet's.
     pub fn from(self, address: impl Address) -> Self {
         Self { from: Some(address.ip()), ..self }
     }
@@ -125,7 +124,7 @@ impl Packet {
         Self { source_port, ..self }
     }
 
-    /// The TCP flags, such as `SYN | ACK`.
+    /// Sets the TCP flags, such as `SYN | ACK`.
     pub fn flags(self, flags: u8) -> Self {
         Self { flags, ..self }
     }
@@ -143,7 +142,7 @@ impl Packet {
         Self { hop_limit, ..self }
     }
 
-    /// The DSCP, and the two ECN bits under it.
+    /// Sets the DSCP and the two ECN bits below it.
     pub fn traffic_class(self, traffic_class: u8) -> Self {
         Self { traffic_class, ..self }
     }
@@ -158,7 +157,7 @@ impl Packet {
         self
     }
 
-    /// Options for the IPv4 header, padded to whole words. IPv6 ignores them.
+    /// Sets the IPv4 header's options, padded to whole words. IPv6 ignores them.
     pub fn ipv4_options(mut self, options: &[u8]) -> Self {
         assert!(options.len() <= 40, "an IPv4 header has room for 40 bytes of options");
         self.ipv4_options = options.to_vec();
@@ -264,7 +263,7 @@ impl Packet {
         bytes.put_bytes(0, self.length.saturating_sub(bytes.len()));
     }
 
-    /// The protocol that the IP header names, and the headers between it and the transport.
+    /// Returns the protocol that the IP header names, and the headers between it and the transport.
     fn extension_chain(&self, ends: Ends) -> (u8, Vec<u8>) {
         let ipv6 = matches!(ends, Ends::V6(..));
         self.extensions
@@ -368,7 +367,8 @@ impl Extension {
             }
             Self::Other { number, body } => {
                 bytes.put_slice(body);
-                // Alone among them, the authentication header counts in words of four bytes.
+                // Unlike the others, the authentication header gives its length in words of four
+                // bytes.
                 let (shortest, unit) = if *number == AUTHENTICATION { (16, 4) } else { (8, 8) };
                 bytes.resize(bytes.len().next_multiple_of(8).max(shortest), 0);
                 bytes[1] = ((bytes.len() - 8) / unit).try_into().expect("the header is too long");
@@ -385,7 +385,7 @@ enum Ends {
 }
 
 impl Ends {
-    /// The families order these fields differently, which a checksum cannot tell.
+    /// IPv4 and IPv6 order these fields differently, which makes no difference to a checksum.
     fn pseudo_header(self, protocol: u8, length: usize) -> Vec<u8> {
         let mut bytes = match self {
             Self::V4(from, to) => [from.octets(), to.octets()].concat(),
@@ -407,11 +407,11 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    pub fn is_ipv6(&self) -> bool {
+    pub(crate) fn is_ipv6(&self) -> bool {
         self.source.len() == 16
     }
 
-    pub fn set_source(&mut self, octets: &[u8]) {
+    pub(crate) fn set_source(&mut self, octets: &[u8]) {
         for &at in &self.checksums {
             let old = u16::from_be_bytes([self.bytes[at], self.bytes[at + 1]]);
             let new = checksum::updated(old, &self.bytes[self.source.clone()], octets);

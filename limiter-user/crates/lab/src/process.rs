@@ -1,4 +1,4 @@
-//! Child processes that do not outlive their owner.
+//! Runs child processes that do not outlive their owner.
 
 use std::env;
 use std::io::{self, ErrorKind};
@@ -19,9 +19,10 @@ impl Process {
         command.spawn().map(Self).map_err(|error| cannot_start(command, error))
     }
 
-    /// After SIGSTOP it returns only once every thread has stopped, which takes each a turn on a CPU.
+    /// Sends a signal. After SIGSTOP it waits until every thread has stopped, which may take a
+    /// while on a busy machine.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // Once reaped, the id may be someone else's.
+        // Once the child is reaped, its id may belong to another process.
         ensure!(self.try_wait()?.is_none(), "cannot send {signal}: the process has ended");
         let id = Pid::from_raw(self.id().try_into()?);
         kill(id, signal).with_context(|| format!("cannot send {signal}"))?;

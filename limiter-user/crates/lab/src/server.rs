@@ -1,4 +1,4 @@
-//! A real server, run in the foreground from a directory of its own.
+//! Runs a real server in the foreground, from a temporary directory.
 
 use std::process::{Command, Stdio};
 
@@ -25,7 +25,8 @@ impl Server {
 }
 
 impl Drop for Server {
-    /// Asks first, so that a server which has forked ends its children.
+    /// Sends SIGTERM before the process is killed, so that a server which has forked ends its
+    /// children.
     fn drop(&mut self) {
         let _ = self.daemon.process.signal(Signal::SIGTERM);
         // The wait ends when the process does.

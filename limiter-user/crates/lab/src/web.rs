@@ -1,4 +1,4 @@
-//! nginx with TLS on one end of a wire, and curl on the other.
+//! Runs nginx with TLS on one end of a wire, and curl on the other.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -16,10 +16,10 @@ use super::server::Server;
 use super::{End, Process, output_of};
 
 pub const PORT: u16 = 443;
-/// What this module runs.
+/// The programs that this module runs.
 pub const PROGRAMS: [&str; 3] = ["nginx", "curl", "openssl"];
 
-/// Serves a greeting and a large file, under a certificate made for the occasion.
+/// A running nginx that serves a greeting and a large file, under a new self-signed certificate.
 pub struct Nginx {
     server: Server,
     end: End,
@@ -39,7 +39,7 @@ impl Nginx {
 
         let mut nginx = end.namespace.command("nginx");
         nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(files.path());
-        // It names its event method once its sockets listen.
+        // nginx logs its event method once its sockets listen.
         let server = Server::start(&mut nginx, files, "event method")?;
         Ok(Self { server, end: end.clone() })
     }
@@ -49,7 +49,7 @@ impl Nginx {
         Ok(ClockId::pid_cpu_clock_id(process)?.now()?.into())
     }
 
-    /// A client of this server on `end`, which has the address `from`.
+    /// Returns a client of this server, on `end` and with the address `from`.
     pub fn client(&self, end: &End, from: IpAddr) -> Curl {
         Curl {
             end: end.clone(),
@@ -60,7 +60,8 @@ impl Nginx {
     }
 }
 
-/// Each request has a connection and a full handshake of its own, and verifies the certificate.
+/// A client that makes a new connection and a full handshake for each request, and verifies the
+/// certificate.
 pub struct Curl {
     end: End,
     from: IpAddr,
@@ -69,7 +70,8 @@ pub struct Curl {
 }
 
 impl Curl {
-    /// How long the greeting took to fetch, or `None` if it had not come `within` that time.
+    /// Returns how long the greeting took to fetch, or `None` if it did not come `within` that
+    /// time.
     pub fn get(&self, within: Duration) -> Result<Option<Duration>> {
         const TIMED_OUT: i32 = 28;
         let mut curl = self.command("/", within);
@@ -86,7 +88,7 @@ impl Curl {
         Ok(Some(Duration::try_from_secs_f64(seconds.parse()?)?))
     }
 
-    /// Starts on the large file, and gives up unless it is done `within` that time.
+    /// Starts to download the large file, and gives up unless it is done `within` that time.
     pub fn download(&self, within: Duration) -> Result<Download> {
         let process = Process::spawn(self.command("/download", within).stdout(Stdio::piped()))?;
         Ok(Download { process, received: 0 })
@@ -102,7 +104,7 @@ impl Curl {
 
     fn command(&self, path: &str, within: Duration) -> Command {
         let mut curl = self.end.namespace.command("curl");
-        // The first three keep the user's own settings out.
+        // The locale, `--disable` and `--noproxy` keep the user's own settings out.
         curl.env("LC_ALL", "C").arg("--disable").args(["--noproxy", "*"]);
         curl.args(["--silent", "--show-error", "--fail", "--no-sessionid"]);
         curl.args(["--max-time", &within.as_secs_f64().to_string()]);
@@ -119,7 +121,7 @@ pub struct Download {
 }
 
 impl Download {
-    /// Several times what the sockets on its way can buffer.
+    /// The file's size, which is several times what the sockets on its way can buffer.
     pub const BYTES: u64 = 32 << 20;
 
     /// Waits for `bytes` more, or for the transfer to end. Returns how many have come in all.

@@ -1,4 +1,5 @@
-//! A veth pair between two namespaces, addressed from the ranges set aside for benchmarks.
+//! Makes a veth pair between two namespaces, with addresses from the ranges set aside for
+//! benchmarks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::process::Command;
@@ -34,7 +35,8 @@ pub struct End {
 #[derive(Clone, Copy, Debug)]
 pub struct WireOptions {
     pub mtu: u32,
-    /// Senders on several CPUs reach XDP at the same time only through a queue each.
+    /// The number of queues. Senders on several CPUs reach XDP at the same time only if each has
+    /// its own.
     pub queues: usize,
 }
 
@@ -45,7 +47,7 @@ impl Default for WireOptions {
 }
 
 impl Wire {
-    /// A wire between two new namespaces.
+    /// Makes a wire between two new namespaces.
     pub fn new() -> Result<Self> {
         Self::with(WireOptions::default())
     }
@@ -54,7 +56,7 @@ impl Wire {
         Self::between(&Namespace::new()?, &Namespace::new()?, options)
     }
 
-    /// One more wire between namespaces that may have some already.
+    /// Makes one more wire between namespaces that may have some already.
     pub fn between(host: &Namespace, peer: &Namespace, options: WireOptions) -> Result<Self> {
         let number = host.number_wire_to(peer);
         let WireOptions { mtu, queues } = options;
@@ -64,7 +66,7 @@ impl Wire {
         };
         let (near, far) = (device(Side::Host), device(Side::Peer));
         host.ip(&format!("link add {near} type veth peer {far} netns {}", peer.path()))?;
-        Self::raise(host, peer, number)
+        Self::bring_up(host, peer, number)
     }
 
     /// Moves two devices that are cabled to each other, and to nothing else, into new namespaces.
@@ -76,12 +78,12 @@ impl Wire {
             let words = ["link", "set", device, "netns", &path, "name", &name, "address", &mac];
             output_of(Command::new("ip").args(words))?;
         }
-        Self::raise(&host, &peer, number)
+        Self::bring_up(&host, &peer, number)
     }
 
-    fn raise(host: &Namespace, peer: &Namespace, number: u8) -> Result<Self> {
-        let host = End::raise(host, Side::Host, number)?;
-        let peer = End::raise(peer, Side::Peer, number)?;
+    fn bring_up(host: &Namespace, peer: &Namespace, number: u8) -> Result<Self> {
+        let host = End::bring_up(host, Side::Host, number)?;
+        let peer = End::bring_up(peer, Side::Peer, number)?;
         host.await_carrier()?;
         peer.await_carrier()?;
         Ok(Self { host, peer })
@@ -89,12 +91,12 @@ impl Wire {
 }
 
 impl End {
-    /// The device's address in the family of `other`.
+    /// Returns the device's address in the family of `other`.
     pub fn address_like(&self, other: IpAddr) -> IpAddr {
         if other.is_ipv4() { self.ipv4.into() } else { self.ipv6.into() }
     }
 
-    fn raise(namespace: &Namespace, side: Side, wire: u8) -> Result<Self> {
+    fn bring_up(namespace: &Namespace, side: Side, wire: u8) -> Result<Self> {
         let (name, ipv4, ipv6) = (side.name(wire), side.ipv4(wire), side.ipv6(wire));
         // With no link-local address the device solicits no routers, which keeps the wire quiet.
         namespace.sysctl(&format!("net.ipv6.conf.{name}.addr_gen_mode"), "1")?;
@@ -107,7 +109,8 @@ impl End {
         Ok(Self { namespace: namespace.clone(), name, index, ipv4, ipv6 })
     }
 
-    /// The kernel notes a carrier in the background, and discards what is sent until it has.
+    /// Waits for the carrier. The kernel detects it in the background, and discards what is sent
+    /// until then.
     fn await_carrier(&self) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(10);
         while !self.namespace.ip(&format!("link show {}", self.name))?.contains("state UP") {
@@ -133,19 +136,19 @@ impl Side {
         }
     }
 
-    pub fn mac(self) -> [u8; 6] {
+    pub(crate) fn mac(self) -> [u8; 6] {
         [2, 0, 0, 0, 0, self as u8]
     }
 
-    pub fn mac_text(self) -> String {
+    pub(crate) fn mac_text(self) -> String {
         self.mac().map(|byte| format!("{byte:02x}")).join(":")
     }
 
-    pub fn ipv4(self, wire: u8) -> Ipv4Addr {
+    pub(crate) fn ipv4(self, wire: u8) -> Ipv4Addr {
         Ipv4Addr::new(198, 18, wire, self as u8)
     }
 
-    pub fn ipv6(self, wire: u8) -> Ipv6Addr {
+    pub(crate) fn ipv6(self, wire: u8) -> Ipv6Addr {
         Ipv6Addr::new(0x2001, 2, 0, wire.into(), 0, 0, 0, self as u16)
     }
 }

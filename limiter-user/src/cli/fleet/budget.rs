@@ -1,12 +1,12 @@
-//! The commands of `limiter fleet` that are about budgets.
+//! Implements the `limiter fleet` commands that are about budgets.
 
 use std::num::NonZeroU16;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use limiter_fleet::{
-    Access, Etcd, Name, block_on,
-    budget::{Order, survey},
+    Access, Etcd, Name,
+    budget::{Command, survey},
     lease::Portion,
 };
 use limiter_policy::RuleName;
@@ -15,10 +15,10 @@ use super::Output;
 use crate::cli::change::reason;
 
 #[derive(Subcommand)]
-pub enum Budget {
+pub(crate) enum Budget {
     /// Show each budget, and every member's demand and share
     Budgets(Access),
-    /// Set how much a host or region gets, against the others, of what is contested
+    /// Set a host's or region's weight, which decides its share when demand exceeds a budget
     Weight {
         /// The name of a host or region
         member: Name,
@@ -33,7 +33,7 @@ pub enum Budget {
         member: Name,
         /// The name of a limit with scope = "fleet"
         limit: RuleName,
-        /// Such as 10% or 5k/s; 0% takes the guarantee away
+        /// Such as 10% or 5k/s; 0% removes the guarantee
         amount: Portion,
         #[command(flatten)]
         common: Common,
@@ -52,7 +52,7 @@ pub enum Budget {
     Reserve {
         /// The name of a limit with scope = "fleet"
         limit: RuleName,
-        /// Such as 20% or 10k/s; 0% does away with the reserve
+        /// Such as 20% or 10k/s; 0% removes the reserve
         amount: Portion,
         #[command(flatten)]
         common: Common,
@@ -68,7 +68,7 @@ pub enum Budget {
     Forget {
         /// The name of a host or region
         member: Name,
-        /// Even if it was in touch moments ago
+        /// Even if it is still connected, or its lease still runs
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -77,7 +77,7 @@ pub enum Budget {
 }
 
 #[derive(Args)]
-pub struct Common {
+pub(crate) struct Common {
     /// Why, for the fleet's history
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     reason: Option<String>,
@@ -86,21 +86,20 @@ pub struct Common {
 }
 
 impl Budget {
-    pub fn run(self, output: Output) -> Result<()> {
-        let (order, Common { reason, access }) = match self {
+    pub(crate) fn run(self, output: Output) -> Result<()> {
+        let (command, Common { reason, access }) = match self {
             Self::Budgets(access) => {
-                return output
-                    .print(&block_on(async { survey(&Etcd::open(&access).await?).await })?);
+                return Etcd::session(&access, async |etcd| output.print(&survey(&etcd).await?));
             }
-            Self::Weight { member, weight, common } => (Order::Weight(member, weight), common),
+            Self::Weight { member, weight, common } => (Command::Weight(member, weight), common),
             Self::Minimum { member, limit, amount, common } => {
-                (Order::Minimum(member, limit, amount), common)
+                (Command::Minimum(member, limit, amount), common)
             }
-            Self::Region { member, off, common } => (Order::Region(member, !off), common),
-            Self::Reserve { limit, amount, common } => (Order::Reserve(limit, amount), common),
-            Self::Release { limit, common } => (Order::Release(limit), common),
-            Self::Forget { member, force, common } => (Order::Forget(member, force), common),
+            Self::Region { member, off, common } => (Command::Region(member, !off), common),
+            Self::Reserve { limit, amount, common } => (Command::Reserve(limit, amount), common),
+            Self::Release { limit, common } => (Command::Release(limit), common),
+            Self::Forget { member, force, common } => (Command::Forget(member, force), common),
         };
-        output.print(&block_on(async { order.give(&Etcd::open(&access).await?, reason).await })?)
+        Etcd::session(&access, async |etcd| output.print(&command.execute(&etcd, reason).await?))
     }
 }

@@ -1,4 +1,5 @@
-//! `limiter fleet`, and the commands that reach a whole fleet when they are given `--fleet`.
+//! Implements `limiter fleet`, and the commands that reach a whole fleet when they are given
+//! `--fleet`.
 
 mod budget;
 mod push;
@@ -8,17 +9,20 @@ use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
 use limiter_engine::report::Outcome;
 use limiter_fleet::{
-    Access, Etcd, bans, block_on, history, policy::Head, report::fleet::History, switches,
+    Access, Etcd, bans,
+    history::{self, History},
+    policy::Head,
+    status, switches,
 };
 use limiter_host::api::{Caller, Change};
 
 use super::Output;
 
 #[derive(Subcommand)]
-pub enum Fleet {
+pub(crate) enum Fleet {
     /// Validate a policy, and publish it with its lists as the next version
     Push(push::Push),
-    /// Show what is published, and how each host fares
+    /// Show the published versions, and the state of each host
     Status(Access),
     /// Show who changed what
     History {
@@ -29,7 +33,7 @@ pub enum Fleet {
         #[command(flatten)]
         access: Access,
     },
-    /// Take a push back
+    /// Undo a push
     Rollback(push::Rollback),
     #[command(flatten)]
     Budget(budget::Budget),
@@ -37,20 +41,19 @@ pub enum Fleet {
     Setup(trust::Setup),
     /// Make credentials for more hosts, allocators or operators
     Issue(trust::Trust),
-    /// Shut credentials out of the store
+    /// Revoke credentials, so that the store refuses them
     Revoke(trust::Trust),
 }
 
 impl Fleet {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub(crate) fn run(self, output: Output) -> Result<()> {
         match self {
             Self::Push(push) => push.run(output),
-            Self::Status(access) => block_on(async {
-                output.print(&limiter_fleet::status(&Etcd::open(&access).await?).await?)
-            }),
-            Self::History { limit, access } => block_on(async {
-                let events = history::read(&Etcd::open(&access).await?, limit).await?;
-                output.print(&History { events })
+            Self::Status(access) => {
+                Etcd::session(&access, async |etcd| output.print(&status::read(&etcd).await?))
+            }
+            Self::History { limit, access } => Etcd::session(&access, async |etcd| {
+                output.print(&History { events: history::read(&etcd, limit).await? })
             }),
             Self::Rollback(rollback) => rollback.run(output),
             Self::Budget(budget) => budget.run(output),
@@ -61,13 +64,15 @@ impl Fleet {
     }
 }
 
+pub(crate) use broadcast as order;
+
 /// Has every host make `change`.
-pub fn order(change: Change, access: &Access) -> Result<Outcome> {
-    block_on(async {
-        let etcd = Etcd::open(access).await?;
+pub(crate) fn broadcast(change: Change, access: &Access) -> Result<Outcome> {
+    Etcd::session(access, async |etcd| {
         match change {
             Change::Ban { prefixes, time, reason, force, .. } => {
-                // Hosts guard their own lifelines, and know nothing of the operator's.
+                // Each host protects its own gateway and resolvers, but cannot know the operator's
+                // address.
                 if let Some(ssh) = Caller::this_process().ssh {
                     let you = ssh.client.ip();
                     ensure!(
@@ -86,7 +91,7 @@ pub fn order(change: Change, access: &Access) -> Result<Outcome> {
                 switches::disable(&etcd, rule).await
             }
             Change::Enable { rule } => switches::enable(&etcd, rule).await,
-            _ => bail!("that is for one host at a time"),
+            _ => bail!("that command works on one host at a time; leave out --fleet"),
         }
     })
 }

@@ -1,4 +1,4 @@
-//! `limiter fleet push` and `rollback`
+//! Implements `limiter fleet push` and `limiter fleet rollback`.
 
 use std::{
     path::PathBuf,
@@ -8,16 +8,16 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use limiter_fleet::{
-    Access, Etcd, Name, block_on, hosts,
+    Access, Etcd, Name, hosts,
     policy::{self, Audience, Head, Pushed},
-    report::fleet::{Host, State},
+    status::{self, Host, State},
 };
 use limiter_policy::{Bundle, format_duration, parse_duration, printable, text::series};
 
 use crate::cli::{Output, change::reason, output::warn};
 
 #[derive(clap::Args)]
-pub struct Push {
+pub(crate) struct Push {
     /// The policy; its lists go with it
     file: PathBuf,
     /// Keep enforcing the present version, and only count what the new and changed rules would drop
@@ -43,7 +43,7 @@ pub struct Push {
 }
 
 #[derive(clap::Args)]
-pub struct Rollback {
+pub(crate) struct Rollback {
     /// Send this version to all hosts [default: end a trial and a schedule, or else go one back]
     #[arg(long, value_name = "VERSION")]
     to: Option<u64>,
@@ -79,11 +79,10 @@ fn due(text: &str) -> Result<Timestamp> {
 }
 
 impl Push {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub(crate) fn run(self, output: Output) -> Result<()> {
         let Self { file, shadow, cohort, percent, at, after, force, common } = self;
         let (policy, bundle) = Bundle::read(file)?;
-        block_on(async {
-            let etcd = Etcd::open(&common.access).await?;
+        Etcd::session(&common.access, async |etcd| {
             let head = Head::read(&etcd).await?;
             let latest = head.rollout.latest;
             ensure!(
@@ -109,7 +108,7 @@ async fn audience(etcd: &Etcd, cohorts: Vec<Name>, percent: Option<u8>) -> Resul
         return Ok(Audience::part(percent, hosts.keys()));
     }
     for cohort in &cohorts {
-        if !hosts.iter().any(|(name, host)| name == cohort || host.account.cohorts.contains(cohort))
+        if !hosts.iter().any(|(name, host)| name == cohort || host.status.cohorts.contains(cohort))
         {
             warn(format_args!("no host that is present is named {cohort}, or is in that cohort"));
         }
@@ -118,10 +117,9 @@ async fn audience(etcd: &Etcd, cohorts: Vec<Name>, percent: Option<u8>) -> Resul
 }
 
 impl Rollback {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub(crate) fn run(self, output: Output) -> Result<()> {
         let Self { to, common } = self;
-        block_on(async {
-            let etcd = Etcd::open(&common.access).await?;
+        Etcd::session(&common.access, async |etcd| {
             let head = Head::read(&etcd).await?;
             common
                 .finish(&etcd, head.roll_back(&etcd, to, common.reason.clone()).await?, output)
@@ -135,14 +133,14 @@ impl Common {
         const POLL: Duration = Duration::from_millis(100);
         output.print(&pushed.event)?;
         pushed.warnings.iter().for_each(warn);
-        let Some(patience) = self.wait else { return Ok(()) };
+        let Some(timeout) = self.wait else { return Ok(()) };
         let start = Instant::now();
         let hosts = loop {
-            let hosts = limiter_fleet::progress(etcd, &pushed.rollout).await?;
-            if hosts.iter().all(|host| host.state != State::Behind) || start.elapsed() >= patience {
+            let hosts = status::progress(etcd, &pushed.rollout).await?;
+            if hosts.iter().all(|host| host.state != State::Behind) || start.elapsed() >= timeout {
                 break hosts;
             }
-            // A large fleet is slow to read, and is read the less often.
+            // A large fleet is slow to read, so it is polled less often.
             tokio::time::sleep(POLL + POLL * (hosts.len() / 100) as u32).await;
         };
         let those = |state| hosts.iter().filter(move |host| host.state == state);
@@ -155,7 +153,7 @@ impl Common {
             bail!("{failed} kept the last good version: {why}\n`limiter fleet status` says more");
         }
         match some_of(those(State::Behind)) {
-            Some(behind) => bail!("{behind} did not load it within {}", format_duration(patience)),
+            Some(behind) => bail!("{behind} did not load it within {}", format_duration(timeout)),
             None => Ok(()),
         }
     }

@@ -1,4 +1,4 @@
-//! `limiter fleet setup`, `issue` and `revoke`
+//! Implements `limiter fleet setup`, `issue` and `revoke`.
 
 use std::{
     collections::BTreeSet,
@@ -9,16 +9,15 @@ use std::{
 
 use anyhow::{Result, ensure};
 use limiter_fleet::{
-    Access, Endpoint, Etcd, Name, block_on,
-    report::fleet::Issued,
-    trust::{self, Authority, Holder, Role},
+    Access, Endpoint, Etcd, Name,
+    trust::{self, Authority, Holder, Issued, Role},
 };
 use limiter_policy::parse_duration;
 
 use crate::cli::{Output, output::warn};
 
 #[derive(clap::Args)]
-pub struct Setup {
+pub(crate) struct Setup {
     #[command(flatten)]
     trust: Trust,
     /// How long to wait for the store to be started
@@ -27,7 +26,7 @@ pub struct Setup {
 }
 
 #[derive(clap::Args)]
-pub struct Trust {
+pub(crate) struct Trust {
     /// Where the authority's key and the credentials are kept
     directory: PathBuf,
     /// Hosts, by the names that they run with
@@ -44,11 +43,11 @@ pub struct Trust {
 }
 
 impl Setup {
-    pub fn run(self, output: Output) -> Result<()> {
+    pub(crate) fn run(self, output: Output) -> Result<()> {
         let Self { trust, wait } = self;
         let members = trust.members()?;
-        let authority = Authority::establish(&trust.directory)?;
-        let directories = authority.equip(&members)?;
+        let authority = Authority::open_or_create(&trust.directory)?;
+        let directories = authority.certify_members(&members)?;
         let mut notes = io::stderr();
         let _ = writeln!(
             notes,
@@ -60,9 +59,8 @@ impl Setup {
             let _ = writeln!(notes, "  {member}  {}", directory.display());
         }
         let _ = writeln!(notes, "Waiting for the store. It is safe to stop, and to run this again");
-        block_on(async {
-            let (etcd, start) = (trust.connect(&authority).await?, Instant::now());
-            let mut told = BTreeSet::new();
+        Etcd::session(&trust.access(&authority), async |etcd| {
+            let (start, mut told) = (Instant::now(), BTreeSet::new());
             while let Err(error) = trust::secure(&etcd).await {
                 if !Etcd::is_unreachable(&error) || start.elapsed() >= wait {
                     return Err(error);
@@ -72,7 +70,8 @@ impl Setup {
                 }
             }
             trust::audit_release(&etcd).await?.into_iter().for_each(warn);
-            // So that a store which has been rebuilt takes the credentials that are in use.
+            // Existing credentials are included, so that a store which has been rebuilt accepts
+            // them again.
             let holders = trust.holders().into_iter().chain(authority.holders()).collect();
             issue(&etcd, &authority, holders, output).await
         })
@@ -93,17 +92,16 @@ async fn issue(
 }
 
 impl Trust {
-    pub fn issue(self, output: Output) -> Result<()> {
+    pub(crate) fn issue(self, output: Output) -> Result<()> {
         let (holders, authority) = self.open()?;
-        block_on(async {
-            issue(&self.connect(&authority).await?, &authority, holders, output).await
+        Etcd::session(&self.access(&authority), async |etcd| {
+            issue(&etcd, &authority, holders, output).await
         })
     }
 
-    pub fn revoke(self, output: Output) -> Result<()> {
+    pub(crate) fn revoke(self, output: Output) -> Result<()> {
         let (holders, authority) = self.open()?;
-        block_on(async {
-            let etcd = self.connect(&authority).await?;
+        Etcd::session(&self.access(&authority), async |etcd| {
             for holder in &holders {
                 output.print(&trust::revoke(&etcd, &authority, holder).await?)?;
             }
@@ -132,8 +130,9 @@ impl Trust {
         holders.collect()
     }
 
-    async fn connect(&self, authority: &Authority) -> Result<Etcd> {
+    /// Uses the authority's root credential, unless `--credentials` names another.
+    fn access(&self, authority: &Authority) -> Access {
         let credentials = self.access.credentials.clone().or_else(|| Some(authority.root()));
-        Etcd::open(&Access { credentials, ..self.access.clone() }).await
+        Access { credentials, ..self.access.clone() }
     }
 }

@@ -1,4 +1,4 @@
-//! A well-behaved client: it asks at a steady pace, answered or not, and checks every answer.
+//! Acts as a well-behaved client, which sends requests at a steady pace and checks every answer.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,18 +13,22 @@ use crate::demo::report::Visit;
 
 const PACE: Duration = Duration::from_millis(10);
 /// How long after its last request the client still listens.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Sends requests on a connected `socket` for `duration`, or until `stop` is set.
-pub fn visit(socket: &UdpSocket, duration: Duration, stop: &AtomicBool) -> io::Result<Visit> {
+pub(super) fn visit(
+    socket: &UdpSocket,
+    duration: Duration,
+    stop: &AtomicBool,
+) -> io::Result<Visit> {
     let end = Instant::now() + duration;
     let (asked, answers) = thread::scope(|scope| {
-        let answers = scope.spawn(|| listen(socket, end + PATIENCE, stop));
+        let answers = scope.spawn(|| listen(socket, end + TIMEOUT, stop));
         (ask(socket, end, stop), joined(answers))
     });
     let (asked, answers) = (asked?, answers?);
 
-    // Checked only now, so that the client's own hashing is in no latency.
+    // Answers are checked only now, so that the client's own hashing adds to no latency.
     let latency = |(password, &asked): (u64, &Instant)| {
         answers.get(&service::answer(password)).map(|&answered| answered - asked)
     };

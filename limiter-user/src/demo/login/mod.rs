@@ -1,4 +1,5 @@
-//! The scene that needs no other program: a client logs in to a UDP server that one network floods.
+//! Runs the demo that needs no other program, in which a client logs in to a UDP server that one
+//! network floods.
 
 mod client;
 mod service;
@@ -16,7 +17,7 @@ use limiter_lab::{End, Flood, Wire, WireOptions, packet::udp};
 use super::{
     joined,
     limiter::Limiter,
-    report::{Report, Scene},
+    report::{Report, Run},
 };
 
 const POLICY: &str = include_str!("policy.toml");
@@ -27,25 +28,25 @@ const ATTACKERS: &str = "198.51.100.0";
 const QUIET: Duration = Duration::from_secs(1);
 const FLOODED: Duration = Duration::from_secs(3);
 
-pub fn play_all(interrupted: &AtomicBool) -> Result<Report> {
+pub(crate) fn run_all(interrupted: &AtomicBool) -> Result<Report> {
     let wire = Wire::new()?;
     // On the client's own wire a flood at full speed would be a saturated link.
     let flooded =
         Wire::between(&wire.host.namespace, &wire.peer.namespace, WireOptions::default())?;
     eprintln!("A client logs in to a UDP server across a private veth pair.");
-    let quiet = play(&wire, None, interrupted)?;
+    let quiet = run_one(&wire, None, interrupted)?;
 
     eprintln!("Now {ATTACKERS}/24 floods the server with logins, as fast as one CPU can send.");
-    let unprotected = play(&wire, Some(&flooded.peer), interrupted)?;
+    let unprotected = run_one(&wire, Some(&flooded.peer), interrupted)?;
 
     eprintln!("The same flood again, with the limiter on:\n\n{POLICY}");
     let limiter = Limiter::start(&[&wire.host, &flooded.host], POLICY)?;
-    let mut protected = play(&wire, Some(&flooded.peer), interrupted)?;
+    let mut protected = run_one(&wire, Some(&flooded.peer), interrupted)?;
     protected.stopped = limiter.stopped()?;
     Ok(Report { scene: "login", quiet, unprotected, plain_limit: None, protected })
 }
 
-fn play(wire: &Wire, attacker: Option<&End>, interrupted: &AtomicBool) -> Result<Scene> {
+fn run_one(wire: &Wire, attacker: Option<&End>, interrupted: &AtomicBool) -> Result<Run> {
     let address = SocketAddr::from((wire.host.ipv4, PORT));
     let server = wire.host.namespace.run(|| UdpSocket::bind(address))?;
     let client = wire.peer.namespace.run(|| UdpSocket::bind((wire.peer.ipv4, 0)))?;
@@ -69,5 +70,5 @@ fn play(wire: &Wire, attacker: Option<&End>, interrupted: &AtomicBool) -> Result
     ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
 
     let reached = (delivered()? - delivered_before).saturating_sub(visit.requests);
-    Ok(Scene::new(sent, reached, visit))
+    Ok(Run::new(sent, reached, visit))
 }

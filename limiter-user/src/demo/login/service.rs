@@ -1,5 +1,5 @@
-//! A login server in miniature. Like a real one it stretches each password before it can tell a
-//! good request from a bad one, so a flood costs it far more than it costs the sender.
+//! Acts as a small login server. Like a real one it hashes each password slowly before it can tell
+//! a good request from a bad one, so a flood costs it far more than it costs the sender.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
@@ -8,18 +8,18 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-/// About a tenth of a millisecond. What the policy admits then takes a twentieth of a CPU, which
-/// even a busy machine has to spare.
+/// This many rounds take about a tenth of a millisecond. What the policy admits then takes a
+/// twentieth of a CPU, which even a busy machine has to spare.
 const ROUNDS: usize = 50_000;
 /// How long a reader blocks before it looks whether it should stop.
-pub const POLL: Duration = Duration::from_millis(20);
+pub(super) const POLL: Duration = Duration::from_millis(20);
 
-pub fn request(password: u64) -> [u8; 8] {
+pub(super) fn request(password: u64) -> [u8; 8] {
     password.to_be_bytes()
 }
 
-/// The password again, then its hash.
-pub fn answer(password: u64) -> [u8; 16] {
+/// Returns the answer to a request: the password, and then its hash.
+pub(super) fn answer(password: u64) -> [u8; 16] {
     // A plain loop, unlike an iterator, is nearly as fast in an unoptimised build.
     let (mut hash, mut round) = (!password, 0);
     while round < ROUNDS {
@@ -33,13 +33,13 @@ pub fn answer(password: u64) -> [u8; 16] {
     answer
 }
 
-/// The password that a request or an answer is about.
-pub fn password(mut message: &[u8]) -> Option<u64> {
+/// Returns the password at the start of a request or an answer.
+pub(super) fn password(mut message: &[u8]) -> Option<u64> {
     message.try_get_u64().ok()
 }
 
 /// Answers requests in the order they came, until `over` is set.
-pub fn serve(socket: &UdpSocket, over: &AtomicBool) -> io::Result<()> {
+pub(super) fn serve(socket: &UdpSocket, over: &AtomicBool) -> io::Result<()> {
     socket.set_read_timeout(Some(POLL))?;
     let mut request = [0; 8];
     while !over.load(Ordering::Relaxed) {
@@ -53,8 +53,11 @@ pub fn serve(socket: &UdpSocket, over: &AtomicBool) -> io::Result<()> {
     Ok(())
 }
 
-/// The next datagram's length and sender, if one comes in time.
-pub fn receive(socket: &UdpSocket, buffer: &mut [u8]) -> io::Result<Option<(usize, SocketAddr)>> {
+/// Returns the next datagram's length and sender, if one comes in time.
+pub(super) fn receive(
+    socket: &UdpSocket,
+    buffer: &mut [u8],
+) -> io::Result<Option<(usize, SocketAddr)>> {
     match socket.recv_from(buffer) {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
             Ok(None)

@@ -1,8 +1,8 @@
-//! Which allocator leads, and the fence that stops all others from writing.
+//! Elects the leading allocator, and fences all others off from writing.
 //!
-//! The leader rewrites its seat as part of its work, and whoever sees that stop may take it. Timing
-//! decides only how soon: the fence alone keeps the bound. An etcd lease would not do, since any
-//! host may keep one alive.
+//! The leader rewrites its record as a heartbeat, and an allocator that sees the heartbeat stop may
+//! take over. Timing decides only how soon that happens: the fencing token alone keeps the fleet
+//! bound. An etcd lease would not do for this, since any host may keep one alive.
 
 use std::time::Duration;
 
@@ -16,61 +16,70 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::records::{EPOCH, SEAT, Seat, epoch_key, seat_key};
+use super::records::{EPOCH, LEADER, LeaderRecord, epoch_key, leader_key};
 use crate::{Entry, Etcd, Mirror, decode, encode, keys, store::MOST_WRITES};
 
-/// Under etcd's default of 1.5 MiB for a transaction.
+/// The most bytes in one transaction. etcd's default limit is 1.5 MiB.
 const MOST_BYTES: usize = 1 << 20;
 
-/// A key, and its new value if it is to have one.
-pub type Change = (String, Option<Vec<u8>>);
+/// A key and its new value, or `None` to delete the key.
+pub(crate) type Change = (String, Option<Vec<u8>>);
 
-/// The right to write, for one epoch.
-pub struct Office {
+/// The right to write for one leader term. Its `epoch` is the fencing token.
+pub(crate) struct Leadership {
     etcd: Etcd,
     pub epoch: i64,
-    pub seat: Seat,
+    pub record: LeaderRecord,
 }
 
-impl Office {
-    /// Waits until the seat is vacant, or neglected, or still that of our own `last` epoch.
-    pub async fn win(etcd: &Etcd, name: &str, patience: Duration, last: Option<i64>) -> Self {
+impl Leadership {
+    /// Takes over once there is no leader, the leader has timed out, or the record is still that of
+    /// our own `last` epoch.
+    pub(crate) async fn acquire(
+        etcd: &Etcd,
+        name: &str,
+        election_timeout: Duration,
+        last: Option<i64>,
+    ) -> Self {
         let (mut mirror, mut warned) = (etcd.mirror(keys::ELECTION), false);
         mirror.changed().await;
         loop {
-            let (seat, revision) = await_vacancy(&mut mirror, patience, last).await;
-            let seat = Seat {
+            let (record, revision) =
+                await_free_leadership(&mut mirror, election_timeout, last).await;
+            let record = LeaderRecord {
                 allocator: Some(name.into()),
-                patience_ms: patience.as_millis() as u64,
+                election_timeout_ms: election_timeout.as_millis() as u64,
                 written: Timestamp::now(),
-                ..seat
+                ..record
             };
-            match Self::take(etcd, seat, revision).await {
-                Ok(Some(office)) => return office,
+            match Self::try_acquire(etcd, record, revision).await {
+                Ok(Some(leadership)) => return leadership,
                 Err(error) if !warned => {
                     warn!("cannot stand for election: {error:#}");
                     warned = true;
                 }
                 _ => {}
             }
-            sleep(patience / 16).await;
+            sleep(election_timeout / 16).await;
         }
     }
 
-    /// `None` if the seat has been written since `revision`.
-    async fn take(etcd: &Etcd, seat: Seat, revision: i64) -> Result<Option<Self>> {
-        let txn = Txn::new().when([Compare::mod_revision(seat_key(), Equal, revision)]).and_then([
-            TxnOp::put(epoch_key(), [], None),
-            TxnOp::put(seat_key(), encode(&seat), None),
-        ]);
+    /// Starts a new epoch. Returns `None` if the leader's record has been written since `revision`.
+    async fn try_acquire(etcd: &Etcd, record: LeaderRecord, revision: i64) -> Result<Option<Self>> {
+        let txn =
+            Txn::new().when([Compare::mod_revision(leader_key(), Equal, revision)]).and_then([
+                TxnOp::put(epoch_key(), [], None),
+                TxnOp::put(leader_key(), encode(&record), None),
+            ]);
         let answer = etcd.call(|mut client| async move { client.txn(txn).await }).await?;
         let won = answer.header().filter(|_| answer.succeeded());
-        Ok(won.map(|header| Self { etcd: etcd.clone(), epoch: header.revision(), seat }))
+        Ok(won.map(|header| Self { etcd: etcd.clone(), epoch: header.revision(), record }))
     }
 
-    /// Writes to distinct keys, in as many transactions as it takes. None is tried twice, since the
-    /// first try could land after later writes. For the same reason an error ends the epoch.
-    pub async fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<()> {
+    /// Writes `changes`, which must be to distinct keys, in as many transactions as it takes. None
+    /// is retried, since the first try could be applied after later writes. For the same reason an
+    /// error must end the term.
+    pub(crate) async fn commit(&self, changes: impl IntoIterator<Item = Change>) -> Result<()> {
         let (mut changes, mut sent) = (changes.into_iter().peekable(), JoinSet::new());
         let size = |(key, value): &Change| key.len() + value.as_ref().map_or(0, Vec::len);
         while changes.peek().is_some() {
@@ -96,41 +105,50 @@ impl Office {
         Ok(())
     }
 
-    /// The change that shows the others that we are at work.
-    pub fn heartbeat(&mut self) -> Change {
-        self.seat.written = Timestamp::now();
-        (seat_key(), Some(encode(&self.seat)))
+    /// Returns the write that shows the other allocators that this one is alive.
+    pub(crate) fn heartbeat(&mut self) -> Change {
+        self.record.written = Timestamp::now();
+        (leader_key(), Some(encode(&self.record)))
     }
 
-    /// Lets another take over at once.
-    pub async fn leave(mut self) -> Result<()> {
-        self.seat.allocator = None;
+    /// Steps down, so that another allocator can take over at once.
+    pub(crate) async fn resign(mut self) -> Result<()> {
+        self.record.allocator = None;
         let change = self.heartbeat();
         self.commit([change]).await
     }
 }
 
-/// The seat as its last holder left it, and its revision.
-async fn await_vacancy(mirror: &mut Mirror, patience: Duration, last: Option<i64>) -> (Seat, i64) {
+/// Waits until the leadership is free to take. Returns the last leader's record and its revision.
+async fn await_free_leadership(
+    mirror: &mut Mirror,
+    election_timeout: Duration,
+    last: Option<i64>,
+) -> (LeaderRecord, i64) {
     let mut leader = None;
     loop {
-        let [seat, epoch] = [SEAT, EPOCH].map(|name| mirror.entries().get(name).cloned());
-        let Some(Entry { value, revision, .. }) = seat else { return (Seat::default(), 0) };
-        let unreadable = || Seat {
-            allocator: Some("another version".into()),
-            patience_ms: patience.as_millis() as u64,
-            ..Seat::default()
+        let [record, epoch] = [LEADER, EPOCH].map(|name| mirror.entries().get(name).cloned());
+        let Some(Entry { value, revision, .. }) = record else {
+            return (LeaderRecord::default(), 0);
         };
-        let seat = decode(&value).unwrap_or_else(|_| unreadable());
+        let unreadable = || LeaderRecord {
+            allocator: Some("another version".into()),
+            election_timeout_ms: election_timeout.as_millis() as u64,
+            ..LeaderRecord::default()
+        };
+        let record = decode(&value).unwrap_or_else(|_| unreadable());
         let ours = epoch.is_some_and(|epoch| Some(epoch.revision) == last);
-        let Some(holder) = seat.allocator.as_ref().filter(|_| !ours) else {
-            return (seat, revision);
+        let Some(holder) = record.allocator.as_ref().filter(|_| !ours) else {
+            return (record, revision);
         };
         if leader.replace(holder.clone()).as_ref() != Some(holder) {
             info!("standing by while {} leads", printable(holder));
         }
-        if timeout(Duration::from_millis(seat.patience_ms), mirror.changed()).await.is_err() {
-            return (seat, revision);
+        if timeout(Duration::from_millis(record.election_timeout_ms), mirror.changed())
+            .await
+            .is_err()
+        {
+            return (record, revision);
         }
     }
 }

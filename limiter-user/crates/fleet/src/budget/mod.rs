@@ -1,15 +1,18 @@
-//! Budgets in the store: the allocator that [`lease`](crate::lease) describes, and its members' and
-//! operators' side.
+//! Runs the logic of [`lease`](crate::lease) over etcd: the allocator's election and rounds, a
+//! member's client, and operators' commands.
 
+mod client;
+mod command;
 mod control;
 mod election;
-mod operate;
+mod leader_term;
 mod records;
-mod reign;
+mod report;
 mod survey;
-mod uplink;
 
+pub use client::{LeaseClient, LeaseClient as Uplink};
+pub use command::Command;
 pub use control::{Control, Upstream};
-pub use operate::Order;
+pub(crate) use report::Holdings;
+pub use report::Survey;
 pub use survey::survey;
-pub use uplink::Uplink;

@@ -1,4 +1,4 @@
-//! What there is to divide.
+//! Derives the budgets from a policy's fleet limits.
 
 use std::collections::BTreeMap;
 
@@ -9,19 +9,20 @@ use serde::{Deserialize, Serialize};
 use super::Fallbacks;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Budget {
+pub(crate) struct Budget {
     pub whole: Share,
-    /// What to set aside for each member: nothing where the policy says open or closed.
+    /// The share to set aside for each member. It is zero if the policy's fallback is open or
+    /// closed.
     pub fallback: Share,
-    /// The least burst that lets every packet through. A smaller one is of no use to a host.
+    /// The smallest burst that any one packet fits in. A smaller burst is of no use to a host.
     pub packet: u64,
-    /// The version of the policy that says so.
+    /// The version of the policy that defines this budget.
     pub policy: u64,
 }
 
 impl Budget {
-    /// Those of a policy that has this `version`.
-    pub fn all_in(policy: &Policy, version: u64) -> impl Iterator<Item = (BudgetId, Self)> {
+    /// Returns the budgets of `policy`, which was published as `version`.
+    pub(crate) fn all_in(policy: &Policy, version: u64) -> impl Iterator<Item = (BudgetId, Self)> {
         policy.rules.iter().filter_map(move |rule| {
             let Effect::Limit(limit) = &rule.effect else { return None };
             let budget = Self {
@@ -35,10 +36,11 @@ impl Budget {
     }
 }
 
-pub type Budgets = BTreeMap<BudgetId, Budget>;
+pub(crate) type Budgets = BTreeMap<BudgetId, Budget>;
 
-/// What a region may divide: of each budget, the part that is `granted` to it for good.
-pub fn regional(budgets: &Budgets, granted: &Fallbacks) -> Budgets {
+/// Returns the budgets that a region may divide: of each, the part that its upstream has `granted`
+/// to it without expiry.
+pub(crate) fn regional(budgets: &Budgets, granted: &Fallbacks) -> Budgets {
     let part = |(id, budget): (&BudgetId, &Budget)| {
         Some((id.clone(), Budget { whole: budget.whole.at_most(*granted.get(id)?), ..*budget }))
     };

@@ -1,4 +1,4 @@
-//! What operators say about how budgets are divided.
+//! Holds the operators' settings for dividing budgets.
 
 use std::{collections::BTreeMap, fmt, num::NonZeroU16, str::FromStr};
 
@@ -8,34 +8,34 @@ use serde::{Deserialize, Serialize};
 use super::{BudgetId, Share};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Config {
-    /// By the name of a host or region.
-    pub members: BTreeMap<String, Standing>,
-    /// By the name of a limit.
+pub(crate) struct Config {
+    /// The settings of each host or region that has any, by its name.
+    pub members: BTreeMap<String, MemberConfig>,
+    /// The emergency reserves, by the limit's name.
     pub reserves: BTreeMap<String, Reserve>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub(crate) struct MemberConfig {
     pub weight: NonZeroU16,
-    /// By the name of a limit.
+    /// The member's guaranteed parts of budgets, by the limit's name.
     pub minimums: BTreeMap<String, Portion>,
-    /// A region's share never expires. Only an operator may say so, since a member that could
-    /// would keep all it had borrowed.
+    /// Whether the member is a region, whose share never expires. Only an operator may set this,
+    /// since a member that could would keep all that it had borrowed.
     pub region: bool,
 }
 
-static ORDINARY: Standing =
-    Standing { weight: NonZeroU16::MIN, minimums: BTreeMap::new(), region: false };
+static DEFAULT_SETTINGS: MemberConfig =
+    MemberConfig { weight: NonZeroU16::MIN, minimums: BTreeMap::new(), region: false };
 
-impl Default for Standing {
+impl Default for MemberConfig {
     fn default() -> Self {
-        ORDINARY.clone()
+        DEFAULT_SETTINGS.clone()
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reserve {
+pub(crate) struct Reserve {
     pub portion: Portion,
     pub released: bool,
 }
@@ -49,20 +49,21 @@ pub enum Portion {
 }
 
 impl Config {
-    pub fn standing(&self, member: &str) -> &Standing {
-        self.members.get(member).unwrap_or(&ORDINARY)
+    pub(crate) fn settings(&self, member: &str) -> &MemberConfig {
+        self.members.get(member).unwrap_or(&DEFAULT_SETTINGS)
     }
 
-    /// The part of `whole` that is held back for an emergency.
-    pub fn held_back(&self, id: &BudgetId, whole: Share) -> Share {
+    /// Returns the part of `whole` that is held back for an emergency.
+    pub(crate) fn held_back(&self, id: &BudgetId, whole: Share) -> Share {
         let reserve = self.reserves.get(id.limit()).filter(|reserve| !reserve.released);
         reserve.map_or(Share::NONE, |reserve| reserve.portion.of(id, whole))
     }
 }
 
 impl Portion {
-    /// With its burst in proportion. A rate in another unit is no part of it.
-    pub fn of(self, id: &BudgetId, whole: Share) -> Share {
+    /// Returns this portion of `whole`, with a burst in proportion. A rate in another unit gives
+    /// nothing.
+    pub(crate) fn of(self, id: &BudgetId, whole: Share) -> Share {
         let rate = match self {
             Self::Percent(percent) => u128::from(whole.rate) * u128::from(percent) / 100,
             Self::Rate(rate) if rate.unit == id.unit() => Share::of(rate, 0).rate.into(),

@@ -1,18 +1,18 @@
-//! Turns a limit's counters into its demand.
+//! Estimates a limit's demand from its counters.
 
 use std::collections::VecDeque;
 
 use super::SECOND;
 
-/// A slow budget is watched for as long as it takes to earn this many packets, or a pause between
-/// two of them would look like no demand at all.
+/// Demand is averaged over the time that the budget takes to earn this many packets. With a slow
+/// budget, a pause between two packets would otherwise look like no demand at all.
 const PACKETS: u128 = 100;
 /// A rate is in millionths of a token a second, and time in nanoseconds.
 const SCALE: u128 = 1_000_000 * SECOND as u128;
 
-/// The rate at which tokens are asked for. It follows a rise at once if that costs packets, and a
-/// fall over a second or more.
-pub struct Intake {
+/// Estimates the rate at which a limit is asked for tokens. The estimate rises at once if packets
+/// are being refused, and falls over a second or more.
+pub struct DemandEstimator {
     window: u64,
     readings: VecDeque<Reading>,
 }
@@ -24,15 +24,15 @@ struct Reading {
     refused: u64,
 }
 
-impl Intake {
-    /// For a budget of this `rate`, in which a packet is this many tokens.
+impl DemandEstimator {
+    /// Makes an estimator for a budget of this `rate`, in which one packet costs `packet` tokens.
     pub fn new(rate: u64, packet: u64) -> Self {
         let window = PACKETS * u128::from(packet) * SCALE / u128::from(rate.max(1));
         let window = window.clamp(SECOND.into(), (60 * SECOND).into()) as u64;
         Self { window, readings: VecDeque::new() }
     }
 
-    /// Takes the tokens `admitted` and `refused` so far.
+    /// Takes the totals of tokens `admitted` and `refused` so far, and returns the demand.
     pub fn read(&mut self, now: u64, admitted: u64, refused: u64) -> u64 {
         let new = Reading { at: now, asked: admitted.saturating_add(refused), refused };
         if self.readings.back().is_some_and(|last| last.asked > new.asked) {
@@ -46,8 +46,8 @@ impl Intake {
             rate.try_into().unwrap_or(u64::MAX)
         };
         let usual = self.readings.front().map_or(0, rate_since);
-        let pressed = self.readings.back().filter(|last| last.refused < refused);
-        let demand = usual.max(pressed.map_or(0, rate_since));
+        let refusing = self.readings.back().filter(|last| last.refused < refused);
+        let demand = usual.max(refusing.map_or(0, rate_since));
         self.readings.push_back(new);
         demand
     }
@@ -60,10 +60,10 @@ mod tests {
     const PER_SECOND: u64 = 1_000_000;
 
     fn demands<const N: usize>(budget: u64, counts: [(u64, u64); N]) -> [u64; N] {
-        let (mut intake, mut now) = (Intake::new(budget * PER_SECOND, 1), 0);
+        let (mut estimator, mut now) = (DemandEstimator::new(budget * PER_SECOND, 1), 0);
         counts.map(|(admitted, refused)| {
             now += SECOND / 2;
-            intake.read(now, admitted, refused) / PER_SECOND
+            estimator.read(now, admitted, refused) / PER_SECOND
         })
     }
 

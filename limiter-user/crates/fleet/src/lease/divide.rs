@@ -1,4 +1,4 @@
-//! Weighted max-min fairness: what each member ought to have, whatever it holds now.
+//! Computes each member's target share by weighted max-min fairness, whatever it holds now.
 
 use super::Share;
 
@@ -7,35 +7,37 @@ use super::Share;
 const HEADROOM: u64 = 64;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Claim {
-    /// `None` for a member that is silent or lacks the limit: it gets only its fallback.
+pub(super) struct Claim {
+    /// The demand is `None` if the member is silent or lacks the limit. It then gets only its
+    /// fallback.
     pub demand: Option<u64>,
     pub weight: u16,
     pub minimum: u64,
     pub fallback: Share,
-    /// What cannot be taken from it.
+    /// The share that cannot be taken from the member.
     pub kept: Share,
-    /// What it has now.
+    /// The share that the member has now.
     pub share: Share,
 }
 
-/// Divides `pool`. No share is under its claim's `kept`, and beyond that the sum is within `pool`.
-/// A member gets a rate only with a burst of `packet` to spend it through.
-pub fn divide(pool: Share, packet: u64, claims: &[Claim]) -> Vec<Share> {
-    let mut bursts = seat(pool.burst, packet, claims);
-    let seated: Vec<_> = bursts.iter().map(|&burst| burst >= packet).collect();
+/// Divides `pool`. No share is less than its claim's `kept`, and apart from that the shares add up
+/// to `pool` at most. A member gets a rate only if it also gets a burst of one `packet`, without
+/// which it could not use the rate.
+pub(super) fn divide(pool: Share, packet: u64, claims: &[Claim]) -> Vec<Share> {
+    let mut bursts = least_bursts(pool.burst, packet, claims);
+    let has_burst: Vec<_> = bursts.iter().map(|&burst| burst >= packet).collect();
     let caps = |cap: &dyn Fn(&Claim) -> u64| -> Vec<u64> {
-        let seats = claims.iter().zip(&seated);
-        seats.map(|(claim, &seated)| if seated { cap(claim) } else { 0 }).collect()
+        let members = claims.iter().zip(&has_burst);
+        members.map(|(claim, &has_burst)| if has_burst { cap(claim) } else { 0 }).collect()
     };
-    let asking = claims.iter().filter(|claim| claim.demand.is_some()).count() as u64;
-    let headroom = pool.rate / HEADROOM / asking.max(1);
+    let requesting = claims.iter().filter(|claim| claim.demand.is_some()).count() as u64;
+    let headroom = pool.rate / HEADROOM / requesting.max(1);
     let want = |claim: &Claim| claim.demand.map_or(0, |demand| demand.saturating_add(headroom));
     let all = caps(&|claim| claim.demand.map_or(0, |_| u64::MAX));
     let weights = |weight: fn(&Claim) -> u64| claims.iter().map(weight).collect::<Vec<_>>();
     let (equal, weighted) = (weights(|_| 1), weights(|claim| claim.weight.into()));
 
-    // Each step gets what the ones before it leave.
+    // Each step divides what the steps before it have left.
     let mut rates: Vec<_> = claims.iter().map(|claim| claim.kept.rate).collect();
     let mut raise = |caps: &[u64], weights: &[u64]| fill(&mut rates, caps, weights, pool.rate);
     raise(&caps(&|claim| claim.fallback.rate), &equal);
@@ -49,9 +51,9 @@ pub fn divide(pool: Share, packet: u64, claims: &[Claim]) -> Vec<Share> {
     rates.into_iter().zip(bursts).map(|(rate, burst)| Share { rate, burst }).collect()
 }
 
-/// Gives one packet of burst to as many as it can: first the busy, and of those first the ones that
-/// have it already, since a bucket that changes hands starts empty.
-fn seat(pool: u64, packet: u64, claims: &[Claim]) -> Vec<u64> {
+/// Gives a burst of one packet to as many members as possible. Busy members come first, and among
+/// them those that have such a burst already, since a bucket that changes hands starts empty.
+fn least_bursts(pool: u64, packet: u64, claims: &[Claim]) -> Vec<u64> {
     let mut bursts: Vec<_> = claims.iter().map(|claim| claim.kept.burst).collect();
     let mut left = bursts.iter().fold(pool, |left, &burst| left.saturating_sub(burst));
     let mut queue: Vec<_> = (claims.iter().zip(&mut bursts))

@@ -1,38 +1,38 @@
-//! A member's side of a lease: when to ask, what to believe, and what to put in force.
+//! Decides when a member requests a lease, which leases it accepts, and what it puts in force.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{
-    Ask, BudgetId, Demand, Grant, Lease, MILLISECOND, RENEWALS, Report, SECOND, Serial, Share,
-    Terms,
+    BudgetId, Demand, Grant, Lease, MILLISECOND, RENEWALS, Report, RequestId, SECOND, Serial,
+    Share, Terms,
 };
 
-/// An answer to an older request than this many is ignored.
-const REMEMBERED_ASKS: usize = 64;
+/// An answer is ignored unless it is to one of this many latest requests.
+const REMEMBERED_REQUESTS: usize = 64;
 
 pub type Fallbacks = BTreeMap<BudgetId, Share>;
 
-/// A lease on its holder's clock.
+/// A lease that its holder has accepted, with times on the holder's clock.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tenure {
+pub struct HeldLease {
     pub serial: Serial,
     pub policy: u64,
     pub asked: u64,
     pub expiry: u64,
     pub grants: BTreeMap<BudgetId, Grant>,
-    /// The latest cut that the allocator wants to hear of.
+    /// The serial of the latest cut that the allocator wants acknowledged.
     cut: Serial,
 }
 
-impl Tenure {
-    /// What a member has at its start: the fallbacks that were last set aside for it.
+impl HeldLease {
+    /// Returns what a member has when it starts: the fallbacks that were last set aside for it.
     pub fn remembered(fallbacks: &Fallbacks) -> Self {
         let grant =
             |(id, &fallback): (&BudgetId, _)| (id.clone(), Grant { share: fallback, fallback });
         Self { grants: fallbacks.iter().map(grant).collect(), ..Self::default() }
     }
 
-    pub fn is_lease(&self) -> bool {
+    pub(crate) fn is_lease(&self) -> bool {
         self.serial != Serial::default()
     }
 
@@ -40,11 +40,12 @@ impl Tenure {
         self.grants.iter().map(|(id, grant)| (id.clone(), grant.fallback)).collect()
     }
 
-    /// The terms for a limit that has `current` ones, and whose policy names the fallback `own`.
+    /// Returns the new terms for a limit that has the `current` ones, and whose policy names the
+    /// fallback `own`.
     pub fn terms(&self, id: &BudgetId, own: Option<Share>, current: Terms) -> Terms {
         // An open fallback promises nothing, so there is no reason to wait for a first lease.
-        let impatient = own.is_none() && current.asked == 0;
-        let current = if impatient { Terms { expiry: 0, ..current } } else { current };
+        let skip_grace = own.is_none() && current.asked == 0;
+        let current = if skip_grace { Terms { expiry: 0, ..current } } else { current };
         let Some(grant) = self.grants.get(id) else {
             return Terms { fallback: own, ..current };
         };
@@ -57,105 +58,114 @@ impl Tenure {
     }
 }
 
-/// One run of a host's daemon, or one epoch of a region's allocator.
-pub struct Holder {
-    /// The last one made.
+/// The lease state of one run of a host's daemon, or of one leader term of a region's allocator.
+pub(crate) struct Holder {
+    /// The last report that was made.
     report: Report,
     /// When each of the latest requests was made, oldest first.
-    asks: VecDeque<u64>,
-    /// The last request that was made before the newest lease arrived.
-    asked_before: u64,
+    request_times: VecDeque<u64>,
+    /// The number of the last request that was made before the newest lease arrived.
+    last_before_newest: u64,
     newest: Serial,
-    enforced: Tenure,
+    enforced: HeldLease,
     /// Whether the last report may not have arrived.
     lost: bool,
 }
 
 impl Holder {
-    pub fn new(session: u32) -> Self {
+    pub(crate) fn new(session: u32) -> Self {
         Self {
-            report: Report { ask: Ask { session, number: 0 }, ..Report::default() },
-            asks: VecDeque::new(),
-            asked_before: 0,
+            report: Report { request: RequestId { session, number: 0 }, ..Report::default() },
+            request_times: VecDeque::new(),
+            last_before_newest: 0,
             newest: Serial::default(),
-            enforced: Tenure::default(),
+            enforced: HeldLease::default(),
             lost: true,
         }
     }
 
-    /// Reads a lease. `None` unless it answers one of our requests and is the newest so far.
-    pub fn accept(&mut self, lease: &Lease) -> Option<Tenure> {
-        let last = self.report.ask;
-        let age = last.number.checked_sub(lease.ask.number).filter(|_| self.is_ours(lease))?;
-        let asked = *self.asks.iter().rev().nth(age.try_into().ok()?)?;
-        // An answer to a later request is newer too, even from a store that has lost its epochs.
-        if lease.serial <= self.newest && lease.ask.number <= self.asked_before {
+    /// Accepts a lease. Returns `None` unless it answers one of our requests and is the newest so
+    /// far.
+    pub(crate) fn accept(&mut self, lease: &Lease) -> Option<HeldLease> {
+        let last = self.report.request;
+        let age = last.number.checked_sub(lease.request.number).filter(|_| self.is_ours(lease))?;
+        let asked = *self.request_times.iter().rev().nth(age.try_into().ok()?)?;
+        // An answer to a later request also counts as newer, since a store that was rebuilt starts
+        // its epochs again.
+        if lease.serial <= self.newest && lease.request.number <= self.last_before_newest {
             return None;
         }
-        (self.newest, self.asked_before) = (lease.serial, last.number);
-        let cuts = lease.accounts.values().filter_map(|account| account.cut);
-        Some(Tenure {
+        (self.newest, self.last_before_newest) = (lease.serial, last.number);
+        let cuts = lease.allocations.values().filter_map(|allocation| allocation.cut);
+        Some(HeldLease {
             serial: lease.serial,
             policy: lease.policy,
             asked,
-            expiry: asked + u64::from(lease.term_ms) * MILLISECOND,
-            grants: lease.accounts.iter().map(|(id, it)| (id.clone(), it.grant)).collect(),
+            expiry: asked + u64::from(lease.duration_ms) * MILLISECOND,
+            grants: lease.allocations.iter().map(|(id, it)| (id.clone(), it.grant)).collect(),
             cut: cuts.map(|cut| cut.serial).max().unwrap_or_default(),
         })
     }
 
-    pub fn is_ours(&self, lease: &Lease) -> bool {
-        lease.ask.session == self.report.ask.session
+    pub(crate) fn is_ours(&self, lease: &Lease) -> bool {
+        lease.request.session == self.report.request.session
     }
 
-    /// Notes that `tenure` is in force. Tenures go into force in the order that they were accepted.
-    pub fn enforced(&mut self, tenure: Tenure) {
-        self.enforced = tenure;
+    /// Notes that `held` is in force. Leases must go into force in the order in which they were
+    /// accepted.
+    pub(crate) fn enforced(&mut self, held: HeldLease) {
+        self.enforced = held;
     }
 
     /// Notes that the last report may not have reached the store.
-    pub fn lost(&mut self) {
+    pub(crate) fn lost(&mut self) {
         self.lost = true;
     }
 
-    /// The report to send now, if one is due. `keeps` is the most that the member could use with
-    /// no lease: for a host what it would find on disk after a reboot, for a region all it has lent.
-    pub fn report(&mut self, now: u64, demand: &Demand, keeps: &Fallbacks) -> Option<Report> {
-        let (last, tenure) = (&self.report, &self.enforced);
-        let granted = |id| tenure.grants.get(id).copied().unwrap_or_default();
-        let keeps: Fallbacks = (keeps.iter())
+    /// Returns the report to send now, if one is due. `retained` is the most that the member could
+    /// use with no lease. For a host that is what it would find on disk after a reboot, and for a
+    /// region it is all that it has lent.
+    pub(crate) fn report(
+        &mut self,
+        now: u64,
+        demand: &Demand,
+        retained: &Fallbacks,
+    ) -> Option<Report> {
+        let (last, held) = (&self.report, &self.enforced);
+        let granted = |id| held.grants.get(id).copied().unwrap_or_default();
+        let retained: Fallbacks = (retained.iter())
             .filter(|&(id, &kept)| !granted(id).fallback.covers(kept))
             .map(|(id, &kept)| (id.clone(), kept))
             .collect();
-        let renewal = match tenure.is_lease() {
-            true => (tenure.expiry - tenure.asked) / RENEWALS,
+        let renewal = match held.is_lease() {
+            true => (held.expiry - held.asked) / RENEWALS,
             false => SECOND,
         };
-        let is_news = |(id, &demand)| match last.demand.get(id) {
-            Some(&told) => is_news(told, demand, granted(id).share.rate),
+        let has_changed = |(id, &demand)| match last.demand.get(id) {
+            Some(&told) => changes_share(told, demand, granted(id).share.rate),
             None => true,
         };
         let due = self.lost
-            || self.asks.back().is_none_or(|&asked| now >= asked + renewal)
-            || tenure.cut > last.enforced
-            || keeps != last.keeps
-            || demand.iter().any(is_news);
+            || self.request_times.back().is_none_or(|&asked| now >= asked + renewal)
+            || held.cut > last.enforced
+            || retained != last.retained
+            || demand.iter().any(has_changed);
         if !due {
             return None;
         }
-        if self.asks.len() == REMEMBERED_ASKS {
-            self.asks.pop_front();
+        if self.request_times.len() == REMEMBERED_REQUESTS {
+            self.request_times.pop_front();
         }
-        self.asks.push_back(now);
-        let ask = Ask { number: last.ask.number + 1, ..last.ask };
-        self.report = Report { ask, demand: demand.clone(), enforced: tenure.serial, keeps };
+        self.request_times.push_back(now);
+        let request = RequestId { number: last.request.number + 1, ..last.request };
+        self.report = Report { request, demand: demand.clone(), enforced: held.serial, retained };
         self.lost = false;
         Some(self.report.clone())
     }
 }
 
-/// Whether the allocator, which was `told` one demand, would act on this one.
-fn is_news(told: u64, demand: u64, share: u64) -> bool {
+/// Returns true if the allocator, which was last `told` another demand, would act on this one.
+fn changes_share(told: u64, demand: u64, share: u64) -> bool {
     let outgrown = told <= share && demand > share.saturating_add(share / 8);
     outgrown || demand < told.min(share) / 2
 }

@@ -1,4 +1,4 @@
-//! A version's files in the store: packed, compressed and cut into values that etcd will take.
+//! Stores a version's files, compressed and split into values that etcd accepts.
 
 use std::{collections::BTreeSet, io::Read, slice, time::Duration};
 
@@ -12,20 +12,22 @@ use serde::{Deserialize, Serialize};
 use super::{Rollout, Version, rewrite};
 use crate::{Etcd, decode, encode, keys};
 
-/// A third of what etcd takes in one request by default.
+/// The size of one value, which is a third of etcd's default limit for a request.
 const CHUNK: usize = 512 << 10;
-/// So that all the versions that are kept fit well into etcd's default 2 GiB.
+/// The largest compressed version. All versions that are kept then fit well into etcd's default
+/// quota of 2 GiB.
 const LARGEST: usize = 64 << 20;
-/// Above the limits on a policy and its lists together.
+/// This is more than the size limits of a policy and its lists together.
 const LARGEST_UNPACKED: u64 = 320 << 20;
-/// For one chunk, on a slow or flooded link.
-const TRANSFER: Duration = Duration::from_secs(15);
-const LOST: &str = "the store has lost a part; push it again";
+/// The timeout for one chunk, which allows for a slow or flooded link.
+const CHUNK_TIMEOUT: Duration = Duration::from_secs(15);
+const LOST: &str = "the store has lost a part of that version; push the policy again";
 
-/// A bundle as it travels. gzip's checksum covers all of it.
+/// A compressed bundle. gzip's checksum covers all of it.
 pub struct Packed(Vec<u8>);
 
-/// What allocators and operators need of a version, however long its lists are.
+/// The summary of a version that allocators and operators read, which is small however long the
+/// lists are.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Outline {
     /// A policy of the limits alone, without their addresses.
@@ -73,7 +75,7 @@ fn key(version: &Version, name: impl std::fmt::Display) -> String {
     format!("{}{}/{name}", root(), directory(version))
 }
 
-/// No host looks at any of this until the rollout names the version.
+/// Writes a version's files. No host reads them until the rollout names the version.
 pub(super) async fn upload(
     etcd: &Etcd,
     version: &Version,
@@ -87,8 +89,11 @@ pub(super) async fn upload(
     let chunks = packed.chunks().enumerate().map(|(index, chunk)| (key(version, index), chunk));
     for (key, value) in chunks.chain([(key(version, "outline"), &*outline)]) {
         let key = &*key;
-        etcd.retry_within(TRANSFER, |mut client| async move { client.put(key, value, None).await })
-            .await?;
+        etcd.retry_within(
+            CHUNK_TIMEOUT,
+            |mut client| async move { client.put(key, value, None).await },
+        )
+        .await?;
     }
     Ok(())
 }
@@ -98,7 +103,7 @@ pub async fn fetch(etcd: &Etcd, version: &Version) -> Result<Packed> {
     for index in 0..version.chunks {
         let key = &*key(version, index);
         let get = |mut client: etcd_client::Client| async move { client.get(key, None).await };
-        let answer = etcd.retry_within(TRANSFER, get).await?;
+        let answer = etcd.retry_within(CHUNK_TIMEOUT, get).await?;
         let chunk = answer.kvs().first().context(LOST)?;
         packed.extend_from_slice(chunk.value());
         ensure!(packed.len() <= LARGEST, "it takes more than {} MiB", LARGEST >> 20);
@@ -116,8 +121,8 @@ pub(super) async fn discard(etcd: &Etcd, version: &Version) -> Result<()> {
     remove(etcd, &directory(version)).await
 }
 
-/// Removes retired versions, and what pushes left that were cut short. An upload under a higher
-/// number than the rollout's may yet be published.
+/// Removes retired versions, and the leftovers of interrupted pushes. An upload with a higher
+/// number than the rollout's is kept, since it may yet be published.
 pub(super) async fn sweep(etcd: &Etcd, rollout: &Rollout) -> Result<()> {
     let (root, options) = (&*root(), &GetOptions::new().with_prefix().with_keys_only());
     let all = etcd

@@ -1,4 +1,4 @@
-//! The rollout as it stands from moment to moment, for hosts and for allocators.
+//! Follows the rollout as it changes, for hosts and for allocators.
 
 use std::time::Duration;
 
@@ -15,24 +15,27 @@ use crate::{Entry, Etcd, Mirror};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// A scheduled version is due when the store's timer ends, or when the time that it had left has
-/// passed here, whichever is first: etcd winds its timers back when it changes leader, and may be
-/// down when the time comes.
-pub struct Following {
+/// Watches the rollout, and applies a scheduled version when it is due.
+///
+/// A version is due when the store's timer ends, or when the time that the timer had left has
+/// passed on this machine, whichever is first. Both are needed, since etcd restarts its timers when
+/// it changes leader, and may be down when the time comes.
+pub struct RolloutWatcher {
     etcd: Etcd,
     mirror: Mirror,
-    /// The timer that was last asked after, and when it ends by this machine's monotonic clock.
+    /// The timer that was last queried, and when it ends by this machine's monotonic clock.
     timer: Option<(Entry, Instant)>,
     /// When to look again even if the store has not changed.
     alarm: Option<Instant>,
 }
 
-impl Following {
+impl RolloutWatcher {
     pub fn start(etcd: &Etcd) -> Self {
         Self { etcd: etcd.clone(), mirror: etcd.mirror(live("")), timer: None, alarm: None }
     }
 
-    /// The rollout, once it is first known and whenever it may have changed. It is safe to cancel.
+    /// Returns the rollout once it is first known, and then whenever it may have changed. It is
+    /// safe to cancel.
     pub async fn next(&mut self) -> Result<Rollout> {
         tokio::select! {
             () = self.mirror.changed() => {}
@@ -55,7 +58,7 @@ impl Following {
         Ok(rollout)
     }
 
-    /// Or, if the store does not say, when to ask again.
+    /// Returns when `timer` ends or, if the store does not answer, when to ask again.
     async fn end_of(&mut self, timer: Entry) -> Instant {
         if let Some((_, end)) = self.timer.as_ref().filter(|(known, _)| *known == timer) {
             return *end;
@@ -70,22 +73,22 @@ impl Following {
 
 /// A version's limits, without their addresses.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Live {
+pub struct PublishedLimits {
     pub number: u64,
     pub policy: Policy,
 }
 
 /// Follows the published limits, and fetches no list.
-pub struct Published(watch::Receiver<Vec<Live>>);
+pub struct LimitsWatcher(watch::Receiver<Vec<PublishedLimits>>);
 
-impl Published {
+impl LimitsWatcher {
     pub fn watch(etcd: &Etcd) -> Self {
         let (versions, receiver) = watch::channel(Vec::new());
-        let mut following = Following::start(etcd);
+        let mut watcher = RolloutWatcher::start(etcd);
         tokio::spawn(async move {
             let publish = async {
                 loop {
-                    match next_versions(&mut following).await {
+                    match next_versions(&mut watcher).await {
                         Ok(next) => drop(versions.send_replace(next)),
                         Err(error) => warn!("{error:#}"),
                     }
@@ -99,9 +102,9 @@ impl Published {
         Self(receiver)
     }
 
-    /// The stable version, then any on trial, then any that is scheduled. Returns once they are
-    /// first known, and then when they may have changed. It is safe to cancel.
-    pub async fn next(&mut self) -> Vec<Live> {
+    /// Returns the stable version, then any on trial, then any that is scheduled. It returns once
+    /// they are first known, and then whenever they may have changed. It is safe to cancel.
+    pub async fn next(&mut self) -> Vec<PublishedLimits> {
         if self.0.changed().await.is_err() {
             std::future::pending().await
         }
@@ -109,22 +112,22 @@ impl Published {
     }
 }
 
-async fn next_versions(following: &mut Following) -> Result<Vec<Live>> {
+async fn next_versions(watcher: &mut RolloutWatcher) -> Result<Vec<PublishedLimits>> {
     let mut versions = Vec::new();
-    for version in following.next().await?.in_use() {
-        versions.push(read(&following.etcd, version).await?);
+    for version in watcher.next().await?.in_use() {
+        versions.push(read(&watcher.etcd, version).await?);
     }
     Ok(versions)
 }
 
-async fn read(etcd: &Etcd, version @ &Version { number, .. }: &Version) -> Result<Live> {
+async fn read(etcd: &Etcd, version @ &Version { number, .. }: &Version) -> Result<PublishedLimits> {
     loop {
         match data::outline(etcd, version).await {
             Err(error) if Etcd::is_unreachable(&error) => sleep(RETRY).await,
             outline => {
                 let policy = outline.and_then(|outline| Ok(outline.limits.parse()?));
                 let policy = policy.with_context(|| format!("cannot read version {number}"))?;
-                return Ok(Live { number, policy });
+                return Ok(PublishedLimits { number, policy });
             }
         }
     }

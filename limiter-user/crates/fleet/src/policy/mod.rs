@@ -1,4 +1,4 @@
-//! Publishing policies, and following what is published.
+//! Publishes policies, and follows what is published.
 //!
 //! | Under `policy/` | Holds |
 //! |---|---|
@@ -8,17 +8,17 @@
 
 mod data;
 mod follow;
-mod lifeline;
 mod push;
 mod rewrite;
 mod rollout;
+mod store_rule;
 
 use anyhow::{Context, Result};
 pub use data::{Packed, fetch};
-pub use follow::{Following, Live, Published};
-pub use lifeline::StoreAddresses;
+pub use follow::{LimitsWatcher, PublishedLimits, RolloutWatcher, RolloutWatcher as Following};
 pub use push::{Head, Push, Pushed};
 pub use rollout::{Audience, Rollout, Stage, Version};
+pub use store_rule::StoreAddresses;
 
 use super::{Entry, decode, keys};
 

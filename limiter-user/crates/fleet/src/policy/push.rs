@@ -1,4 +1,4 @@
-//! An operator's changes to the rollout.
+//! Pushes policies and rolls them back.
 
 use std::{collections::BTreeSet, path::Path};
 
@@ -12,9 +12,12 @@ use super::{
     Audience, Packed, ROLLOUT, Rollout, StoreAddresses, TIMER, Version, data, live, read_rollout,
     rewrite,
 };
-use crate::{Etcd, encode, history, report::fleet::Event};
+use crate::{
+    Etcd, encode,
+    history::{self, Event},
+};
 
-const OVERTAKEN: &str = "the fleet's policy changed while this command ran, so it changed nothing; \
+const CONFLICT: &str = "the fleet's policy changed while this command ran, so it changed nothing; \
                          look at `limiter fleet history`, then try again";
 
 /// The rollout as it was read, and the revisions that a change to it depends on.
@@ -56,7 +59,7 @@ impl Head {
         mut bundle: Bundle,
         Push { audience, shadow, due, force, reason }: Push,
     ) -> Result<Pushed> {
-        // As a host will compile it.
+        // The policy is compiled as a host will compile it, so that errors show here first.
         let addresses = StoreAddresses::look_up(etcd.endpoints()).await;
         let advice = advise(&addresses.compile(policy, &bundle)?).into_iter().map(|warning| {
             let file = printable(&bundle.file_name);
@@ -70,7 +73,7 @@ impl Head {
         if shadow {
             bundle = self.in_shadow(etcd, &bundle, &mut warnings).await?;
             let joined = || addresses.compile(bundle.parse()?, &bundle);
-            joined().context("in shadow its changes go beside the enforced rules, and cannot")?;
+            joined().context("a shadow push adds the changed rules to the enforced ones, and together they do not compile")?;
         }
         if let Some(scheduled) = &self.rollout.scheduled {
             warnings.push(format!("version {} is no longer scheduled", scheduled.number));
@@ -93,7 +96,7 @@ impl Head {
         let event = Event { policy_version: Some(number), ..history::event("push", what, reason) };
         if !self.replace(etcd, &rollout, &event).await? {
             let _ = data::discard(etcd, &version).await;
-            bail!(OVERTAKEN);
+            bail!(CONFLICT);
         }
         let swept = data::sweep(etcd, &rollout).await;
         warnings.extend(swept.err().map(|error| format!("old versions remain: {error:#}")));
@@ -147,12 +150,12 @@ impl Head {
         }
         let event =
             Event { policy_version: rollout.stable, ..history::event("rollback", what, reason) };
-        ensure!(self.replace(etcd, &rollout, &event).await?, OVERTAKEN);
+        ensure!(self.replace(etcd, &rollout, &event).await?, CONFLICT);
         Ok(Pushed { event, rollout, warnings: Vec::new() })
     }
 
-    /// A slip of the finger must not pass for a rule that has been turned off. With no version out,
-    /// hosts have policies of their own, and any name may be right.
+    /// Fails unless a version in use has `rule`, so that a typo cannot pass for a disabled rule.
+    /// With no version out, hosts have policies of their own, so any name is accepted.
     pub async fn require_rule(&self, etcd: &Etcd, rule: &RuleName) -> Result<()> {
         let mut names = BTreeSet::new();
         for version in self.rollout.in_use() {
@@ -166,7 +169,7 @@ impl Head {
         Ok(())
     }
 
-    /// False if somebody else came first.
+    /// Writes `rollout`. Returns false if somebody else has changed it since it was read.
     async fn replace(&self, etcd: &Etcd, rollout: &Rollout, event: &Event) -> Result<bool> {
         let timer = match rollout.scheduled.as_ref().and_then(|stage| stage.due) {
             Some(due) => {

@@ -1,4 +1,4 @@
-//! Policies made from others. They are made as text, so that hosts load them like any other.
+//! Derives policies from other policies. The results are text, so hosts load them like any other.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,14 @@ use toml::{Table, Value};
 const ADDRESS_KEYS: [&str; 4] = ["from", "except-from", "to", "known"];
 const PROXIES: &str = "proxies";
 const SUFFIX: &str = " (shadow)";
-/// What leaves room for the suffix in a rule's name.
+/// The longest part of a rule's name that leaves room for the suffix.
 const LONGEST_STEM: usize = 64 - SUFFIX.len();
 
 fn document(bundle: &Bundle) -> Result<Table> {
     Ok(bundle.text.trim_start_matches(BOM).parse()?)
 }
 
-/// Every rule, after its kind.
+/// Returns every rule, with its kind.
 fn rules(document: &Table) -> impl Iterator<Item = (&str, &Table)> {
     // A list of proxies may hold tables too.
     document.iter().filter(|(key, _)| *key != PROXIES).flat_map(|(kind, rules)| {
@@ -29,7 +29,7 @@ fn text_of<'a>(rule: &'a Table, key: &str) -> &'a str {
     rule.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
-/// The name of a rule's parent, or else its own.
+/// Returns the name of a rule's parent, or else its own.
 fn family(rule: &Table) -> &str {
     text_of(rule, if rule.contains_key("parent") { "parent" } else { "name" })
 }
@@ -41,7 +41,7 @@ fn assemble<'a>(rules: impl Iterator<Item = (&'a str, Table)>) -> String {
     Table::from_iter(kinds.chain([("version".into(), 1.into())])).to_string()
 }
 
-/// Shows `visit` the name of each list that `value` draws on.
+/// Calls `visit` with the name of each list file that `value` refers to.
 fn each_list(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| each_list(item, visit)),
@@ -57,8 +57,8 @@ fn each_list(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
     }
 }
 
-/// The limits alone, without their addresses.
-pub fn outline(bundle: &Bundle) -> Result<String> {
+/// Returns a policy of the limits alone, without their addresses.
+pub(crate) fn outline(bundle: &Bundle) -> Result<String> {
     let document = document(bundle)?;
     Ok(assemble(rules(&document).filter(|(kind, _)| *kind == "limit").map(|(kind, rule)| {
         let mut rule = rule.clone();
@@ -67,24 +67,24 @@ pub fn outline(bundle: &Bundle) -> Result<String> {
     })))
 }
 
-/// Of the rules that can drop.
-pub fn names(bundle: &Bundle) -> Result<Vec<String>> {
+/// Returns the names of the rules that can drop.
+pub(crate) fn names(bundle: &Bundle) -> Result<Vec<String>> {
     let document = document(bundle)?;
     let rules = rules(&document).filter(|(kind, _)| *kind != "allow");
     Ok(rules.map(|(_, rule)| text_of(rule, "name").into()).collect())
 }
 
-pub struct Shadowed {
+pub(crate) struct Shadowed {
     pub bundle: Bundle,
-    /// The rules that count what they would drop, by the names that they have there.
+    /// The names, in the new bundle, of the rules that are in shadow mode.
     pub tried: Vec<String>,
     /// New and changed allows, which cannot be tried without letting packets through.
     pub left_out: Vec<String>,
 }
 
-/// All of `enforced` as it is, and in shadow each rule that `new` adds or changes. A fleet must not
-/// lose its protection to try a policy.
-pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
+/// Returns all of `enforced` unchanged, and in shadow mode each rule that `new` adds or changes. A
+/// fleet thus keeps its protection while it tries a policy.
+pub(crate) fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
     let old = enforced.map(document).transpose()?.unwrap_or_default();
     let mut lists = enforced.map(|bundle| bundle.lists.clone()).unwrap_or_default();
     let document = document(new)?;
@@ -124,7 +124,7 @@ pub fn shadow(enforced: Option<&Bundle>, new: &Bundle) -> Result<Shadowed> {
         }
     }
     let mut text = assemble(rules(&old).map(|(kind, rule)| (kind, rule.clone())).chain(added));
-    // Whose word is believed cannot be tried in shadow.
+    // The list of trusted proxies has no shadow mode, so the enforced one stays.
     if let Some(proxies) = if enforced.is_some() { &old } else { &document }.get(PROXIES) {
         each_list(&mut proxies.clone(), &mut |name| {
             lists.entry(name.clone()).or_insert_with(|| new.lists[name].clone());

@@ -1,5 +1,5 @@
-//! Which version of the policy is for which hosts. One value in the store holds all of this, so
-//! one comparison keeps two operators from overwriting each other.
+//! Records which version of the policy is for which hosts. One value in the store holds all of
+//! this, so one comparison keeps two operators from overwriting each other.
 
 use std::fmt;
 
@@ -11,14 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::Name;
 
-/// The newest versions are kept, besides those in use and the one that `rollback` would go to.
+/// This many of the newest versions are kept, besides those in use and the one that `rollback`
+/// would go to.
 const KEPT: usize = 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     /// The number of the last push.
     pub latest: u64,
-    /// For every host that is not in the trial.
+    /// The version for every host that is not in the trial.
     pub stable: Option<u64>,
     pub trial: Option<Stage>,
     pub scheduled: Option<Stage>,
@@ -30,14 +31,15 @@ pub struct Rollout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     pub number: u64,
-    /// Tells it from a push that lost the race for its number, or went to an earlier store.
+    /// A random number that tells this version from another of the same number: a push that lost a
+    /// race, or one that went to an earlier store.
     pub id: u32,
-    /// The `id` of the first version in its store. One that loses its data starts a new line.
+    /// The `id` of the first version in this store. It changes when the store loses its data.
     pub origin: u32,
     pub chunks: usize,
     pub file: String,
     pub shadow: bool,
-    /// Hosts load it even if it cuts off their lifelines.
+    /// Whether hosts load the version even if it cuts off their gateway, their resolvers or DHCP.
     pub force: bool,
 }
 
@@ -45,7 +47,8 @@ pub struct Version {
 pub struct Stage {
     pub number: u64,
     pub audience: Audience,
-    /// When it is due by the operator's clock. This is only ever shown: a timer decides.
+    /// When the version is due, by the operator's clock. This is only displayed, since a timer
+    /// decides.
     pub due: Option<Timestamp>,
 }
 
@@ -62,7 +65,8 @@ pub enum Audience {
     },
 }
 
-/// A host's place in the queue for every rollout, so that a wider one includes a narrower.
+/// Returns a host's fixed place in every rollout, so that a larger percentage includes a smaller
+/// one.
 fn rank(host: &Name) -> u32 {
     // The digest alone would put web1, web2 and web3 side by side.
     let digest = digest::of_text(host.as_str());
@@ -70,7 +74,7 @@ fn rank(host: &Name) -> u32 {
 }
 
 impl Audience {
-    /// That part of `hosts`, rounded up, and about that part of any that join later.
+    /// Selects `percent` of `hosts`, rounded up, and about that percentage of any that join later.
     pub fn part<'a>(percent: u8, hosts: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut ranks: Vec<_> = hosts.into_iter().map(rank).collect();
         ranks.sort();
@@ -82,7 +86,7 @@ impl Audience {
         Self::Part { percent, last }
     }
 
-    pub fn includes(&self, host: &Name, cohorts: &[Name]) -> bool {
+    pub(crate) fn includes(&self, host: &Name, cohorts: &[Name]) -> bool {
         match self {
             Self::All => true,
             Self::Cohorts(names) => names.iter().any(|name| name == host || cohorts.contains(name)),
@@ -106,29 +110,29 @@ impl Rollout {
         self.versions.iter().find(|version| version.number == number)
     }
 
-    pub fn versions(&self) -> &[Version] {
+    pub(crate) fn versions(&self) -> &[Version] {
         &self.versions
     }
 
-    /// What all its versions have in common, once there are any.
+    /// Returns the origin that all versions share, if there are any versions.
     pub fn origin(&self) -> Option<u32> {
         self.versions.first().map(|version| version.origin)
     }
 
-    /// The stable version, the one on trial and the scheduled one, as far as there are such.
-    pub fn in_use(&self) -> impl Iterator<Item = &Version> {
+    /// Returns the stable version, the one on trial and the scheduled one, as far as they exist.
+    pub(crate) fn in_use(&self) -> impl Iterator<Item = &Version> {
         let stages = self.trial.iter().chain(&self.scheduled).map(|stage| stage.number);
         self.stable.into_iter().chain(stages).filter_map(|number| self.version(number))
     }
 
-    /// What a host should run now.
+    /// Returns the version that a host should run now.
     pub fn version_for(&self, host: &Name, cohorts: &[Name]) -> Option<&Version> {
         let trial = self.trial.as_ref().filter(|trial| trial.audience.includes(host, cohorts));
         self.version(trial.map(|trial| trial.number).or(self.stable)?)
     }
 
-    /// A push takes the place of one that is scheduled, and once due, of a trial.
-    pub fn push(&mut self, version: Version, audience: Audience, due: Option<Timestamp>) {
+    /// Adds a version. It replaces any scheduled version at once, and any trial when it is due.
+    pub(crate) fn push(&mut self, version: Version, audience: Audience, due: Option<Timestamp>) {
         self.latest = version.number;
         self.scheduled = Some(Stage { number: version.number, audience, due });
         self.versions.push(version);
@@ -142,19 +146,19 @@ impl Rollout {
         let Some(stage) = self.scheduled.take() else { return };
         let shadow = self.version(stage.number).is_some_and(|version| version.shadow);
         if stage.audience == Audience::All && !shadow {
-            self.settle_on(stage.number);
+            self.make_stable(stage.number);
         } else {
             self.trial = Some(Stage { due: None, ..stage });
         }
     }
 
-    fn settle_on(&mut self, number: u64) {
+    fn make_stable(&mut self, number: u64) {
         self.earlier.extend(self.stable.replace(number).filter(|&old| old != number));
         (self.trial, self.scheduled) = (None, None);
     }
 
     /// Ends a trial and a schedule if there are any, and otherwise goes one stable version back.
-    pub fn roll_back(&mut self) -> Result<()> {
+    pub(crate) fn roll_back(&mut self) -> Result<()> {
         let (trial, scheduled) = (self.trial.take(), self.scheduled.take());
         if trial.is_none() && scheduled.is_none() {
             let stable =
@@ -167,14 +171,14 @@ impl Rollout {
         Ok(())
     }
 
-    pub fn return_to(&mut self, number: u64) -> Result<()> {
+    pub(crate) fn return_to(&mut self, number: u64) -> Result<()> {
         let Some(version) = self.version(number) else {
             ensure!(self.latest > 0, "no version has been pushed");
             let kept = series(self.versions.iter().map(|version| version.number), "and");
             bail!("the store has no version {number}; it has {kept}");
         };
         ensure!(!version.shadow, "version {number} was pushed in shadow; push its file instead");
-        self.settle_on(number);
+        self.make_stable(number);
         self.retire();
         Ok(())
     }
@@ -206,7 +210,7 @@ mod tests {
         Audience::Cohorts(vec![name("canary")])
     }
 
-    /// What the canary runs, and what the others do.
+    /// Returns the version that the canary runs, and the one that the other hosts run.
     fn running(rollout: &Rollout) -> [u64; 2] {
         ["canary", "other"].map(|host| rollout.version_for(&name(host), &[]).unwrap().number)
     }

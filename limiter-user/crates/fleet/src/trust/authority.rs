@@ -1,6 +1,7 @@
-//! The directory that holds the authority's key, and a directory for each credential.
+//! Keeps the certificate authority's key, and a subdirectory for each credential, in one directory.
 //!
-//! Certificates do not expire, since no host's calendar is trusted: the store revokes them.
+//! Certificates do not expire, since no host's wall clock is trusted. They are revoked in the
+//! store.
 
 use std::{
     fs::{self, OpenOptions},
@@ -22,9 +23,9 @@ use crate::{
     access::{AUTHORITY, CERTIFICATE, KEY, read_pem},
 };
 
-const OWN: &str = "authority";
-const OWN_KEY: &str = "ca.key";
-/// Holds a credential's common name.
+const CA_DIRECTORY: &str = "authority";
+const CA_KEY: &str = "ca.key";
+/// The file that holds a credential's common name.
 const USER: &str = "user";
 
 pub struct Authority {
@@ -35,13 +36,13 @@ pub struct Authority {
 
 impl Authority {
     /// Opens the authority in `directory`, or makes one there.
-    pub fn establish(directory: &Path) -> Result<Self> {
-        if !directory.join(OWN).exists() {
+    pub fn open_or_create(directory: &Path) -> Result<Self> {
+        if !directory.join(CA_DIRECTORY).exists() {
             let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-            let certificate = own_parameters().self_signed(&key)?.pem();
+            let certificate = ca_parameters().self_signed(&key)?.pem();
             write(
-                &directory.join(OWN),
-                &[(AUTHORITY, &certificate), (OWN_KEY, &key.serialize_pem())],
+                &directory.join(CA_DIRECTORY),
+                &[(AUTHORITY, &certificate), (CA_KEY, &key.serialize_pem())],
             )?;
         }
         let authority = Self::open(directory)?;
@@ -52,24 +53,25 @@ impl Authority {
     }
 
     pub fn open(directory: &Path) -> Result<Self> {
-        let [certificate, key] = [AUTHORITY, OWN_KEY].map(|name| directory.join(OWN).join(name));
+        let [certificate, key] =
+            [AUTHORITY, CA_KEY].map(|name| directory.join(CA_DIRECTORY).join(name));
         let issuer = KeyPair::from_pem(&read_pem(&key)?)
-            .map(|key| Issuer::new(own_parameters(), key))
+            .map(|key| Issuer::new(ca_parameters(), key))
             .map_err(|_| anyhow!("{} holds no key; restore it from a backup", key.display()))?;
         Ok(Self { directory: directory.into(), certificate: read_pem(&certificate)?, issuer })
     }
 
-    /// The credential that may change users and roles.
+    /// Returns the directory of the credential that may change users and roles.
     pub fn root(&self) -> PathBuf {
         self.directory.join(ROOT)
     }
 
     /// Gives each member that has none a certificate and settings. Returns their directories.
-    pub fn equip(&self, members: &[Endpoint]) -> Result<Vec<PathBuf>> {
-        let equip = |member: &Endpoint| {
+    pub fn certify_members(&self, members: &[Endpoint]) -> Result<Vec<PathBuf>> {
+        let certify = |member: &Endpoint| {
             ensure!(
                 member.port < u16::MAX,
-                "members vote on the port after {member}'s; use another"
+                "the peer port is the one after the port in {member}, which has none after it; use a lower port"
             );
             let directory = self.directory.join("members").join(member::name(member));
             if !directory.exists() {
@@ -81,10 +83,10 @@ impl Authority {
             }
             Ok(directory)
         };
-        members.iter().map(equip).collect()
+        members.iter().map(certify).collect()
     }
 
-    pub fn directory_of(&self, holder: &Holder) -> PathBuf {
+    pub(crate) fn directory_of(&self, holder: &Holder) -> PathBuf {
         self.directory_for(holder.role).join(holder.name.as_str())
     }
 
@@ -92,7 +94,7 @@ impl Authority {
         self.directory.join(format!("{}s", role.name()))
     }
 
-    /// All who have a credential here.
+    /// Returns everybody who has a credential in this directory.
     pub fn holders(&self) -> Vec<Holder> {
         let holders = Role::ALL.into_iter().flat_map(|role| {
             let entries = fs::read_dir(self.directory_for(role)).into_iter().flatten().flatten();
@@ -104,7 +106,7 @@ impl Authority {
         holders.collect()
     }
 
-    /// The user of the holder's credential, and whether that had to be made.
+    /// Returns the user name of the holder's credential, and whether the credential had to be made.
     pub(super) fn credential(&self, holder: &Holder) -> Result<(String, bool)> {
         let directory = self.directory_of(holder);
         if directory.exists() {
@@ -121,7 +123,7 @@ impl Authority {
         Ok((user, true))
     }
 
-    /// False if the holder had no credential here.
+    /// Deletes the holder's credential. Returns false if there was none.
     pub(super) fn discard(&self, holder: &Holder) -> Result<bool> {
         let directory = self.directory_of(holder);
         let found = directory.join(USER).is_file();
@@ -154,7 +156,7 @@ fn named(name: &str, mut parameters: CertificateParams) -> CertificateParams {
     parameters
 }
 
-fn own_parameters() -> CertificateParams {
+fn ca_parameters() -> CertificateParams {
     let mut parameters = named("limiter fleet authority", CertificateParams::default());
     parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -167,7 +169,7 @@ fn client(user: &str) -> CertificateParams {
     parameters
 }
 
-/// Makes `directory` whole or not at all, for its owner's eyes only.
+/// Creates `directory` atomically, readable by its owner alone.
 fn write(directory: &Path, files: &[(&str, &str)]) -> Result<()> {
     let write = || {
         let parent = directory.parent().context("it has no parent")?;

@@ -1,22 +1,22 @@
-//! The settings of one member of the store, for `/etc/default/etcd`.
+//! Writes the settings of one etcd member, for `/etc/default/etcd`.
 
 use crate::{
     Endpoint,
     access::{AUTHORITY, CERTIFICATE, KEY},
 };
 
-/// The common name of every member. Hosts have certificates of the same authority, and only this
-/// keeps them off the port where members vote.
-pub const NAME: &str = "limiter-store";
-pub const SETTINGS: &str = "etcd.env";
+/// The common name in every member's certificate. Hosts have certificates of the same authority,
+/// and only this name keeps them off the members' peer port.
+pub(crate) const NAME: &str = "limiter-store";
+pub(crate) const SETTINGS: &str = "etcd.env";
 /// Where a member's directory is to be copied.
 pub const INSTALLED: &str = "/etc/etcd/limiter";
 
-pub fn name(member: &Endpoint) -> String {
+pub(crate) fn name(member: &Endpoint) -> String {
     format!("{}-{}", member.host.replace(':', "_"), member.port)
 }
 
-pub fn settings(member: &Endpoint, all: &[Endpoint]) -> String {
+pub(crate) fn settings(member: &Endpoint, all: &[Endpoint]) -> String {
     let peer = |member: &Endpoint| Endpoint { port: member.port.wrapping_add(1), ..member.clone() };
     // etcd binds only to addresses.
     let host = if member.address().is_some() { &member.host } else { "0.0.0.0" };

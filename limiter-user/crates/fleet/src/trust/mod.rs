@@ -1,10 +1,12 @@
-//! Who may do what: a certificate authority in a directory, and the store's users and roles.
+//! Controls access to the store, with a certificate authority in a directory and with etcd's users
+//! and roles.
 //!
 //! etcd takes a client's user from its certificate's common name. Each credential has a user of its
 //! own, so deleting that user revokes it, and no later credential brings it back.
 
 mod authority;
 mod member;
+mod report;
 mod roles;
 
 use anyhow::{Result, ensure};
@@ -12,15 +14,19 @@ pub use authority::Authority;
 use etcd_client::TxnOp;
 use limiter_policy::printable;
 pub use member::INSTALLED;
+pub use report::{Credential, Issued};
 pub use roles::{Holder, Role, secure};
 
-use super::{Etcd, history, keys};
-use crate::report::fleet::{Credential, Event};
+use crate::{
+    Etcd,
+    history::{self, Event},
+    keys,
+};
 
-/// A holder who has a credential in the authority's directory keeps it.
+/// Issues a credential. A holder who has one in the authority's directory keeps it.
 pub async fn issue(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Result<Credential> {
     let (user, new) = authority.credential(holder)?;
-    if roles::admit(etcd, holder, &user).await? {
+    if roles::add_holder(etcd, holder, &user).await? {
         let event = history::event("issue", format!("Issued a credential to {holder}"), None);
         history::commit(etcd, Vec::new(), Vec::new(), &event).await?;
     }
@@ -29,11 +35,12 @@ pub async fn issue(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Resul
 }
 
 pub async fn revoke(etcd: &Etcd, authority: &Authority, holder: &Holder) -> Result<Event> {
-    // The files go first, or `setup` could bring back what the store has dropped.
+    // The files are removed first, since `setup` would otherwise restore the user from them.
     let had_files = authority.discard(holder)?;
-    ensure!(roles::expel(etcd, holder).await? || had_files, "{holder} has no credential");
+    ensure!(roles::remove_holder(etcd, holder).await? || had_files, "{holder} has no credential");
     let event = history::event("revoke", format!("Revoked the credential of {holder}"), None);
-    // etcd lets anybody wind a timer, so the host would stay present.
+    // etcd lets anybody keep a lease alive, so a revoked host could otherwise stay listed as
+    // present.
     let presence = TxnOp::delete(format!("{}{}", keys::PRESENT, holder.name), None);
     let changes = Vec::from_iter((holder.role == Role::Host).then_some(presence));
     history::commit(etcd, Vec::new(), changes, &event).await?;

@@ -1,4 +1,4 @@
-//! The report on one host's leases.
+//! Defines the part of `limiter status` that shows a host's leases.
 
 use std::fmt;
 
@@ -15,12 +15,12 @@ pub struct HostLease {
     pub limit: RuleName,
     pub unit: Unit,
     pub state: LeaseState,
-    /// The rate in force. `None` on an open fallback.
+    /// The rate in force, or `None` on an open fallback.
     pub share: Option<f64>,
     pub burst: Option<u64>,
-    /// `None` where it is open.
+    /// The fallback's rate, or `None` if the fallback is open.
     pub fallback: Option<f64>,
-    /// Since the last lease was asked for, if there has been one.
+    /// The seconds since the last lease was requested, if there has been one.
     pub lease_age: Option<f64>,
     pub expires_in: f64,
 }
@@ -28,7 +28,7 @@ pub struct HostLease {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LeaseState {
-    /// Waiting for its first lease.
+    /// The limit is waiting for its first lease.
     Enrolling,
     Leased,
     Fallback,

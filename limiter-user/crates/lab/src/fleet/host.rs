@@ -1,56 +1,40 @@
-//! One host of a fleet, and what can befall it.
+//! Runs one host of a fleet, and restarts, upgrades or disconnects it.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use limiter_engine::compile::TableSize;
 use limiter_host::{kernel::Pins, report::HostLease};
 use serde_json::Value;
-use tempfile::TempDir;
 
-use crate::{Bpffs, Daemon, Namespace, Wire, WireOptions, output_of};
+use crate::{Daemon, Installation, Namespace, Wire, WireOptions, output_of};
 
 pub struct Host {
     // Fields drop in order: the daemon goes before the places it writes to.
     pub daemon: Option<Daemon>,
     pub wire: Wire,
-    bpffs: Bpffs,
-    files: TempDir,
-    binary: PathBuf,
-    /// What `run` takes besides the interface.
+    limiter: Installation,
+    /// The arguments to `run`, besides the interface.
     arguments: String,
 }
 
 impl Host {
     pub(super) fn start(hub: &Namespace, binary: &Path, arguments: String) -> Result<Self> {
         let wire = Wire::between(&Namespace::new()?, hub, WireOptions::default())?;
-        let (bpffs, files) = (Bpffs::mount()?, TempDir::with_prefix("limiter-host-")?);
-        let mut host = Self { daemon: None, wire, bpffs, files, binary: binary.into(), arguments };
+        let limiter = Installation::new(&wire.host.namespace, binary)?;
+        let mut host = Self { daemon: None, wire, limiter, arguments };
         host.connect()?;
         host.restart()?;
         Ok(host)
     }
 
     pub fn pins(&self) -> Pins {
-        Pins::at(self.bpffs.path().join("limiter"))
+        Pins::at(self.limiter.pin_dir())
     }
 
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = self.wire.host.namespace.command(&self.binary);
-        command
-            .args(arguments.split_whitespace())
-            .env("LIMITER_SOCKET", self.files.path().join("socket"))
-            .env("LIMITER_STATE_DIR", self.files.path().join("state"))
-            .env("LIMITER_PIN_DIR", self.pins().root());
-        command
-    }
-
-    /// Runs `limiter` on the words of `arguments`, to its end.
+    /// Runs `limiter` with `arguments` on this host, and returns its stdout.
     pub fn operate(&self, arguments: &str) -> Result<String> {
-        output_of(&mut self.command(arguments))
+        output_of(&mut self.limiter.command(arguments))
     }
 
     /// Kills the daemon, if there is one, and starts another.
@@ -58,11 +42,12 @@ impl Host {
         self.daemon = None;
         let (interface, size) = (&self.wire.host.name, TableSize::RANGE.into_inner().0);
         let run = format!("run --interface {interface} --table-size {size} {}", self.arguments);
-        self.daemon = Some(Daemon::spawn(&mut self.command(&run), self.files.path().join("log"))?);
+        self.daemon =
+            Some(Daemon::spawn(&mut self.limiter.command(&run), self.limiter.file("log"))?);
         Ok(())
     }
 
-    /// Loses all that is in the kernel, and starts again from the state directory.
+    /// Discards all kernel state, and starts again from the state directory.
     pub fn reboot(&mut self) -> Result<()> {
         self.daemon = None;
         self.operate("detach")?;
@@ -72,7 +57,7 @@ impl Host {
 
     /// Replaces the daemon with one of another `binary`, which adopts the pins and the state.
     pub fn upgrade(&mut self, binary: &Path) -> Result<()> {
-        self.binary = binary.into();
+        self.limiter.binary = binary.into();
         self.restart()?;
         self.await_limits()
     }
@@ -94,7 +79,7 @@ impl Host {
         Ok(serde_json::from_value(lease.take())?)
     }
 
-    /// Takes away its route to the store. Floods still reach it.
+    /// Removes the host's route to the store. Floods still reach it.
     pub fn cut_off(&self) -> Result<()> {
         self.wire.host.namespace.ip("route delete default").map(drop)
     }

@@ -1,4 +1,5 @@
-//! A whole fleet on one machine: etcd and the allocators in a hub, and each host on a wire to it.
+//! Runs a whole fleet on one machine. etcd and the allocators are in one namespace, the *hub*, and
+//! each host has a wire to it.
 //!
 //! A host's floods and its store's answers come down that one wire, through its limiter.
 
@@ -14,7 +15,7 @@ use std::{
 
 use anyhow::Result;
 pub use host::Host;
-use limiter_fleet::{budget::survey, report::budgets::Survey};
+use limiter_fleet::budget::{Survey, survey};
 use tempfile::TempDir;
 pub use traffic::{PORT, Reading, Traffic};
 
@@ -33,12 +34,13 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// A store of so many `members`, and as yet nothing else. `binary` is the `limiter` to run.
+    /// Starts a store with this many `members`, and no host or allocator. `binary` is the `limiter`
+    /// to run.
     pub fn start(binary: &Path, members: u16) -> Result<Self> {
         Self::at(&Namespace::new()?, Ipv4Addr::new(198, 19, 0, 1), binary, members)
     }
 
-    /// A second fleet in the same hub, to be a region of this one.
+    /// Starts a second fleet in the same hub, to be a region of this one.
     pub fn beside(&self, members: u16) -> Result<Self> {
         Self::at(&self.hub, (self.address.to_bits() + 1).into(), &self.binary, members)
     }
@@ -63,7 +65,7 @@ impl Fleet {
         command
     }
 
-    /// Runs `limiter` on the words of `arguments` and this fleet's `--fleet`, to its end.
+    /// Runs `limiter` with `arguments` and this fleet's `--fleet`, and returns its stdout.
     pub fn operate(&self, arguments: &str) -> Result<String> {
         output_of(&mut self.command(arguments))
     }
@@ -73,7 +75,7 @@ impl Fleet {
         self.operate(&format!("fleet push policy.toml {arguments}")).map(drop)
     }
 
-    /// Starts one more `limiter control`, named for its place in `allocators`.
+    /// Starts one more `limiter control`, whose name is its index in `allocators`.
     pub fn add_allocator(&mut self, arguments: &str) -> Result<()> {
         let name = self.allocators.len();
         let log = self.files.path().join(format!("allocator-{name}.log"));
@@ -97,8 +99,8 @@ impl Fleet {
         self.store.session(&self.store.access(None), async |etcd| survey(&etcd).await)
     }
 
-    /// The place in `allocators` of the one that is at work.
+    /// Returns the index in `allocators` of the one that leads.
     pub fn leader(&self) -> Option<usize> {
-        self.survey().ok()?.allocator.filter(|leader| leader.at_work)?.name.parse().ok()
+        self.survey().ok()?.allocator.filter(|leader| leader.is_alive)?.name.parse().ok()
     }
 }

@@ -1,4 +1,4 @@
-//! Steady traffic to many hosts, and a record of what their own IP stacks took in.
+//! Sends steady traffic to many hosts, and records what their own IP stacks take in.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -14,7 +14,7 @@ use crate::{Counters, Flood, Sender, packet::udp};
 /// No socket listens here, so a host counts what gets through under `NoPorts`.
 pub const PORT: u16 = 53;
 
-const BEAT: Duration = Duration::from_millis(5);
+const SEND_INTERVAL: Duration = Duration::from_millis(5);
 const BETWEEN_READINGS: Duration = Duration::from_millis(50);
 /// A sender that has been kept from the CPU makes up for no more than this.
 const CATCH_UP: Duration = Duration::from_millis(200);
@@ -22,7 +22,7 @@ const LONGEST: Duration = Duration::from_secs(900);
 /// The coarse clock's tick, at its longest.
 const TICK: Duration = Duration::from_millis(10);
 
-/// It ends when this is dropped.
+/// A thread that sends the traffic, until this is dropped.
 pub struct Traffic(Arc<Mutex<Shared>>);
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct Reading {
     pub began: Instant,
     pub ended: Instant,
     pub sent: u64,
-    /// By stream.
+    /// The packets that each stream has got through.
     pub admitted: Vec<u64>,
 }
 
@@ -55,7 +55,7 @@ impl Reading {
         self.admitted.iter().sum()
     }
 
-    /// The packets a second that each stream got through.
+    /// Returns the packets a second that each stream has got through since `earlier`.
     pub fn rates_since(&self, earlier: &Self) -> Vec<f64> {
         let seconds = (self.ended - earlier.ended).as_secs_f64();
         let before = earlier.admitted.iter().chain(std::iter::repeat(&0));
@@ -72,13 +72,13 @@ impl Traffic {
             while let Some(traffic) = held.upgrade().map(Self).filter(|_| start.elapsed() < LONGEST)
             {
                 let (mut shared, now) = (traffic.lock(), Instant::now());
-                if let Err(error) = shared.beat((now - last).min(CATCH_UP)) {
+                if let Err(error) = shared.send_due((now - last).min(CATCH_UP)) {
                     shared.failure = Some(error);
                     return;
                 }
                 last = now;
                 drop(shared);
-                thread::sleep(BEAT);
+                thread::sleep(SEND_INTERVAL);
             }
         });
         Self(shared)
@@ -111,7 +111,7 @@ impl Traffic {
         self.lock().read()
     }
 
-    /// The packets a second that each stream gets through in the next `span`.
+    /// Returns the packets a second that each stream gets through in the next `span`.
     pub fn watch(&self, span: Duration) -> Result<Vec<f64>> {
         let before = self.read()?;
         thread::sleep(span);
@@ -139,7 +139,7 @@ impl Traffic {
 }
 
 impl Shared {
-    fn beat(&mut self, elapsed: Duration) -> Result<()> {
+    fn send_due(&mut self, elapsed: Duration) -> Result<()> {
         for stream in &mut self.streams {
             stream.owed += stream.per_second * elapsed.as_secs_f64();
             stream.sent += stream.sender.send(stream.owed as u64)?.packets;

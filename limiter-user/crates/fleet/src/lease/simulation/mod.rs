@@ -1,4 +1,4 @@
-//! The real allocator and holders, in a seeded world of bad networks and bad clocks.
+//! Simulates a fleet with the real allocator and holders, under seeded network and clock faults.
 
 mod controller;
 mod host;
@@ -14,7 +14,7 @@ use network::{Message, Network, Node, Store};
 
 use super::*;
 
-const TERM: Duration = Duration::from_secs(10);
+const LEASE_DURATION: Duration = Duration::from_secs(10);
 const TICK: u64 = 50 * MILLISECOND;
 /// One packet a second.
 const PPS: u64 = 1_000_000;
@@ -41,7 +41,8 @@ impl Clock {
     }
 }
 
-/// Site 0 is the top. Each other site is a region under it, with a store of its own.
+/// The simulated fleet. Site 0 is the top, and each other site is a region under it with a store of
+/// its own.
 struct World {
     network: Network,
     stores: Vec<Store>,
@@ -49,7 +50,7 @@ struct World {
     hosts: Vec<Host>,
     budgets: Budgets,
     config: Config,
-    /// What all hosts together may have in force.
+    /// The most that all hosts together may have in force.
     bound: Share,
 }
 
@@ -60,7 +61,8 @@ impl World {
             .map(|index| Controller::new(index, index / 2, Clock::new(&mut network.rng)))
             .collect();
         let fallback = Share { rate: fallback * PPS, burst: fallback };
-        let region = |site| (Node::region(site), Standing { region: true, ..Standing::default() });
+        let region =
+            |site| (Node::region(site), MemberConfig { region: true, ..MemberConfig::default() });
         Self {
             network,
             stores: (0..=regions).map(|_| Store::default()).collect(),
@@ -86,18 +88,18 @@ impl World {
         self.hosts.iter().map(|host| host.in_force(self.network.time))
     }
 
-    /// Each host's rate, in packets a second.
+    /// Returns each host's rate, in packets a second.
     fn rates(&self) -> Vec<u64> {
         self.in_force().map(|share| share.rate / PPS).collect()
     }
 
-    /// The part of the budget that carries packets, in percent.
+    /// Returns the percentage of the budget that carries packets.
     fn used(&self) -> u64 {
         let each = self.hosts.iter().zip(self.in_force());
         each.map(|(host, share)| host.demand.min(share.rate)).sum::<u64>() / (WHOLE.rate / 100)
     }
 
-    /// Promise 9.
+    /// Asserts the fleet bound.
     fn check(&self) {
         let (sum, Network { seed, time, .. }) = (self.in_force().sum(), &self.network);
         assert!(self.bound.covers(sum), "seed {seed}: {sum:?} is in force at {time} ns");
@@ -114,7 +116,7 @@ impl World {
                 Node::Store(site) => self.stores[site].take(site, message, &mut self.network),
                 Node::Controller(index) => self.controllers[index].take(message, &mut self.network),
                 Node::Host(index) => {
-                    // Nothing else can add to what is in force.
+                    // Only this message can add to what is in force.
                     if self.hosts[index].take(message, &mut self.network) {
                         self.check();
                     }
@@ -128,8 +130,8 @@ impl World {
         self.check();
     }
 
-    /// Does one bad thing, which lasts for up to three terms.
-    fn misbehave(&mut self) {
+    /// Injects one random fault, which lasts for up to three lease durations.
+    fn inject_fault(&mut self) {
         let Network { rng, time, paused, cut_off, .. } = &mut self.network;
         let (host, controller) =
             (rng.usize(..self.hosts.len()), rng.usize(..self.controllers.len()));
@@ -147,9 +149,9 @@ impl World {
             7 => self.hosts[host].disk_full ^= true,
             8 => self.hosts[host].demand = u64::MAX,
             9 => {
-                let standing = self.config.members.entry(Node::Host(host).name()).or_default();
-                standing.weight = rng.u16(1..10).try_into().unwrap();
-                standing.minimums = [("dns".into(), Portion::Percent(rng.u8(..60)))].into();
+                let settings = self.config.members.entry(Node::Host(host).name()).or_default();
+                settings.weight = rng.u16(1..10).try_into().unwrap();
+                settings.minimums = [("dns".into(), Portion::Percent(rng.u8(..60)))].into();
             }
             10..15 => self.hosts[host].demand = 0,
             _ => self.hosts[host].demand = rng.u64(..2 * WHOLE.rate) >> rng.u32(..8),
@@ -158,7 +160,7 @@ impl World {
 
     fn heal(&mut self) {
         self.network.heal();
-        self.config.members.values_mut().for_each(|standing| standing.minimums.clear());
+        self.config.members.values_mut().for_each(|settings| settings.minimums.clear());
         self.hosts.iter_mut().for_each(|host| host.disk_full = false);
     }
 }

@@ -1,4 +1,4 @@
-//! Messages that are late, lost, doubled and out of order, and the store that they go through.
+//! Simulates the store, and a network that delays, loses, duplicates and reorders messages.
 
 use super::*;
 
@@ -6,25 +6,25 @@ use super::*;
 const ELECTION: u64 = 3 * SECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Node {
+pub(super) enum Node {
     Store(usize),
     Controller(usize),
     Host(usize),
 }
 
 impl Node {
-    pub fn name(self) -> String {
+    pub(super) fn name(self) -> String {
         format!("{self:?}")
     }
 
-    /// A site's name as a member of the top one.
-    pub fn region(site: usize) -> String {
+    /// Returns the name that a site has as a member of the top site.
+    pub(super) fn region(site: usize) -> String {
         format!("Region({site})")
     }
 }
 
 #[derive(Clone)]
-pub enum Message {
+pub(super) enum Message {
     Report {
         name: String,
         from: Node,
@@ -41,14 +41,14 @@ pub enum Message {
     Committed {
         epoch: u64,
     },
-    /// From a daemon to its own keeper.
+    /// A daemon's request to its own event loop.
     Enforce {
         session: u32,
-        tenure: Tenure,
+        held: HeldLease,
     },
 }
 
-pub struct Network {
+pub(super) struct Network {
     pub seed: u64,
     pub rng: fastrand::Rng,
     /// True time, which no node can read.
@@ -64,34 +64,34 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(seed: u64) -> Self {
+    pub(super) fn new(seed: u64) -> Self {
         let (rng, queue) = (fastrand::Rng::with_seed(seed), BTreeMap::new());
         let (paused, cut_off, islands) = Default::default();
         Self { seed, rng, time: 0, faults: 0, paused, cut_off, islands, queue, posted: 0 }
     }
 
-    pub fn heal(&mut self) {
+    pub(super) fn heal(&mut self) {
         (self.faults, self.paused, self.cut_off) = Default::default();
     }
 
-    pub fn is_paused(&self, node: Node) -> bool {
+    pub(super) fn is_paused(&self, node: Node) -> bool {
         self.paused.get(&node).is_some_and(|&until| self.time < until)
     }
 
-    pub fn connects(&self, nodes: [Node; 2]) -> bool {
+    pub(super) fn connects(&self, nodes: [Node; 2]) -> bool {
         !nodes.iter().any(|node| self.cut_off.get(node).is_some_and(|&until| self.time < until))
     }
 
-    pub fn fault(&mut self) -> bool {
+    pub(super) fn fault(&mut self) -> bool {
         self.rng.u32(..1000) < self.faults
     }
 
-    pub fn delay(&mut self) -> u64 {
+    pub(super) fn delay(&mut self) -> u64 {
         let longest = if self.fault() { 15 * SECOND } else { 20 * MILLISECOND };
         self.rng.u64(..longest)
     }
 
-    pub fn send(&mut self, from: Node, to: Node, message: Message) {
+    pub(super) fn send(&mut self, from: Node, to: Node, message: Message) {
         if !self.connects([from, to]) || self.fault() {
             return;
         }
@@ -103,13 +103,13 @@ impl Network {
         self.post(time, to, message);
     }
 
-    pub fn post(&mut self, time: u64, to: Node, message: Message) {
+    pub(super) fn post(&mut self, time: u64, to: Node, message: Message) {
         self.posted += 1;
         self.queue.insert((time, self.posted), (to, message));
     }
 
     /// Moves time on to the next delivery, or to `end`.
-    pub fn next(&mut self, end: u64) -> Option<(Node, Message)> {
+    pub(super) fn next(&mut self, end: u64) -> Option<(Node, Message)> {
         while let Some(first) = self.queue.first_entry().filter(|first| first.key().0 < end) {
             let ((time, _), (to, message)) = first.remove_entry();
             self.time = time;
@@ -124,7 +124,7 @@ impl Network {
 }
 
 #[derive(Default)]
-pub struct Store {
+pub(super) struct Store {
     pub reports: BTreeMap<String, (Node, Report)>,
     pub leases: BTreeMap<String, Lease>,
     /// A region's share.
@@ -136,8 +136,8 @@ pub struct Store {
 }
 
 impl Store {
-    /// The new epoch, if the seat was empty.
-    pub fn campaign(&mut self, node: Node, time: u64) -> Option<u64> {
+    /// Makes `node` the leader and returns its epoch, unless another leader is alive.
+    pub(super) fn campaign(&mut self, node: Node, time: u64) -> Option<u64> {
         (time >= self.leader_until).then(|| {
             (self.leader, self.epoch, self.leader_until) =
                 (Some(node), self.epoch + 1, time + ELECTION);
@@ -145,13 +145,13 @@ impl Store {
         })
     }
 
-    pub fn keep_alive(&mut self, epoch: u64, time: u64) {
+    pub(super) fn keep_alive(&mut self, epoch: u64, time: u64) {
         if epoch == self.epoch {
             self.leader_until = time + ELECTION;
         }
     }
 
-    pub fn take(&mut self, site: usize, message: Message, network: &mut Network) {
+    pub(super) fn take(&mut self, site: usize, message: Message, network: &mut Network) {
         let here = Node::Store(site);
         match message {
             Message::Report { ref name, from, ref report } => {

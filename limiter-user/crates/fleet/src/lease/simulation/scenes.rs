@@ -1,4 +1,5 @@
-//! Each scene checks promise 9 at every step, and then what else it names.
+//! Holds the simulation's tests. Each checks the fleet bound at every step, besides what its name
+//! says.
 
 use super::*;
 
@@ -18,11 +19,11 @@ fn assert_rates(world: &World, expected: &[u64]) {
     assert!(rates.iter().zip(expected).all(near), "{rates:?} is not {expected:?}");
 }
 
-/// Faults for a while, and then proof that none of them did lasting harm.
-fn weather(mut world: World, seconds: u64, faults_a_second: usize) {
+/// Injects faults for a while, and then checks that the fleet recovers fully.
+fn inject_faults_and_recover(mut world: World, seconds: u64, faults_a_second: usize) {
     world.network.faults = [0, 10, 50][world.network.rng.usize(..3)];
     for _ in 0..seconds {
-        (0..faults_a_second).for_each(|_| world.misbehave());
+        (0..faults_a_second).for_each(|_| world.inject_fault());
         world.run(1);
     }
     world.heal();
@@ -34,7 +35,7 @@ fn weather(mut world: World, seconds: u64, faults_a_second: usize) {
     assert!(recovered, "seed {}: {:?}", world.network.seed, world.rates());
 }
 
-/// `LIMITER_SEEDS` asks for a longer search.
+/// Returns the seeds to try. Set `LIMITER_SEEDS` for a longer search.
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("LIMITER_SEEDS").map_or(30, |count| count.parse().unwrap())
 }
@@ -45,7 +46,7 @@ fn the_fleet_bound_holds_through_delay_loss_partitions_pauses_drift_and_crashes(
         // The largest fallback does not fit.
         let mut world = World::new(seed, 0, [0, 1_000, 30_000][seed as usize % 3]);
         world.join(0, (0..2 + seed % 7).map(|_| FLOOD));
-        weather(world, 90, 2);
+        inject_faults_and_recover(world, 90, 2);
     }
 }
 
@@ -54,7 +55,7 @@ fn the_fleet_bound_holds_across_regions() {
     for seed in seeds() {
         let mut world = World::new(seed, 2, [0, 1_000, 30_000][seed as usize % 3]);
         (0..3).for_each(|site| world.join(site, [FLOOD, 0]));
-        weather(world, 90, 2);
+        inject_faults_and_recover(world, 90, 2);
     }
 }
 
@@ -64,7 +65,7 @@ fn the_fleet_bound_holds_for_a_thousand_hosts() {
     world.join(0, (0..1000).map(|host| host % 4 * 150));
     world.run(8);
     assert!(world.used() >= 97, "{}%", world.used());
-    weather(world, 15, 5);
+    inject_faults_and_recover(world, 15, 5);
 }
 
 #[test]
@@ -133,7 +134,7 @@ fn fallbacks_that_do_not_fit_shrink_and_outlast_a_reboot() {
 #[test]
 fn a_host_that_lies_and_admits_no_cut_ends_with_its_fair_share() {
     let mut world = settled(0, 100, &[0; 4]);
-    (world.hosts[0].demand, world.hosts[0].stubborn) = (u64::MAX, true);
+    (world.hosts[0].demand, world.hosts[0].ignores_cuts) = (u64::MAX, true);
     world.run(15);
     assert!(world.rates()[0] > 98_000);
     world.hosts[1..].iter_mut().for_each(|host| host.demand = FLOOD * PPS);

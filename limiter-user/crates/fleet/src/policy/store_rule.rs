@@ -1,5 +1,5 @@
-//! The rule that every host of a fleet adds to its policy, so that no deny, ban, flood or closed
-//! limit can keep from it the order that would mend things.
+//! Adds the allow rule that lets the store's replies reach every host of a fleet. Without it, a
+//! deny, a ban, a flood or a closed limit could block the very change that would mend things.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
@@ -13,20 +13,20 @@ use crate::Endpoint;
 const RULE: &str = "fleet (store)";
 const MOST: usize = 64;
 
-/// Where the store's answers come from.
+/// The addresses that the store's replies come from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoreAddresses {
     addresses: BTreeSet<SocketAddr>,
 }
 
 impl StoreAddresses {
-    /// Of the members that are not given by name.
+    /// Returns the addresses of the members whose URLs hold an address, and not a name.
     pub fn written(endpoints: &[Endpoint]) -> Self {
         let written = |member: &Endpoint| Some(SocketAddr::new(member.address()?, member.port));
         Self { addresses: endpoints.iter().filter_map(written).collect() }
     }
 
-    /// Of the members whose names can be looked up now.
+    /// Returns the addresses of all members whose names resolve now.
     pub async fn look_up(endpoints: &[Endpoint]) -> Self {
         let mut addresses = BTreeSet::new();
         for Endpoint { host, port, .. } in endpoints {
@@ -36,8 +36,8 @@ impl StoreAddresses {
         Self { addresses }
     }
 
-    /// Whether any was new. Old ones stay while there is room, since a connection may outlast its
-    /// record, and a name may give its addresses in turns.
+    /// Adds `found`, and returns true if any address was new. Old addresses stay while there is
+    /// room, since a connection may outlast its DNS record, and a name may rotate its addresses.
     pub fn learn(&mut self, found: Self) -> bool {
         let news = !found.addresses.is_subset(&self.addresses);
         if self.addresses.union(&found.addresses).count() > MOST {
@@ -47,9 +47,9 @@ impl StoreAddresses {
         news
     }
 
-    /// `policy`, which was read from `bundle`, with the rule added.
+    /// Compiles `policy`, which was read from `bundle`, with the allow rule added.
     pub fn compile(&self, mut policy: Policy, bundle: &Bundle) -> Result<Compiled> {
-        // What arrives from outside under a loopback address is forged.
+        // A packet that arrives from outside with a loopback address is forged.
         let remote = || self.addresses.iter().filter(|member| !member.ip().is_loopback());
         let from = Vec::from_iter(remote().map(|member| member.ip().to_string()));
         let ports = Vec::from_iter(remote().map(SocketAddr::port));

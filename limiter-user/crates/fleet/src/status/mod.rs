@@ -1,15 +1,18 @@
-//! Sets what each host says of itself beside what the store wants of it.
+//! Compares the status that each host publishes with the policy version that it should run.
+
+mod report;
 
 use anyhow::Result;
+use report::Release;
+pub use report::{Host, State, Status};
 
 use super::{
     Etcd, bans, budget, hosts, keys,
     policy::{Audience, Head, Rollout, Stage},
     switches,
 };
-use crate::report::fleet::{Host, Release, State, Status};
 
-pub async fn status(etcd: &Etcd) -> Result<Status> {
+pub async fn read(etcd: &Etcd) -> Result<Status> {
     let (head, bans, (off, _)) =
         tokio::try_join!(Head::read(etcd), bans::count(etcd), etcd.list(keys::SWITCHES))?;
     let (rollout, off) = (head.rollout, switches::read(&off));
@@ -35,29 +38,29 @@ pub async fn status(etcd: &Etcd) -> Result<Status> {
     })
 }
 
-/// How far each host has got with `rollout`.
+/// Returns each host's progress in `rollout`.
 pub async fn progress(etcd: &Etcd, rollout: &Rollout) -> Result<Vec<Host>> {
     let hosts =
-        hosts::read(etcd).await?.into_iter().map(|(name, hosts::Host { account, present })| {
-            let wanted = rollout.version_for(&name, &account.cohorts).map(|version| version.number);
-            let stranded = account.origin.is_some() && account.origin != rollout.origin();
-            let state = match &account {
+        hosts::read(etcd).await?.into_iter().map(|(name, hosts::Host { status, present })| {
+            let wanted = rollout.version_for(&name, &status.cohorts).map(|version| version.number);
+            let stranded = status.origin.is_some() && status.origin != rollout.origin();
+            let state = match &status {
                 _ if !present => State::Absent,
-                account if account.refused.is_some() && account.refused == wanted => State::Failed,
+                status if status.refused.is_some() && status.refused == wanted => State::Failed,
                 _ if stranded && wanted.is_none() => State::Stranded,
-                account if stranded || account.policy != wanted => State::Behind,
-                account if account.overridden => State::Overridden,
+                status if stranded || status.policy != wanted => State::Behind,
+                status if status.overridden => State::Overridden,
                 _ => State::Current,
             };
             Host {
                 name: name.to_string(),
-                cohorts: account.cohorts.iter().map(ToString::to_string).collect(),
-                version: account.policy.filter(|_| !account.overridden),
+                cohorts: status.cohorts.iter().map(ToString::to_string).collect(),
+                version: status.policy.filter(|_| !status.overridden),
                 wanted,
                 state,
-                disabled: account.disabled,
-                shadow: account.shadow,
-                problems: account.problems,
+                disabled: status.disabled,
+                shadow: status.shadow,
+                problems: status.problems,
                 holdings: Default::default(),
             }
         });

@@ -1,50 +1,13 @@
-//! What the `fleet` commands report.
+//! Defines what `limiter fleet status` prints.
 
-use std::{fmt, path::PathBuf};
+use std::fmt;
 
 use jiff::Timestamp;
 use limiter_engine::report::{figures::counted, table::Table};
 use limiter_policy::{RuleName, printable, text::shortened};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::budgets::Holdings;
-
-/// A change to the fleet, as its command reports it and as the history keeps it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Event {
-    /// By the operator's clock.
-    pub time: Timestamp,
-    pub who: String,
-    /// The command.
-    pub action: String,
-    pub what: String,
-    pub policy_version: Option<u64>,
-    pub reason: Option<String>,
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", printable(&self.what))
-    }
-}
-
-#[derive(Serialize)]
-pub struct History {
-    pub events: Vec<Event>,
-}
-
-impl fmt::Display for History {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.events.is_empty() {
-            return writeln!(f, "Nothing has been changed yet");
-        }
-        let mut table = Table::new(&["TIME", "WHO", "WHAT", "REASON"]);
-        for Event { time, who, what, reason, .. } in &self.events {
-            table.row([&format!("{time:.0}"), who, what, reason.as_deref().unwrap_or_default()]);
-        }
-        table.fmt(f)
-    }
-}
+use crate::budget::Holdings;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -64,7 +27,7 @@ pub struct Release {
     pub version: u64,
     pub file: String,
     pub shadow: bool,
-    /// In words.
+    /// The hosts that the version is for, in words.
     pub to: String,
     pub due: Option<Timestamp>,
 }
@@ -73,9 +36,9 @@ pub struct Release {
 pub struct Host {
     pub name: String,
     pub cohorts: Vec<String>,
-    /// `None` under a policy of the host's own.
+    /// The version that the host runs, or `None` under a policy of its own.
     pub version: Option<u64>,
-    /// The version that it should run.
+    /// The version that the host should run.
     pub wanted: Option<u64>,
     pub state: State,
     pub disabled: bool,
@@ -90,13 +53,13 @@ pub struct Host {
 pub enum State {
     Current,
     Behind,
-    /// It cannot load the version that it should run.
+    /// The host cannot load the version that it should run.
     Failed,
-    /// By a local `reload`.
+    /// A local `reload` has replaced the fleet's version.
     Overridden,
-    /// It keeps a version that the store has lost, for want of a new one.
+    /// The host keeps a version that the store has lost, since there is no new one.
     Stranded,
-    /// Its daemon is not in touch, so the rest is what it last said.
+    /// The host's daemon is not connected, so the other fields are what it last published.
     Absent,
 }
 
@@ -161,7 +124,8 @@ impl fmt::Display for Status {
         write!(f, "\n{table}")?;
         for host in &self.hosts {
             for problem in &host.problems {
-                // Every line bears the host's name, so none can pass for one of ours.
+                // Every line starts with the host's name, so that none can pass for this command's
+                // own output.
                 writeln!(f)?;
                 for line in problem.lines() {
                     writeln!(f, "{}", format!("{}: {}", host.name, printable(line)).trim_end())?;
@@ -169,30 +133,5 @@ impl fmt::Display for Status {
             }
         }
         Ok(())
-    }
-}
-
-/// What `setup` and `issue` have made, or found made.
-#[derive(Serialize)]
-pub struct Issued {
-    pub credentials: Vec<Credential>,
-}
-
-#[derive(Serialize)]
-pub struct Credential {
-    pub role: String,
-    pub name: String,
-    pub directory: PathBuf,
-    pub new: bool,
-}
-
-impl fmt::Display for Issued {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new(&["ROLE", "NAME", "CREDENTIALS", ""]);
-        for Credential { role, name, directory, new } in &self.credentials {
-            let age = if *new { "new" } else { "as before" };
-            table.row([role, name, &directory.display().to_string(), age]);
-        }
-        table.fmt(f)
     }
 }

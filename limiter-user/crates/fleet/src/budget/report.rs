@@ -1,4 +1,4 @@
-//! The report on the whole fleet's budgets.
+//! Defines what `limiter fleet budgets` prints.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -12,12 +12,12 @@ use limiter_engine::{
 use limiter_policy::{Unit, printable};
 use serde::Serialize;
 
-use crate::lease::Outlook;
+use crate::lease::BudgetState;
 
-/// Rates are in packets or bytes a second, and times in seconds.
+/// The state of all budgets. Rates are in packets or bytes a second, and times in seconds.
 #[derive(Serialize)]
 pub struct Survey {
-    /// The last one to lead.
+    /// The allocator that led last, unless it has stepped down.
     pub allocator: Option<Leader>,
     pub budgets: Vec<Budget>,
     pub members: Vec<Member>,
@@ -29,23 +29,24 @@ pub struct Leader {
     pub name: String,
     pub epoch: i64,
     pub silent_for: f64,
-    pub at_work: bool,
+    #[serde(rename = "at_work")]
+    pub is_alive: bool,
 }
 
 #[derive(Serialize)]
 pub struct Budget {
     pub limit: String,
     pub unit: Unit,
-    /// In a region, its share.
+    /// The budget's rate or, in a region, the region's share of it.
     pub rate: f64,
     pub burst: u64,
     pub policy_version: u64,
     pub demand: f64,
     /// The most that all members together can have in force.
     pub lent: f64,
-    /// Of `lent`.
+    /// The part of `lent` that is set aside as fallbacks.
     pub fallbacks: f64,
-    /// As the operator wrote it.
+    /// The emergency reserve, as the operator wrote it.
     pub reserve: Option<String>,
     pub held_back: f64,
 }
@@ -62,7 +63,7 @@ pub struct Member {
 
 #[derive(Clone, Default, Serialize)]
 pub struct Holdings {
-    /// `None` if it has never had one.
+    /// The lease's age, or `None` if the member has never had a lease.
     pub lease_age: Option<f64>,
     pub lease_epoch: Option<u64>,
     pub lease_policy_version: Option<u64>,
@@ -74,7 +75,7 @@ pub struct Holdings {
 pub struct Holding {
     pub limit: String,
     pub unit: Unit,
-    /// `None` if it is silent, or lacks the limit.
+    /// The demand is `None` if the member is silent or lacks the limit.
     pub demand: Option<f64>,
     pub share: f64,
     pub burst: u64,
@@ -83,10 +84,11 @@ pub struct Holding {
 }
 
 impl Holdings {
-    pub const HEADINGS: [&str; 4] = ["LIMIT", ">DEMAND", ">SHARE", "LEASE AGE"];
+    pub(crate) const HEADINGS: [&str; 4] = ["LIMIT", ">DEMAND", ">SHARE", "LEASE AGE"];
 
-    /// The cells under [`HEADINGS`](Self::HEADINGS): a row for each share, and at least one.
-    pub fn rows(&self) -> Vec<[String; 4]> {
+    /// Returns the cells under [`HEADINGS`](Self::HEADINGS), in one row for each share and at least
+    /// one row.
+    pub(crate) fn rows(&self) -> Vec<[String; 4]> {
         let age = match self.lease_age {
             None => "none yet".into(),
             Some(age) if self.lapsed => format!("{age:.0}s, LAPSED"),
@@ -106,7 +108,7 @@ impl Holdings {
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.allocator {
-            Some(Leader { name, epoch, at_work: true, .. }) => {
+            Some(Leader { name, epoch, is_alive: true, .. }) => {
                 writeln!(f, "The allocator {} leads, in epoch {epoch}", printable(name))?;
             }
             Some(Leader { name, silent_for, .. }) => {
@@ -153,19 +155,22 @@ impl fmt::Display for Survey {
     }
 }
 
-/// What an operator should mend.
-pub fn notices(outlooks: &BTreeMap<BudgetId, Outlook>) -> Vec<String> {
-    let of = |(id, outlook): (&BudgetId, &Outlook)| {
+/// Returns the problems with the budgets that an operator should mend.
+pub(crate) fn notices(states: &BTreeMap<BudgetId, BudgetState>) -> Vec<String> {
+    let of = |(id, state): (&BudgetId, &BudgetState)| {
         let limit = printable(id.limit());
-        let crowded = format!(
+        let fallbacks_do_not_fit = format!(
             "the fallbacks of \"{limit}\" do not all fit in its budget, so members get smaller ones; \
              lower the fallback, or `limiter fleet forget` hosts that are gone"
         );
-        let thin = format!(
+        let burst_too_small = format!(
             "the burst of \"{limit}\" is less than a packet for each member, so some get no share; \
              raise the burst"
         );
-        [outlook.crowded.then_some(crowded), outlook.thin.then_some(thin)]
+        [
+            state.fallbacks_do_not_fit.then_some(fallbacks_do_not_fit),
+            state.burst_too_small.then_some(burst_too_small),
+        ]
     };
-    outlooks.iter().flat_map(of).flatten().collect()
+    states.iter().flat_map(of).flatten().collect()
 }

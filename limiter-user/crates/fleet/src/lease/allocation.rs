@@ -1,4 +1,4 @@
-//! What one member has of one budget, and what it has yet to give back.
+//! Tracks one member's part of one budget, including what it has yet to give back.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,14 +6,14 @@ use super::{Serial, Share};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// Until the lease expires. It covers the fallback.
+    /// The share that applies until the lease expires. It is at least the fallback.
     pub share: Share,
-    /// From then on.
+    /// The share that applies once the lease has expired.
     pub fallback: Share,
 }
 
 impl Grant {
-    pub fn covers(self, other: Self) -> bool {
+    pub(crate) fn covers(self, other: Self) -> bool {
         self.share.covers(other.share) && self.fallback.covers(other.fallback)
     }
 
@@ -34,30 +34,32 @@ impl Grant {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
+pub(crate) struct Allocation {
     pub grant: Grant,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) cut: Option<Cut>,
 }
 
-/// A larger grant that the member may still be using.
+/// A reduction of a grant that has not taken effect for certain. The member may still be using
+/// `from`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Cut {
     pub from: Grant,
-    /// The lease that made the cut.
+    /// The serial of the lease that made the cut.
     pub serial: Serial,
-    /// When the leases before that one have run out, on this allocator's clock.
+    /// When all leases before that one have run out, on this allocator's clock.
     #[serde(skip)]
     pub due: u64,
 }
 
-impl Account {
-    /// The most that the member can have in force, now or later.
-    pub fn held(&self) -> Share {
+impl Allocation {
+    /// Returns the most that the member can have in force, now or later.
+    pub(crate) fn held(&self) -> Share {
         self.cut.map_or(self.grant.share, |cut| cut.from.share.at_least(self.grant.share))
     }
 
-    /// Changes the grant. Whatever that takes away stays held until it is settled.
+    /// Changes the grant. A reduction stays counted as held until [`settle`](Self::settle) frees
+    /// it.
     pub(super) fn regrant(&mut self, grant: Grant, serial: Serial, due: u64) {
         if !grant.covers(self.grant) {
             let from = self.cut.map_or(self.grant, |cut| cut.from.at_least(self.grant));
@@ -66,15 +68,15 @@ impl Account {
         self.grant = grant;
     }
 
-    /// Frees what has run out by `now`, and what the member has given up: it has `enforced` some
-    /// lease, and `keeps` no more than this besides.
-    pub(super) fn settle(&mut self, now: u64, lapsed: bool, enforced: Serial, keeps: Share) {
+    /// Frees what has run out by `now`, and what the member has given up. The member says that the
+    /// lease `enforced` is in force, and that beyond it, it could fall back on `retained` at most.
+    pub(super) fn settle(&mut self, now: u64, lapsed: bool, enforced: Serial, retained: Share) {
         if lapsed {
             self.grant.lapse();
         }
         let Some(cut) = &mut self.cut else { return };
         if enforced >= cut.serial {
-            cut.from = cut.from.at_most(keeps);
+            cut.from = cut.from.at_most(retained);
         }
         if enforced >= cut.serial || now >= cut.due {
             cut.from.lapse();
@@ -84,12 +86,13 @@ impl Account {
         }
     }
 
-    /// Whether a cut is on its way. One at a time, or an answer might never be to the latest.
-    pub(super) fn awaits_answer(&self, now: u64, enforced: Serial) -> bool {
+    /// Returns true while a cut is unacknowledged. Cuts are made one at a time, since otherwise no
+    /// acknowledgement might ever be of the latest one.
+    pub(super) fn awaits_acknowledgement(&self, now: u64, enforced: Serial) -> bool {
         self.cut.is_some_and(|cut| enforced < cut.serial && now < cut.due)
     }
 
-    /// What the member should have given back by now, and has not.
+    /// Returns what the member should have given back by now, and has not.
     pub(super) fn overdue(&self, now: u64) -> Share {
         let late = self.cut.is_some_and(|cut| now >= cut.due);
         if late { self.held().less(self.grant.share) } else { Share::NONE }

@@ -1,4 +1,4 @@
-//! What operators change: weights, minimums, regions, reserves, and who is enrolled.
+//! Carries out operators' changes to weights, minimums, regions, reserves and membership.
 
 use std::{num::NonZeroU16, time::Duration};
 
@@ -13,36 +13,38 @@ use tokio::time::timeout;
 
 use super::{
     control::budgets_of,
-    records::{Page, config_key, lease_key, read_config, report_key},
+    records::{LeaseRecord, config_key, lease_key, read_config, report_key},
     survey::has_lapsed,
 };
 use crate::{
-    Etcd, Name, Published, decode, encode, history, keys,
-    lease::{Budgets, Config, Portion, Reserve, Standing},
-    report::fleet::Event,
+    Etcd, Name, decode, encode,
+    history::{self, Event},
+    keys,
+    lease::{Budgets, Config, MemberConfig, Portion, Reserve},
+    policy::LimitsWatcher,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const NOTHING: Portion = Portion::Percent(0);
 
-pub enum Order {
+pub enum Command {
     Weight(Name, NonZeroU16),
     Minimum(Name, RuleName, Portion),
     Region(Name, bool),
     Reserve(RuleName, Portion),
     Release(RuleName),
-    /// With whether to do so though its lease still runs.
+    /// The flag forgets the member even if its lease still runs.
     Forget(Name, bool),
 }
 
-impl Order {
-    /// Carries it out, and puts it in the fleet's history.
-    pub async fn give(&self, etcd: &Etcd, reason: Option<String>) -> Result<Event> {
+impl Command {
+    /// Makes the change, and records it in the fleet's history.
+    pub async fn execute(&self, etcd: &Etcd, reason: Option<String>) -> Result<Event> {
         loop {
             let entry = etcd.get(&config_key()).await?;
             let (mut config, mut changes) = (read_config(entry.as_ref())?, Vec::new());
             let (action, what) = self.apply(etcd, &mut config, &mut changes).await?;
-            config.members.retain(|_, standing| *standing != Standing::default());
+            config.members.retain(|_, settings| *settings != MemberConfig::default());
             changes.push(TxnOp::put(config_key(), encode(&config), None));
 
             let revision = entry.map_or(0, |entry| entry.revision);
@@ -54,7 +56,7 @@ impl Order {
         }
     }
 
-    /// The command's name, and what it does in words.
+    /// Edits `config`, and adds any other `changes`. Returns the command's name and a description.
     async fn apply(
         &self,
         etcd: &Etcd,
@@ -63,16 +65,16 @@ impl Order {
     ) -> Result<(&'static str, String)> {
         Ok(match self {
             Self::Weight(name, weight) => {
-                standing(config, name).weight = *weight;
+                settings_of(config, name).weight = *weight;
                 ("weight", format!("Gave {name} a weight of {weight}"))
             }
             Self::Minimum(name, limit, NOTHING) => {
-                let minimum = standing(config, name).minimums.remove(limit.as_str());
+                let minimum = settings_of(config, name).minimums.remove(limit.as_str());
                 ensure!(minimum.is_some(), "{name} has no minimum of \"{limit}\"");
-                ("minimum", format!("Took away the minimum of \"{limit}\" that {name} had"))
+                ("minimum", format!("Removed the minimum of \"{limit}\" that {name} had"))
             }
             Self::Minimum(name, limit, portion) => {
-                standing(config, name).minimums.insert(limit.to_string(), *portion);
+                settings_of(config, name).minimums.insert(limit.to_string(), *portion);
                 let (id, whole) = budget_for(etcd, limit, *portion).await?;
                 let all = config.members.values().filter_map(|it| it.minimums.get(id.limit()));
                 ensure!(
@@ -82,13 +84,13 @@ impl Order {
                 ("minimum", format!("Guaranteed {name} {portion} of \"{limit}\""))
             }
             Self::Region(name, region) => {
-                standing(config, name).region = *region;
+                settings_of(config, name).region = *region;
                 let role = if *region { "a region, whose share never expires" } else { "a host" };
                 ("region", format!("Made {name} {role}"))
             }
             Self::Reserve(limit, NOTHING) => {
                 config.reserves.remove(limit.as_str()).with_context(|| no_reserve(limit))?;
-                ("reserve", format!("Did away with the reserve of \"{limit}\""))
+                ("reserve", format!("Removed the reserve of \"{limit}\""))
             }
             Self::Reserve(limit, portion) => {
                 budget_for(etcd, limit, *portion).await?;
@@ -111,7 +113,7 @@ impl Order {
     }
 }
 
-fn standing<'a>(config: &'a mut Config, name: &Name) -> &'a mut Standing {
+fn settings_of<'a>(config: &'a mut Config, name: &Name) -> &'a mut MemberConfig {
     config.members.entry(name.to_string()).or_default()
 }
 
@@ -119,9 +121,9 @@ fn no_reserve(limit: &RuleName) -> String {
     format!("\"{limit}\" has no reserve; `limiter fleet budgets` shows which do")
 }
 
-/// The published budget that `portion` is meant to be a part of.
+/// Finds the published budget of `limit`, and checks that `portion` can be a part of it.
 async fn budget_for(etcd: &Etcd, limit: &RuleName, portion: Portion) -> Result<(BudgetId, Share)> {
-    let versions = timeout(PATIENCE, Published::watch(etcd).next()).await;
+    let versions = timeout(READ_TIMEOUT, LimitsWatcher::watch(etcd).next()).await;
     let budgets: Budgets = budgets_of(&versions.context("cannot read the published policy")?);
     let mut named = budgets.iter().filter(|(id, _)| id.limit() == limit.as_str()).peekable();
     if named.peek().is_none() {
@@ -146,24 +148,25 @@ async fn budget_for(etcd: &Etcd, limit: &RuleName, portion: Portion) -> Result<(
     Ok((id.clone(), budget.whole))
 }
 
-/// The allocator drops a member whose report is gone, once its lease has run out.
+/// Returns the deletions that forget a member. The allocator drops a member whose report is gone,
+/// once its lease has run out.
 async fn forget(etcd: &Etcd, name: &Name, configured: bool, force: bool) -> Result<Vec<TxnOp>> {
     let traces = [report_key(name), format!("{}{name}", keys::HOSTS)];
     let (lease, present) = (lease_key(name.as_str()), format!("{}{name}", keys::PRESENT));
-    let (report, account, lease, present) = tokio::try_join!(
+    let (report, status, lease, present) = tokio::try_join!(
         etcd.get(&traces[0]),
         etcd.get(&traces[1]),
         etcd.get(&lease),
         etcd.get(&present)
     )?;
     ensure!(
-        configured || report.or(account).is_some(),
+        configured || report.or(status).is_some(),
         "the fleet has no member named {name}; `limiter fleet budgets` lists them"
     );
-    let page = lease.and_then(|lease| decode::<Page>(&lease.value).ok());
+    let record = lease.and_then(|lease| decode::<LeaseRecord>(&lease.value).ok());
     ensure!(
-        force || present.is_none() && page.as_ref().is_none_or(has_lapsed),
-        "{name} was in touch moments ago, and would enrol again; \
+        force || present.is_none() && record.as_ref().is_none_or(has_lapsed),
+        "{name} was connected moments ago, and would enrol again; \
          stop it with SIGINT or `limiter detach` and wait for its lease to run out, or add --force"
     );
     Ok(traces.map(|key| TxnOp::delete(key, None)).into())
