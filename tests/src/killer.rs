@@ -1,5 +1,5 @@
 //! Kills a process just before its Nth step, a step being any call that changes what is pinned,
-//! attached or stored. The binary needs no hooks for this, so it is the real one that dies.
+//! attached or stored. The binary needs no hooks for this, so the test runs the real one.
 #![allow(unsafe_code)]
 
 use std::{fs, thread};
@@ -23,14 +23,14 @@ const FILE_WRITES: &[c_long] = &[
     libc::SYS_mkdir,
 ];
 
-/// Calls `begin` once the process is watched. Returns false if it was `finished` in fewer steps.
+/// Calls `begin` once the process is traced. Returns false if `finished` became true before `step`.
 pub fn kill_at_step(
     process: u32,
     step: u32,
     begin: impl FnOnce() + Send,
     finished: impl Fn() -> bool + Send,
 ) -> bool {
-    // A tracer's tracees go free when its thread ends.
+    // Tracing runs on its own thread, because the kernel detaches the tracees when that thread ends.
     let trace = move || {
         for task in fs::read_dir(format!("/proc/{process}/task")).unwrap() {
             let task = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
@@ -55,7 +55,7 @@ pub fn kill_at_step(
             let at_call = libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80;
             steps += u32::from(at_call && is_step(task));
             if steps == step {
-                // SAFETY: it takes no pointer.
+                // SAFETY: the call takes no pointer.
                 return unsafe { libc::kill(process as pid_t, libc::SIGKILL) } == 0;
             }
             let signal: c_int =
@@ -80,7 +80,7 @@ fn is_step(task: pid_t) -> bool {
         && (FILE_WRITES.contains(&call) || call == libc::SYS_bpf && BPF_WRITES.contains(&command))
 }
 
-/// Errors are those of a thread that has just ended.
+/// Errors are ignored: they only mean that the thread has just ended.
 fn ptrace(request: libc::c_uint, task: pid_t, address: usize, data: usize) {
     // SAFETY: only one request above writes, and it is given the size of its buffer.
     unsafe { libc::ptrace(request, task, address, data) };

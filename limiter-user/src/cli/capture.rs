@@ -31,7 +31,7 @@ use super::{Home, Output};
 use crate::signals;
 
 #[derive(clap::Args)]
-pub struct Capture {
+pub(super) struct Capture {
     /// The pcapng file to write, or - for standard output
     #[arg(long, short, value_name = "FILE")]
     write: PathBuf,

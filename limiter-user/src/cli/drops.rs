@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::{Home, Output};
 
 #[derive(clap::Args)]
-pub struct Drops {
+pub(super) struct Drops {
     /// The time between reports
     #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_duration)]
     interval: Duration,

@@ -1,4 +1,4 @@
-//! `limiter buckets` and `limiter explain`
+//! `limiter buckets` and `limiter explain`, which inspect state without changing it.
 
 use std::{net::IpAddr, path::PathBuf};
 
@@ -15,14 +15,14 @@ use limiter_policy::{IcmpTypes, Only, Prefix, RuleName, TcpFlags};
 use super::{Home, Output};
 
 #[derive(clap::Args)]
-pub struct Buckets {
+pub(super) struct Buckets {
     /// Only this limit's buckets
     #[arg(long, value_name = "NAME")]
     rule: Option<RuleName>,
-    /// Only those whose source or destination overlaps this address or prefix
+    /// Only buckets whose source or destination overlaps this address or prefix
     #[arg(long, value_name = "PREFIX")]
     address: Option<Prefix>,
-    /// The most to list
+    /// The most buckets to list
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
 }
@@ -39,14 +39,14 @@ impl Buckets {
 }
 
 #[derive(clap::Args)]
-pub struct Explain {
+pub(super) struct Explain {
     /// The source address
     #[arg(long, value_name = "IP")]
     from: IpAddr,
     /// The destination address [default: a guarded interface's]
     #[arg(long, value_name = "IP")]
     to: Option<IpAddr>,
-    /// A name or a number [default: what the other flags imply, or tcp]
+    /// The protocol, by name or number [default: what the other flags imply, or tcp]
     #[arg(long)]
     protocol: Option<String>,
     /// The destination port [default: 443]
@@ -55,23 +55,23 @@ pub struct Explain {
     /// The source port [default: 49152]
     #[arg(long, value_name = "N")]
     source_port: Option<u16>,
-    /// The flags that are set, such as "syn,ack" [default: syn; ack where --only asks for a socket]
+    /// The TCP flags that are set, such as "syn,ack" [default: syn; ack where --only asks for a socket]
     #[arg(long, value_name = "FLAGS")]
     tcp_flags: Option<TcpFlags>,
-    /// A name, or a number such as "v4:13" [default: echo-request]
+    /// The ICMP type, by name or as a number such as "v4:13" [default: echo-request]
     #[arg(long, value_name = "TYPE")]
     icmp_type: Option<IcmpTypes>,
     /// The frame's length [default: 100]
     #[arg(long, value_name = "BYTES")]
     length: Option<u16>,
-    /// new-connections, quic-initial, unsolicited, replies or fragments (a later one, unless a
-    /// port is given)
+    /// The kind of packet: new-connections, quic-initial, unsolicited, replies or fragments (not
+    /// the first fragment, unless a port is given)
     #[arg(long, value_name = "KIND")]
     only: Option<Only>,
     /// The UDP payload, or its first 16 bytes, in hex
     #[arg(long, value_name = "HEX")]
     payload_prefix: Option<limiter_policy::Payload>,
-    /// Ask this file, with every bucket full, and not the running limiter; needs no root
+    /// Use this policy file, with every bucket full, instead of the running limiter; needs no root
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
 }

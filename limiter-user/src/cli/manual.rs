@@ -1,4 +1,4 @@
-//! `limiter completions` and `limiter manual`, both made from the command line's own definition.
+//! `limiter completions` and `limiter manual`, both generated from the clap definitions.
 
 use std::{fs, path::PathBuf};
 
@@ -9,12 +9,12 @@ use clap_mangen::Man;
 
 use super::Output;
 
-/// Commands for administrators.
+/// The manual's section for administration commands.
 const SECTION: &str = "8";
 
 #[derive(clap::Args)]
-pub struct Completions {
-    /// The shell to complete in
+pub(super) struct Completions {
+    /// The shell to generate the script for
     shell: Shell,
 }
 
@@ -27,8 +27,8 @@ impl Completions {
 }
 
 #[derive(clap::Args)]
-pub struct Manual {
-    /// Such as /usr/local/share/man/man8
+pub(super) struct Manual {
+    /// The directory to write to, such as /usr/local/share/man/man8
     directory: PathBuf,
 }
 

@@ -30,7 +30,7 @@ use output::Output;
 
 use crate::{daemon::heap, logging};
 
-/// Drops excess packets in XDP, before the kernel spends anything on them
+/// Drops excess packets in XDP, before they reach the kernel's network stack
 #[derive(Parser)]
 #[command(name = "limiter", version)]
 struct Cli {
@@ -47,13 +47,13 @@ struct Cli {
 enum Command {
     /// Enforce a policy on interfaces, in the foreground
     Run(run::Run),
-    /// Validate a policy and say it in plain words
+    /// Validate a policy and describe it in plain words
     Check(check::Check),
     /// Show what a policy would have done to a capture
     Replay(replay::Replay),
     /// Print a policy that fits the traffic in a capture
     Suggest(suggest::Suggest),
-    /// Show the totals, rule by rule
+    /// Show the policy's state, the totals and each rule's counters
     Status,
     /// Watch rates, rules and the heaviest senders, live
     Top(top::Top),
@@ -63,17 +63,17 @@ enum Command {
     Drops(drops::Drops),
     /// List the buckets and their balances, emptiest first
     Buckets(inspect::Buckets),
-    /// Show what would happen to a packet and why, charging nothing
+    /// Show what would happen to a packet and why, without charging any limit
     Explain(inspect::Explain),
-    /// List the bans that are running
+    /// List the active bans
     Bans,
     /// Load the policy again, keeping buckets and counters
     Reload(change::Reload),
     /// Keep a policy that was loaded with --confirm-within
     Confirm,
-    /// Drop everything from some addresses, for a time
+    /// Drop all traffic from addresses or prefixes, for a time
     Ban(Anywhere<change::Ban>),
-    /// Lift the bans on some addresses
+    /// Lift the bans on addresses or prefixes
     Unban(Anywhere<change::Unban>),
     /// Stop one rule, or all, from dropping; packets are still counted
     Disable(Anywhere<change::Switch>),
@@ -81,12 +81,12 @@ enum Command {
     Enable(Anywhere<change::Switch>),
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
-    /// Publish policies to many hosts, and see how they fare
+    /// Publish policies to many hosts, and show the state of each
     #[command(subcommand)]
     Fleet(fleet::Fleet),
-    /// Divide a fleet's budgets among its hosts, in the foreground; run several, and one leads
+    /// Run an allocator, which divides a fleet's budgets among its hosts; several elect a leader
     Control(control::Control),
-    /// Say what this host lacks, and how to mend it
+    /// Check this host for problems, and show how to fix them
     Doctor(doctor::Doctor),
     /// Flood a server in private namespaces, without the limiter and with it
     Demo {
@@ -94,7 +94,7 @@ enum Command {
         #[arg(long)]
         fleet: bool,
     },
-    /// Print the script that completes these commands in a shell
+    /// Print a shell completion script
     Completions(manual::Completions),
     /// Write the man pages into a directory
     Manual(manual::Manual),
@@ -102,7 +102,7 @@ enum Command {
 
 #[derive(Args)]
 struct Sizing {
-    /// How many sources and prefixes get a bucket entry of their own [default: 262144]
+    /// How many sources and prefixes the bucket tables hold [default: 262144]
     #[arg(long, value_name = "KEYS", value_parser = table_size)]
     table_size: Option<TableSize>,
 }

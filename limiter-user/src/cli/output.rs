@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::logging;
 
 #[derive(Clone, Copy)]
-pub struct Output {
+pub(crate) struct Output {
     pub json: bool,
 }
 
@@ -43,11 +43,11 @@ impl Display for StdoutError {
 
 impl std::error::Error for StdoutError {}
 
-pub fn warn(message: impl Display) {
+pub(crate) fn warn(message: impl Display) {
     let _ = logging::stderr().write_all(format!("warning: {message}\n").as_bytes());
 }
 
-pub fn exit(result: Result<()>) -> ExitCode {
+pub(crate) fn exit(result: Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     // It is not an error when a reader such as `head` closes the pipe.
     if error

@@ -1,4 +1,4 @@
-//! `limiter run`
+//! `limiter run`, which starts the daemon.
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -12,7 +12,7 @@ use crate::daemon::{self, Membership, Xdp};
 
 #[derive(clap::Args)]
 #[command(mut_arg("fleet", |fleet| Access::optional(fleet).requires("name")))]
-pub struct Run {
+pub(super) struct Run {
     /// The interfaces to guard; they share their buckets
     #[arg(long, short, required_unless_present = "requests", num_args = 1.., value_delimiter = ',', value_name = "IF")]
     interface: Vec<String>,
@@ -22,19 +22,19 @@ pub struct Run {
     /// Count what would be dropped, and drop nothing at all
     #[arg(long)]
     shadow: bool,
-    /// Where the program runs
+    /// How to attach the XDP program
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     xdp_mode: XdpMode,
-    /// Hand the packets that pass to the XDP program that is pinned here
+    /// Send the packets that pass on to the XDP program pinned at this path
     #[arg(long, requires = "interface", value_name = "PIN")]
     before: Option<PathBuf>,
-    /// Let this group's members read, through the control socket
+    /// Let this group's members run read-only commands through the control socket
     #[arg(long, value_name = "GROUP")]
     group: Option<String>,
-    /// Serve /metrics and /healthz here, such as 127.0.0.1:9469
+    /// Serve /metrics and /healthz on this address, such as 127.0.0.1:9469
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
-    /// Judge HTTP requests for a proxy here, such as 127.0.0.1:9470; alone, this needs no root
+    /// Check HTTP requests for a proxy on this address, such as 127.0.0.1:9470; needs no root without --interface
     #[arg(long, value_name = "ADDR")]
     requests: Option<SocketAddr>,
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! `limiter status`
+//! `limiter status`, which combines what the pins hold with what the daemon knows.
 
 use std::time::Duration;
 

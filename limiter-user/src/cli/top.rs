@@ -1,4 +1,4 @@
-//! `limiter top`
+//! `limiter top`, as a live screen or as a series of reports.
 
 use std::{
     io::{self, IsTerminal},
@@ -17,7 +17,7 @@ use super::{Home, Output};
 use crate::top;
 
 #[derive(clap::Args)]
-pub struct Top {
+pub(super) struct Top {
     /// The time that each report covers
     #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_duration)]
     interval: Duration,
@@ -31,7 +31,7 @@ pub struct Top {
 
 impl Top {
     pub fn run(self, home: Home, output: Output) -> Result<()> {
-        // With nothing to watch, say so before the screen is taken over.
+        // If limiter is not running, fail before taking over the terminal.
         home.query::<Status>(Query::Status)?;
         let next = move || watch(&home, self.interval);
         if !output.json && self.count.is_none() && io::stdout().is_terminal() {
@@ -47,6 +47,7 @@ impl Top {
     }
 }
 
+/// Samples traffic for `interval`, in parts no longer than one query may last.
 fn watch(home: &Home, interval: Duration) -> Result<Traffic> {
     let parts = (interval.div_duration_f64(LONGEST_WATCH).ceil() as u32).max(1);
     let part = || home.query::<Traffic>(Query::Traffic { span: interval / parts });

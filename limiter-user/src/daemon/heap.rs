@@ -3,7 +3,7 @@
 
 /// Makes all threads share one arena, because [`trim`] cannot release the top of a per-thread arena.
 /// Call this before any thread starts.
-pub fn use_one_arena() {
+pub(crate) fn use_one_arena() {
     // SAFETY: the call takes no pointers, and only tunes the allocator.
     #[cfg(target_env = "gnu")]
     unsafe {

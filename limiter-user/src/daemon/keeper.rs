@@ -38,10 +38,10 @@ use super::{
 /// The interval between the event loop's periodic checks.
 const TICK: Duration = Duration::from_secs(1);
 
-pub type Reply = oneshot::Sender<Result<Outcome>>;
+pub(super) type Reply = oneshot::Sender<Result<Outcome>>;
 
 /// A command for the event loop.
-pub enum Job {
+pub(super) enum Job {
     Change {
         change: Change,
         caller: Caller,
@@ -56,7 +56,7 @@ pub enum Job {
 }
 
 /// Runs `work` on the event loop, and returns its result.
-pub async fn ask<T: Send + 'static>(
+pub(super) async fn ask<T: Send + 'static>(
     jobs: &Sender<Job>,
     work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -67,7 +67,7 @@ pub async fn ask<T: Send + 'static>(
 
 /// Forwards interface events to the event loop. Events are coalesced while one is queued, or a host
 /// that starts many containers would queue seconds of them ahead of a `ban`.
-pub fn forward_interface_events(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
+pub(super) fn forward_interface_events(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
     let mut queued = Weak::new();
     while next_event() {
         if queued.strong_count() == 0 {
@@ -78,7 +78,7 @@ pub fn forward_interface_events(mut next_event: impl FnMut() -> bool, jobs: &Sen
     }
 }
 
-pub struct Keeper {
+pub(super) struct Keeper {
     pub policies: Policies,
     pub overview: Overview,
 }
@@ -243,7 +243,7 @@ fn describe(options: &Options, Policy { rules, requests }: &Policy) -> String {
     format!("{} {place}{manner}", counted(rules as u64, "rule"))
 }
 
-pub fn log(outcome: &Outcome, caller: &Caller) {
+pub(super) fn log(outcome: &Outcome, caller: &Caller) {
     info!("{}, by {}", outcome.changed.summary(), printable(&caller.name));
     outcome.warnings.iter().for_each(|warning| warn!("{warning}"));
 }

@@ -6,7 +6,7 @@
 mod confirmation;
 mod control_socket;
 mod drop_log;
-pub mod heap;
+pub(crate) mod heap;
 mod keeper;
 mod kernel_half;
 mod leases;
@@ -40,7 +40,7 @@ use limiter_host::{
 };
 use limiter_requests::endpoint::Endpoint;
 use member::Member;
-pub use member::Membership;
+pub(crate) use member::Membership;
 use source::Source;
 use tokio::{
     runtime,
@@ -52,7 +52,7 @@ use tokio::{
 use crate::http::Exporter;
 
 /// The daemon's configuration. At least one of `xdp` and `endpoint` is set.
-pub struct Options {
+pub(crate) struct Options {
     pub xdp: Option<Xdp>,
     pub endpoint: Option<Arc<Endpoint>>,
     /// The policy file. Only a host in a fleet may have none.
@@ -70,7 +70,7 @@ pub struct Options {
 
 /// Where the XDP program is attached and pinned.
 #[derive(Clone)]
-pub struct Xdp {
+pub(crate) struct Xdp {
     pub interfaces: Vec<String>,
     pub mode: XdpMode,
     pub before: Option<PathBuf>,
@@ -83,7 +83,7 @@ impl Options {
     }
 }
 
-pub fn run(options: Options) -> Result<()> {
+pub(crate) fn run(options: Options) -> Result<()> {
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(options));
     // Dropping the runtime would wait for blocked threads, such as one in a DNS lookup.

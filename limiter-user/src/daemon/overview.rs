@@ -26,7 +26,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// What the event loop publishes to other threads. Times are on the monotonic clock, in nanoseconds.
 #[derive(Default)]
-pub struct Vitals {
+pub(super) struct Vitals {
     pub reload_failures: AtomicU64,
     pub policy_version: AtomicU32,
     /// The deadline for `confirm`, or zero if there is none.
@@ -36,7 +36,7 @@ pub struct Vitals {
 }
 
 #[derive(Clone)]
-pub struct Overview {
+pub(super) struct Overview {
     pub pins: Option<Pins>,
     pub vitals: Arc<Vitals>,
     endpoint: Option<Arc<Endpoint>>,

@@ -32,13 +32,13 @@ use super::{
 const NEVER_CONFIRMED: &str = "was tried and never confirmed";
 const REMEDY: &str = "mend it, try it again with --confirm-within, or use --force";
 
-pub struct Policies {
+pub(super) struct Policies {
     options: Options,
     vitals: Arc<Vitals>,
     pub source: Source,
     /// `None` if the daemon guards no interface.
     pub kernel: Option<KernelHalf>,
-    pub(super) confirmation: Confirmation,
+    pub confirmation: Confirmation,
     /// The adaptive limits of the active policy.
     pub steered: watch::Sender<Vec<Steered>>,
 }
@@ -97,7 +97,7 @@ impl Policies {
         // A failed first load consumes the stored bans and removes the locked pin directory.
         self.kernel = None;
         self.kernel = KernelHalf::open(&self.options)?;
-        // A host in a fleet must not take the fleet's version for loaded, or it would never retry.
+        // The fleet's version must not count as loaded, or it would never be tried again.
         self.source.pushed = None;
         let Ok(started) = self.restore(instead, self.options.confirm_within, caller) else {
             return Err(error);
@@ -220,7 +220,7 @@ impl Policies {
     }
 
     /// Writes the `dirty` files. Returns a warning if one of them cannot be written.
-    pub(super) fn save(&self, dirty: Dirty) -> Option<String> {
+    pub fn save(&self, dirty: Dirty) -> Option<String> {
         let (store, state) = (&self.options.store, &self.confirmation);
         let history = dirty.history.then(|| store.save_history(state.history()));
         let unconfirmed = dirty.unconfirmed.then(|| store.save_unconfirmed(state.unconfirmed()));

@@ -26,7 +26,7 @@ const ADDRESSES: &str = "store";
 /// How long a start waits for DNS, if the state directory does not hold etcd's addresses.
 const DNS_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Source {
+pub(super) struct Source {
     file: Option<PathBuf>,
     store: Store,
     /// The addresses of etcd's members, which every policy must allow. Empty outside a fleet.
@@ -39,7 +39,7 @@ pub struct Source {
     version: watch::Sender<Option<u64>>,
 }
 
-pub struct Pushed {
+pub(super) struct Pushed {
     pub version: Version,
     pub bundle: Bundle,
     pub digest: u64,

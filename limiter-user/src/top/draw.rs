@@ -19,7 +19,7 @@ use super::screen::Screen;
 /// The least width at which three rankings fit side by side with all their columns.
 const WIDE: u16 = 100;
 
-pub fn screen(frame: &mut Frame, screen: &Screen) {
+pub(super) fn screen(frame: &mut Frame, screen: &Screen) {
     let traffic = screen.latest.as_ref();
     let mut notices = Vec::from_iter(screen.error.iter().map(|why| format!("NO DATA: {why}")));
     notices.extend(screen.paused.then(|| "PAUSED".into()));

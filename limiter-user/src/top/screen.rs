@@ -11,13 +11,13 @@ const HISTORY: usize = 512;
 
 /// Traffic per second.
 #[derive(Clone, Copy)]
-pub struct Rate {
+pub(super) struct Rate {
     pub packets: u64,
     pub bits: u64,
 }
 
 #[derive(Default)]
-pub struct Screen {
+pub(super) struct Screen {
     pub view: View,
     pub paused: bool,
     /// Whether the graphs show bits, not packets.

@@ -1,4 +1,4 @@
-//! What is on a device's XDP hook, by the kernel's account.
+//! Asks the kernel what is attached to a device's XDP hook.
 
 use limiter_lab::End;
 use serde_json::Value;
@@ -21,7 +21,7 @@ impl Hook {
     }
 }
 
-/// The kernel's id for the XDP program on `device`.
+/// Returns the kernel's id for the XDP program on `device`.
 pub fn program_id(device: &End) -> Option<u32> {
     xdp(device)["prog"]["id"].as_u64()?.try_into().ok()
 }

@@ -1,6 +1,6 @@
-//! The built `limiter` binary, run the way an operator runs it, on a host of its own.
+//! Runs the built `limiter` binary as an operator would, in a private network namespace.
 //!
-//! Everything here panics with the reason when it cannot do its job, as a test wants.
+//! These functions panic on any failure, since only tests and benchmarks call them.
 
 mod hook;
 mod pipe;
@@ -29,14 +29,14 @@ pub use wait::{PATIENCE, in_guest, wait_for, wait_until, within};
 /// How long `disable` waits for the daemon before it acts by itself.
 pub const KILL_SWITCH_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The `limiter` of the same profile as the running test or benchmark.
+/// Returns the `limiter` binary of the same profile as the running test or benchmark.
 pub fn binary() -> PathBuf {
     let own = env::current_exe().expect("a program can find its own file");
     let mut nearby = own.ancestors().skip(1).take(2).map(|directory| directory.join("limiter"));
     nearby.find(|path| path.is_file()).expect("`limiter` is not built: use `cargo xtask test`")
 }
 
-/// Ends a flood, after a failed assertion too.
+/// Sets a flood's stop flag when dropped, so that a failed assertion ends the flood too.
 pub struct Stop<'a>(pub &'a AtomicBool);
 
 impl Drop for Stop<'_> {
@@ -68,13 +68,13 @@ impl Instance {
         Self::on(Wire::with(options).unwrap())
     }
 
-    /// An instance on an existing wire, which another may be using.
+    /// Creates an instance on an existing wire, which another instance may be using.
     pub fn on(wire: Wire) -> Self {
         let files = TempDir::with_prefix("limiter-test-").unwrap();
         Self { wire, pins: Bpffs::mount().unwrap(), files, started: AtomicU32::new(0) }
     }
 
-    /// One more wire between the same host and peer.
+    /// Adds a wire between the same host and peer.
     pub fn add_wire(&self) -> Wire {
         let Wire { host, peer } = &self.wire;
         Wire::between(&host.namespace, &peer.namespace, WireOptions::default()).unwrap()
@@ -98,7 +98,7 @@ impl Instance {
         fs::write(self.directory().join(name), contents).unwrap();
     }
 
-    /// `program` on the host, with the environment that points `limiter` at this instance.
+    /// Prepares `program` to run on the host, with the environment that points `limiter` at this instance.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = self.wire.host.namespace.command(program.as_ref());
         command
@@ -116,12 +116,12 @@ impl Instance {
         Running::spawn(command, path("stdout"), path("stderr"))
     }
 
-    /// Starts `limiter` on the words of `arguments`.
+    /// Starts `limiter` with `arguments`, split at whitespace.
     pub fn spawn(&self, arguments: &str) -> Running {
         self.spawn_command(self.command(binary()).args(arguments.split_whitespace()))
     }
 
-    /// As [`spawn`](Self::spawn), with only the `privileges` that these words of `setpriv` leave.
+    /// As [`spawn`](Self::spawn), under `setpriv` with the options in `privileges`.
     pub fn spawn_confined(&self, privileges: &str, arguments: &str) -> Running {
         let mode = fs::metadata(self.directory()).unwrap().permissions().mode();
         fs::set_permissions(self.directory(), Permissions::from_mode(mode | 0o755)).unwrap();
@@ -135,7 +135,7 @@ impl Instance {
         self.spawn_confined(&format!("--reuid=65534 --regid={group} --clear-groups"), arguments)
     }
 
-    /// Runs `limiter` on the words of `arguments`, to its end.
+    /// Runs `limiter` with `arguments`, split at whitespace, and waits for it to exit.
     #[track_caller]
     pub fn limiter(&self, arguments: &str) -> Outcome {
         self.spawn(arguments).wait()
@@ -165,13 +165,13 @@ impl Instance {
         Status(self.limiter("status --json").json())
     }
 
-    /// Sends `count` of `packet` down the first wire, and returns how many the limiter let by.
+    /// Sends `count` of `packet` down the first wire, and returns how many the limiter passed.
     #[track_caller]
     pub fn send(&self, packet: &Packet, count: u64) -> u64 {
         self.send_on(&self.wire, &Flood::of(packet), count)
     }
 
-    /// Sends `count` packets down `wire`, and returns how many the host's IP stack took in.
+    /// Sends `count` packets down `wire`, and returns how many the host's IP stack received.
     #[track_caller]
     pub fn send_on(&self, wire: &Wire, flood: &Flood, count: u64) -> u64 {
         let before = self.delivered();
@@ -180,11 +180,11 @@ impl Instance {
         self.delivered() - before
     }
 
-    /// Runs `work` while `flood` goes on. Returns how many it sent, and how many were let by.
+    /// Runs `work` while `flood` goes on. Returns how many it sent, and how many passed.
     pub fn under_flood(&self, flood: Flood, work: impl FnOnce()) -> (u64, u64) {
         let (stop, before) = (&AtomicBool::new(false), self.delivered());
         let mut sender = flood.open(&self.wire.peer).unwrap();
-        // In bursts, to leave the other tests some CPU. The first is out before `work` begins.
+        // Bursts leave the other tests some CPU. The first is sent before `work` begins.
         let mut burst = move || sender.send(64).unwrap().packets;
         let (mut sent, start) = (burst(), Instant::now());
         let sent = thread::scope(|scope| {
@@ -209,12 +209,12 @@ impl Instance {
         self.limiter(&format!("reload {arguments}"))
     }
 
-    /// The IPv4 packets that the host's stack has taken in.
+    /// Returns how many IPv4 packets the host's stack has received.
     pub fn delivered(&self) -> u64 {
         self.wire.host.namespace.counter("Ip", "InDelivers").unwrap()
     }
 
-    /// The names in the pin directory, if there is one.
+    /// Returns the names in the pin directory, if there is one.
     pub fn pinned(&self) -> Vec<String> {
         let entries = fs::read_dir(self.pin_dir()).into_iter().flatten();
         entries.map(|entry| entry.unwrap().file_name().display().to_string()).collect()

@@ -1,4 +1,4 @@
-//! A command while it runs, and how it ended.
+//! A running command, and its outcome once it has exited.
 
 use std::{
     fs::{self, File},
@@ -33,7 +33,7 @@ impl Running {
         self.process.try_wait().unwrap().is_none()
     }
 
-    /// What it has printed so far.
+    /// Returns what the command has printed so far.
     pub fn stdout(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
     }
@@ -96,7 +96,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The results of a command that must have succeeded.
+    /// Asserts that the command succeeded, and returns its stdout.
     #[track_caller]
     pub fn success(self) -> String {
         assert!(self.status.success(), "{}:\n{}{}", self.status, self.stdout, self.stderr);
@@ -109,7 +109,7 @@ impl Outcome {
         serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
     }
 
-    /// The complaint of a command that must have failed, with status 1 and no results.
+    /// Asserts that the command exited with status 1 and an empty stdout, and returns its stderr.
     #[track_caller]
     pub fn failure(self) -> String {
         assert_eq!((self.status.code(), &*self.stdout), (Some(1), ""), "{}", self.stderr);

@@ -1,4 +1,4 @@
-//! Waiting for a condition, on a machine of any speed.
+//! Waits for conditions, so that tests work on a machine of any speed.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -6,7 +6,7 @@ use std::{fs, thread};
 /// How long anything may take, a whole demo included, on a machine that is busy with other tests.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Whether this is the emulated machine of `cargo xtask guest`.
+/// Returns true if this is the emulated machine of `cargo xtask guest`.
 pub fn in_guest() -> bool {
     fs::read_to_string("/proc/cmdline").is_ok_and(|words| words.contains("limiter.guest"))
 }
@@ -17,7 +17,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
 }
 
-/// Returns the first thing that `look` finds.
+/// Polls `look` until it returns a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let patience = if in_guest() { 5 * PATIENCE } else { PATIENCE };
@@ -31,8 +31,8 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// The result of the first `attempt` that takes less than `limit`. A slower one may have met a
-/// timeout of the limiter's, and so says nothing.
+/// Returns the result of the first `attempt` that takes less than `limit`. A slower attempt may have
+/// hit one of limiter's own timeouts, so its result is discarded.
 #[track_caller]
 pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> T) -> T {
     wait_for(&format!("an attempt takes less than {limit:?}"), || {

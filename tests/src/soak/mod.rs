@@ -1,7 +1,7 @@
-//! Floods, reloads, bans and kills together, for as long as one likes.
+//! A soak test, which mixes floods, reloads, bans and kills for a given time.
 //!
-//! Daemons are killed only in the first half. One then lasts through the second, so that whatever
-//! it leaks adds up.
+//! Daemons are killed only in the first half. One daemon then runs through the second half, so that
+//! any leak accumulates.
 
 mod report;
 mod stream;
@@ -16,8 +16,8 @@ use std::{
 
 use nix::sys::signal::Signal;
 pub use report::Report;
-use report::{Footprint, Upsets, growth};
-use stream::{Stream, Witness};
+use report::{Disruptions, Footprint, growth};
+use stream::{Receiver, Stream};
 
 use crate::{
     daemon::{Instance, PATIENCE, Running, Stop, wait_until},
@@ -33,12 +33,12 @@ pub fn soak(duration: Duration, table_size: Option<u32>) -> Report {
     let arguments = table_size.map(|keys| format!("--table-size {keys}")).unwrap_or_default();
     let daemon = host.enforce_with(POLICY, &arguments);
     host.limiter(&format!("ban {BANNED} --for ever")).success();
-    let witnesses = streams.iter().map(|stream| Witness::of(stream, &host.wire.host.namespace));
+    let receivers = streams.iter().map(|stream| Receiver::of(stream, &host.wire.host.namespace));
     let mut run = Run {
         host: &host,
         daemon,
-        witnesses: witnesses.collect(),
-        upsets: Upsets::default(),
+        receivers: receivers.collect(),
+        disruptions: Disruptions::default(),
         random: fastrand::Rng::with_seed(1),
         reload_time: Duration::ZERO,
     };
@@ -47,15 +47,15 @@ pub fn soak(duration: Duration, table_size: Option<u32>) -> Report {
     let (sent, footprints) = thread::scope(|scope| {
         let sender = scope.spawn(|| flood(&host, &streams, &stop));
         let stop = Stop(&stop);
-        let footprints = run.go(duration);
+        let footprints = run.run_for(duration);
         drop(stop);
         (sender.join().unwrap(), footprints)
     });
-    let accounts = run.witnesses.into_iter().zip(sent).map(|(witness, sent)| witness.account(sent));
-    Report::new(start.elapsed(), run.upsets, accounts.collect(), footprints)
+    let results = run.receivers.into_iter().zip(sent).map(|(receiver, sent)| receiver.finish(sent));
+    Report::new(start.elapsed(), run.disruptions, results.collect(), footprints)
 }
 
-/// Returns how many of each it sent.
+/// Sends every stream until `stop` is set. Returns how many packets of each it sent.
 fn flood(host: &Instance, streams: &[Stream], stop: &AtomicBool) -> Vec<u64> {
     let open = |stream: &Stream| (stream.flood.open(&host.wire.peer).unwrap(), stream.batch, 0);
     let mut senders: Vec<_> = streams.iter().map(open).collect();
@@ -71,15 +71,15 @@ fn flood(host: &Instance, streams: &[Stream], stop: &AtomicBool) -> Vec<u64> {
 struct Run<'a> {
     host: &'a Instance,
     daemon: Running,
-    witnesses: Vec<Witness<'a>>,
-    upsets: Upsets,
+    receivers: Vec<Receiver<'a>>,
+    disruptions: Disruptions,
     random: fastrand::Rng,
     reload_time: Duration,
 }
 
 impl Run<'_> {
-    /// The footprint at the start, at half time and at the end.
-    fn go(&mut self, duration: Duration) -> [Footprint; 3] {
+    /// Runs the test. Returns the footprint at the start, at half time and at the end.
+    fn run_for(&mut self, duration: Duration) -> [Footprint; 3] {
         let first = self.footprint();
         self.repeat(duration / 2, |run| {
             run.round();
@@ -88,7 +88,7 @@ impl Run<'_> {
         let middle = self.footprint();
         self.repeat(duration / 2, Self::round);
         let (mut last, start) = (self.footprint(), Instant::now());
-        // A daemon that is short of CPU tidies up late. A leak stays however long we wait.
+        // A daemon that is short of CPU frees memory late, whereas a leak never goes away.
         while !growth([first, middle, last]).is_empty() && start.elapsed() < PATIENCE {
             last = last.least(self.measure());
         }
@@ -103,13 +103,13 @@ impl Run<'_> {
         }
     }
 
-    fn look(&mut self) {
-        self.witnesses.iter_mut().for_each(Witness::look);
+    fn poll(&mut self) {
+        self.receivers.iter_mut().for_each(Receiver::poll);
     }
 
     fn next_policy(&mut self) -> String {
-        self.upsets.reloads += 1;
-        let number = self.upsets.reloads;
+        self.disruptions.reloads += 1;
+        let number = self.disruptions.reloads;
         POLICY
             .replace("burst = 20\n", &format!("burst = {}\n", 20 - number % 2 * 10))
             .replace("name = \"fragments\"", &format!("name = \"fragments {number}\""))
@@ -119,20 +119,20 @@ impl Run<'_> {
         let (policy, start) = (self.next_policy(), Instant::now());
         self.host.reload(&policy, "").success();
         self.reload_time = start.elapsed();
-        self.look();
+        self.poll();
 
         let address = |_| format!(" 100.64.{}.{}", self.random.u8(..), self.random.u8(..));
         let addresses: String = (0..BANS_IN_A_ROUND).map(address).collect();
         self.host.limiter(&format!("ban --for 1h{addresses}")).success();
-        self.upsets.bans += BANS_IN_A_ROUND;
-        self.look();
+        self.disruptions.bans += BANS_IN_A_ROUND;
+        self.poll();
         for command in ["unban 100.64.0.0/16", "status"] {
             self.host.limiter(command).success();
         }
-        self.look();
+        self.poll();
     }
 
-    /// At some moment of a reload, or soon after it.
+    /// Kills the daemon at a random moment during or soon after a reload, and starts another.
     fn kill(&mut self) {
         let policy = self.next_policy();
         self.host.write("policy.toml", &policy);
@@ -140,13 +140,13 @@ impl Run<'_> {
         thread::sleep(self.reload_time.mul_f64(self.random.f64() * 1.5));
         self.daemon.signal(Signal::SIGKILL);
         wait_until("the daemon is dead", || !self.daemon.is_alive());
-        self.upsets.kills += 1;
-        self.look();
+        self.disruptions.kills += 1;
+        self.poll();
         self.daemon = self.host.enforce(&policy);
-        self.look();
+        self.poll();
     }
 
-    /// After a whole round, and the least of a few looks: the daemon tidies up once a second.
+    /// Runs a round and takes the least of a few measurements, as the daemon trims once a second.
     fn footprint(&mut self) -> Footprint {
         self.round();
         (0..5).map(|_| self.measure()).reduce(Footprint::least).unwrap()

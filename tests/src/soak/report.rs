@@ -1,19 +1,19 @@
-//! What a soak found, and whether that is good enough.
+//! The results of a soak test, and the checks that they must pass.
 
 use std::{fmt, time::Duration};
 
 use limiter_engine::report::figures::grouped;
 use serde::Serialize;
 
-use super::stream::Account;
+use super::stream::StreamResult;
 
-/// What an allocator may keep for itself.
+/// The growth that is put down to memory that `malloc` keeps.
 const DAEMON_SLACK: u64 = 4 << 20;
-/// A page or two, for a longer manifest.
+/// The growth that is put down to a longer manifest.
 const KERNEL_SLACK: u64 = 64 << 10;
 
 #[derive(Default, Serialize)]
-pub struct Upsets {
+pub struct Disruptions {
     pub reloads: u64,
     pub bans: u64,
     pub kills: u64,
@@ -38,7 +38,7 @@ impl Footprint {
     }
 }
 
-/// What has grown, given the footprints at the start, at half time and at the end.
+/// Describes what has grown, given the footprints at the start, at half time and at the end.
 pub fn growth([first, middle, last]: [Footprint; 3]) -> Vec<String> {
     let measures = [
         ("the maps' bytes", first.kernel_bytes, last.kernel_bytes, KERNEL_SLACK),
@@ -53,8 +53,9 @@ pub fn growth([first, middle, last]: [Footprint; 3]) -> Vec<String> {
 #[derive(Serialize)]
 pub struct Report {
     pub seconds: f64,
-    pub upsets: Upsets,
-    pub streams: Vec<Account>,
+    #[serde(rename = "upsets")]
+    pub disruptions: Disruptions,
+    pub streams: Vec<StreamResult>,
     /// At the start, at half time and at the end.
     pub footprints: [Footprint; 3],
     pub faults: Vec<String>,
@@ -63,30 +64,30 @@ pub struct Report {
 impl Report {
     pub(super) fn new(
         time: Duration,
-        upsets: Upsets,
-        streams: Vec<Account>,
+        disruptions: Disruptions,
+        streams: Vec<StreamResult>,
         footprints: [Footprint; 3],
     ) -> Self {
         let mut faults = Vec::new();
-        for Account { name, excess, lost, .. } in &streams {
+        for StreamResult { name, excess, lost, .. } in &streams {
             faults.extend((*excess > 0).then(|| format!("{name} got {excess} over its bound")));
             faults.extend((*lost > 0).then(|| format!("{name} lost {lost} packets")));
         }
         faults.extend(growth(footprints));
-        Self { seconds: time.as_secs_f64(), upsets, streams, footprints, faults }
+        Self { seconds: time.as_secs_f64(), disruptions, streams, footprints, faults }
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Upsets { reloads, bans, kills } = self.upsets;
+        let Disruptions { reloads, bans, kills } = self.disruptions;
         writeln!(
             f,
             "{:.0} s, with {reloads} reloads, {bans} bans and {kills} kills\n",
             self.seconds
         )?;
         writeln!(f, "{:16}{:>14}{:>14}{:>14}", "", "SENT", "PASSED", "OVER BOUND")?;
-        for Account { name, sent, passed, excess, .. } in &self.streams {
+        for StreamResult { name, sent, passed, excess, .. } in &self.streams {
             writeln!(f, "{name:16}{:>14}{:>14}{excess:>14}", grouped(*sent), grouped(*passed))?;
         }
         writeln!(

@@ -1,4 +1,4 @@
-//! One kind of traffic in a soak, the most of it that may pass, and a witness to what did.
+//! The traffic streams of a soak test, their bounds, and the sockets that count what passes.
 
 use std::{fs, net::UdpSocket, time::Instant};
 
@@ -14,11 +14,11 @@ pub struct Stream {
     /// Packets in each turn of the sender.
     pub batch: u64,
     pub port: u16,
-    /// Its burst and its rate. Without, all of it must pass.
+    /// The burst and the rate that limit the stream. With `None`, every packet must pass.
     pub bound: Option<(f64, f64)>,
 }
 
-/// These go with `policy.toml`.
+/// Returns the streams that `policy.toml` is written for.
 pub fn streams() -> Vec<Stream> {
     let stream = |name, port, (network, length), batch, bound| {
         let flood = Flood::of(&udp().port(port)).random_sources_in(network, length, port.into());
@@ -34,29 +34,29 @@ pub fn streams() -> Vec<Stream> {
 }
 
 #[derive(Serialize)]
-pub struct Account {
+pub struct StreamResult {
     pub name: &'static str,
     pub sent: u64,
     pub passed: u64,
-    /// The most by which any span between two looks exceeded the bound.
+    /// The most by which any span between two polls exceeded the bound.
     pub excess: u64,
     pub lost: u64,
 }
 
-/// Counts at a socket, so that it owes nothing to the limiter's own counters.
-pub struct Witness<'a> {
+/// Counts a stream's packets at a socket, independently of limiter's own counters.
+pub struct Receiver<'a> {
     stream: &'a Stream,
     namespace: &'a Namespace,
     socket: UdpSocket,
     start: Instant,
     received: u64,
     passed: u64,
-    /// The least that `passed - rate × time` has been, which is where the worst span starts.
+    /// The minimum of `passed - rate × time` so far, which is where the worst span starts.
     trough: f64,
     excess: f64,
 }
 
-impl<'a> Witness<'a> {
+impl<'a> Receiver<'a> {
     pub fn of(stream: &'a Stream, namespace: &'a Namespace) -> Self {
         let socket = namespace.run(|| UdpSocket::bind(("0.0.0.0", stream.port))).unwrap();
         socket.set_nonblocking(true).unwrap();
@@ -64,8 +64,8 @@ impl<'a> Witness<'a> {
         Self { stream, namespace, socket, start, received: 0, passed: 0, trough: 0.0, excess: 0.0 }
     }
 
-    /// Whatever passed was either queued at the socket or dropped there for lack of room.
-    pub fn look(&mut self) {
+    /// Updates the count. Every packet that passed was either queued at the socket or overflowed it.
+    pub fn poll(&mut self) {
         let before = self.start.elapsed().as_secs_f64();
         while self.socket.recv(&mut [0]).is_ok() {
             self.received += 1;
@@ -87,10 +87,10 @@ impl<'a> Witness<'a> {
         line.split_whitespace().last().unwrap().parse().unwrap()
     }
 
-    pub fn account(mut self, sent: u64) -> Account {
-        self.look();
+    pub fn finish(mut self, sent: u64) -> StreamResult {
+        self.poll();
         let Self { stream, passed, excess, .. } = self;
         let lost = if stream.bound.is_none() { sent - passed } else { 0 };
-        Account { name: stream.name, sent, passed, excess: excess.ceil() as u64, lost }
+        StreamResult { name: stream.name, sent, passed, excess: excess.ceil() as u64, lost }
     }
 }

@@ -16,7 +16,7 @@ struct Filter<'a> {
 }
 
 impl<'a> Filter<'a> {
-    /// It drops UDP to port 7.
+    /// Loads the filter on `device`, set to drop UDP to port 7.
     fn load(host: &'a Instance, device: &str) -> Self {
         let filter = Self { host, pins: Bpffs::mount().unwrap() };
         filter.run(&format!("load {device} --features udp")).success();
@@ -24,8 +24,8 @@ impl<'a> Filter<'a> {
         filter
     }
 
-    /// On a spare device, as the manual has it.
-    fn aside(host: &'a Instance) -> Self {
+    /// Loads the filter on a spare device, as the manual describes.
+    fn on_spare_device(host: &'a Instance) -> Self {
         host.wire.host.namespace.ip("link add name spare type veth").unwrap();
         Self::load(host, "spare")
     }
@@ -49,7 +49,7 @@ impl<'a> Filter<'a> {
     }
 
     fn hits(&self, port: u16) -> u64 {
-        // It also complains of the features that were not loaded.
+        // The exit status is ignored: `xdp-filter` also complains of features that were not loaded.
         let status = self.run("status").stdout;
         let line = status.lines().find(|line| line.trim_start().starts_with(&format!("{port} ")));
         line.and_then(|line| line.split_whitespace().last()?.parse().ok()).expect(&status)
@@ -63,7 +63,7 @@ fn five_a_port() -> String {
 #[test]
 fn xdp_filter_gets_what_the_limiter_passes_and_nothing_else() {
     let host = Instance::new();
-    let filter = Filter::aside(&host);
+    let filter = Filter::on_spare_device(&host);
     let daemon = host.enforce_with(&five_a_port(), &filter.flag());
     assert_eq!([host.send(&udp().port(7), 20), host.send(&udp().port(8), 20)], [0, 5]);
     assert_eq!((filter.hits(7), host.status().total("dropped")), (5, 30));
@@ -112,7 +112,7 @@ fn a_program_for_jumbo_frames_can_follow_too() {
 #[test]
 fn a_pin_that_is_no_program_is_refused_and_nothing_is_attached() {
     let host = Instance::new();
-    let filter = Filter::aside(&host);
+    let filter = Filter::on_spare_device(&host);
     for (name, words) in [("missing", "cannot open"), ("filter_ports", "is a map")] {
         let flag = format!("--before {}", filter.pin(name).display());
         let complaint = host.spawn_daemon(&five_a_port(), &flag).wait().failure();

@@ -1,4 +1,4 @@
-//! `limiter buckets`
+//! The listing of `limiter buckets`, its filters and its bounds.
 
 use std::{sync::atomic::AtomicBool, thread};
 
@@ -32,17 +32,17 @@ fn buckets_are_listed_emptiest_first_and_filtered() {
     host.send(&udp().from("192.0.2.1"), 3);
     host.send(&udp().from("192.0.2.2"), 30);
     host.send(&udp().from("2001:db8::7"), 8);
-    let [dry, low, high] = [
+    let [empty, low, high] = [
         "ten 192.0.2.2 0 of 10 packets",
         "ten 2001:db8::/64 2 of 10 packets",
         "ten 192.0.2.1 7 of 10 packets",
     ];
-    assert_eq!(rows(&host, ""), [dry, low, high]);
-    assert_eq!(rows(&host, "--limit 1"), [dry, "and 2 more; use --rule, --address or --limit"]);
+    assert_eq!(rows(&host, ""), [empty, low, high]);
+    assert_eq!(rows(&host, "--limit 1"), [empty, "and 2 more; use --rule, --address or --limit"]);
 
     host.send(&syn().port(443).length(1000), 5);
-    assert_eq!(rows(&host, "--rule ten"), [dry, low, high]);
-    assert_eq!(rows(&host, "--address 192.0.2.0/24"), [dry, high]);
+    assert_eq!(rows(&host, "--rule ten"), [empty, low, high]);
+    assert_eq!(rows(&host, "--address 192.0.2.0/24"), [empty, high]);
     assert_eq!(rows(&host, "--address 2001:db8::99"), [low]);
     let bytes = &host.limiter("buckets --json").json()["buckets"][2];
     assert_eq!(

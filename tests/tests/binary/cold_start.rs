@@ -32,7 +32,7 @@ fn an_emptied_list_starts_the_last_confirmed_policy_with_its_lists() {
 }
 
 #[test]
-fn so_does_a_policy_that_is_invalid_missing_or_refused() {
+fn an_invalid_missing_or_refused_policy_starts_the_last_confirmed_one() {
     let host = Instance::new();
     let daemon = host.enforce(TEN_PER_SOURCE);
     host.limiter("ban 192.0.2.1").success();

@@ -1,4 +1,4 @@
-//! Policies on trial.
+//! `--confirm-within`, `confirm` and rollback.
 
 use limiter_lab::packet::udp;
 use limiter_tests::daemon::{Hook, Instance, wait_until};
@@ -76,7 +76,7 @@ fn a_policy_that_ran_only_in_shadow_is_nothing_to_go_back_to() {
 }
 
 #[test]
-fn nor_is_one_that_was_detached_before_the_trial() {
+fn a_policy_that_was_detached_earlier_is_nothing_to_go_back_to() {
     let host = Instance::new();
     host.enforce(TEN_PER_SOURCE).stop(SIGINT).success();
     host.enforce_with(DENY_ALL, "--confirm-within 5s").stop(SIGKILL);
@@ -98,7 +98,7 @@ fn a_refreshed_list_confirms_nothing() {
 }
 
 #[test]
-fn a_policy_whose_time_ran_out_comes_back_only_on_trial_or_by_force() {
+fn a_policy_whose_time_ran_out_comes_back_only_with_a_deadline_or_by_force() {
     let host = Instance::new();
     let mut daemon = host.enforce(TEN_PER_SOURCE);
     host.reload(DENY_ALL, "--confirm-within 200ms").success();
@@ -130,7 +130,7 @@ fn a_list_whose_time_ran_out_is_refused_until_it_changes() {
 }
 
 #[test]
-fn a_trial_that_was_called_off_confirms_nothing() {
+fn reload_previous_does_not_confirm_the_policy_that_it_replaces() {
     let host = Instance::new();
     let _daemon = host.enforce(TEN_PER_SOURCE);
     host.reload(DENY_ALL, "--confirm-within 1h").success();
@@ -153,7 +153,7 @@ fn a_restart_on_a_policy_whose_time_ran_out_keeps_the_confirmed_one() {
 }
 
 #[test]
-fn a_reboot_during_a_trial_brings_back_the_confirmed_policy() {
+fn a_reboot_before_the_deadline_brings_back_the_confirmed_policy() {
     let host = Instance::new();
     let daemon = host.enforce(TEN_PER_SOURCE);
     host.reload(DENY_ALL, "--confirm-within 1h").success();

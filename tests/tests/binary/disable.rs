@@ -1,4 +1,4 @@
-//! The kill switch.
+//! `disable` and `enable`, with the daemon running, dead or hung.
 
 use std::os::fd::AsRawFd;
 
@@ -57,7 +57,7 @@ fn the_kill_switch_waits_for_no_hung_daemon() {
     let mut daemon = host.enforce(DENY_ALL);
     daemon.signal(SIGSTOP);
     host.limiter("disable everything").success();
-    // Monitoring goes on calling it, until its socket's queue is full.
+    // Monitoring keeps connecting to the daemon, until its socket's queue is full.
     let address = UnixAddr::new(&host.socket()).unwrap();
     let call = || {
         let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_NONBLOCK, None)?;

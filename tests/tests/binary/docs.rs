@@ -33,8 +33,8 @@ fn pages(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// Each fenced block in a language, with the line it opens on.
-pub fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
+/// Returns each fenced block in `language`, with the line that it opens on.
+pub(crate) fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
     let mut lines = (1..).zip(page.lines().map(str::trim_start));
     let mut blocks = Vec::new();
     while let Some((start, _)) = lines.find(|(_, line)| line.strip_prefix("```") == Some(language))

@@ -1,4 +1,4 @@
-//! `limiter explain`, held against what then happens to the real packet.
+//! `limiter explain`, compared with what then happens to the real packet.
 
 use std::collections::BTreeSet;
 
@@ -26,9 +26,9 @@ limit = [
 ]
 "#;
 
-/// Returns the explanation, once the kernel's counters have borne it out.
+/// Returns the explanation, after checking it against the kernel's counters.
 #[track_caller]
-fn foretell(host: &Instance, flags: &str, packet: &Packet) -> Value {
+fn explain_and_send(host: &Instance, flags: &str, packet: &Packet) -> Value {
     let said = host.limiter(&format!("explain --json {flags}")).json();
     let before = host.status();
     host.send(packet, 1);
@@ -60,7 +60,7 @@ fn the_verdict_is_what_then_happens_to_the_packet() {
     let _daemon = host.enforce(POLICY);
     host.limiter("ban 192.0.2.0/30").success();
     let mut seen = BTreeSet::new();
-    // The first is allowed and the second banned, so only the others can run a limit dry.
+    // The first is allowed and the second banned, so only the others can exceed a limit.
     for (from, rounds) in [("192.0.2.1", 1), ("192.0.2.2", 1), ("192.0.2.9", 3), ("2001:db8::1", 3)]
     {
         let echo = if from.contains(':') { 128 } else { 8 };
@@ -77,8 +77,11 @@ fn the_verdict_is_what_then_happens_to_the_packet() {
         ];
         for (flags, packet) in packets {
             for _ in 0..rounds {
-                let said =
-                    foretell(&host, &format!("--from {from} {flags}"), &packet.clone().from(from));
+                let said = explain_and_send(
+                    &host,
+                    &format!("--from {from} {flags}"),
+                    &packet.clone().from(from),
+                );
                 seen.insert(format!("{} {} {}", said["verdict"], said["reason"], said["rule"]));
             }
         }
@@ -112,21 +115,22 @@ fn explaining_charges_nothing_and_honours_the_switches() {
         assert_eq!(said["rules"][0]["bucket"]["balance"], 6);
     }
     assert_eq!(host.send(&packet, 20), 6);
-    let wait = foretell(&host, flags, &packet)["rules"][0]["seconds_until_room"].as_f64().unwrap();
+    let wait =
+        explain_and_send(&host, flags, &packet)["rules"][0]["seconds_until_room"].as_f64().unwrap();
     assert!((3400.0..3600.0).contains(&wait), "{wait}");
 
     host.limiter("disable ten").success();
-    assert_eq!(foretell(&host, flags, &packet)["rules"][0]["state"], "disabled");
+    assert_eq!(explain_and_send(&host, flags, &packet)["rules"][0]["state"], "disabled");
     host.limiter("enable").success();
     host.limiter("disable").success();
-    assert_eq!(foretell(&host, flags, &packet)["off"], "disabled");
+    assert_eq!(explain_and_send(&host, flags, &packet)["off"], "disabled");
     host.limiter("enable").success();
 
     host.write("policy.toml", DENY_ALL);
     host.limiter("reload --confirm-within 5s").success();
     daemon.stop(Signal::SIGKILL);
     wait_until("the time to confirm runs out", || host.send(&packet, 1) == 1);
-    assert_eq!(foretell(&host, flags, &packet)["off"], "unconfirmed");
+    assert_eq!(explain_and_send(&host, flags, &packet)["off"], "unconfirmed");
 }
 
 #[test]

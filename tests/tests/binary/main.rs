@@ -1,4 +1,4 @@
-//! The real binary, on real devices, under real traffic.
+//! Tests of the real binary, on veth devices and under real traffic.
 
 mod attach;
 mod bad_input;

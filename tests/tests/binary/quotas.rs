@@ -34,7 +34,7 @@ fn use_outlasts_a_reboot_to_any_table_size() {
 }
 
 #[test]
-fn a_power_cut_forgets_only_what_came_after_the_last_save_and_a_past_period_is_let_go() {
+fn a_power_cut_forgets_only_what_came_after_the_last_save_and_a_past_period_is_discarded() {
     let host = Instance::new();
     let daemon = host.enforce(&plan(100));
     passing(&host, "192.0.2.1", 70);
@@ -67,7 +67,7 @@ fn a_warning_comes_once_at_four_fifths() {
 }
 
 #[test]
-fn buckets_lists_a_key_once_whatever_its_lanes() {
+fn buckets_lists_a_key_once_though_its_log_has_several_slots() {
     let host = Instance::new();
     let log = "protocol = 'udp'; per = 'source'; algorithm = 'sliding-log'; rate = '5/10min'";
     let _daemon = host.enforce(&limit("ssh", log));

@@ -1,4 +1,4 @@
-//! What `status` and `drops` say, beside what really happened.
+//! Compares what `status` and `drops` report with the traffic that was sent.
 
 use limiter_lab::packet::{syn, udp};
 use limiter_tests::daemon::{Instance, wait_until};
@@ -19,7 +19,7 @@ fn status_counts_each_packet_once() {
     let status = host.status();
     assert_eq!([status.rule("ten", "dropped"), status.rule("blocked", "dropped")], [90, 30]);
     assert_eq!([status.total("dropped"), status.total("malformed")], [120, 0]);
-    // The peer's own stack says a few things too.
+    // The peer's own stack sends a few packets too.
     assert!(status.total("passed") >= 15);
     assert_eq!(status.total("packets"), status.total("passed") + 120);
 

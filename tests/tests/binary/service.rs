@@ -1,4 +1,4 @@
-//! What a service manager relies on.
+//! The behaviour that a service manager relies on, and the shipped systemd units.
 
 use std::{
     fs,
@@ -24,7 +24,7 @@ fn the_daemon_says_when_it_is_ready_and_when_it_reloads() {
     let path = host.directory().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
-    let hear = || {
+    let receive = || {
         let mut message = [0; 256];
         let length = manager.recv(&mut message).unwrap();
         String::from_utf8_lossy(&message[..length]).into_owned()
@@ -34,13 +34,13 @@ fn the_daemon_says_when_it_is_ready_and_when_it_reloads() {
     run.args(["run", "--interface", "host0", "--policy", "policy.toml"])
         .env("NOTIFY_SOCKET", &path);
     let mut daemon = host.spawn_command(&mut run);
-    assert_eq!((&*hear(), Hook::of(&host.wire.host)), ("READY=1", Hook::Native));
+    assert_eq!((&*receive(), Hook::of(&host.wire.host)), ("READY=1", Hook::Native));
 
     for policy in [TEN_PER_SOURCE, "not a policy"] {
         host.write("policy.toml", policy);
         daemon.signal(Signal::SIGHUP);
-        assert!(hear().starts_with("RELOADING=1\nMONOTONIC_USEC="));
-        assert_eq!(hear(), "READY=1");
+        assert!(receive().starts_with("RELOADING=1\nMONOTONIC_USEC="));
+        assert_eq!(receive(), "READY=1");
     }
 }
 
@@ -109,7 +109,7 @@ fn systemd_rates_each_unit_ok_or_better() {
     let units: Vec<_> = fs::read_dir(UNITS).unwrap().map(|unit| unit.unwrap().path()).collect();
     assert_eq!(units.len(), 2);
     for unit in units {
-        // It calls an exposure under 5.0 OK, and this fails above 3.0.
+        // systemd rates an exposure under 5.0 as OK. This threshold fails a unit above 3.0.
         let mut analyze = Command::new("systemd-analyze");
         let rating =
             output_of(analyze.args(["security", "--offline=true", "--threshold=30"]).arg(unit));

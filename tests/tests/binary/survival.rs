@@ -18,7 +18,7 @@ use crate::TEN_PER_SOURCE;
 
 const SMALL: &str = "--table-size 1024";
 
-/// Each keeps the rule "ten", at another rate and place, and has buckets of its own besides.
+/// Returns a policy that keeps the rule "ten" at another rate and position, and adds a new limit.
 fn variant(step: u32) -> String {
     let ten = limit(
         "ten",
@@ -29,7 +29,7 @@ fn variant(step: u32) -> String {
         + &ten
 }
 
-/// A daemon that starts only once the file `go` is there.
+/// Spawns a daemon that starts only once the file `go` is there.
 fn held_daemon(host: &Instance, policy: &str) -> Running {
     let _ = fs::remove_file(host.directory().join("go"));
     host.write("policy.toml", policy);
@@ -40,7 +40,7 @@ fn held_daemon(host: &Instance, policy: &str) -> Running {
     )
 }
 
-/// Kills a starting daemon at `step`. False if it had fewer.
+/// Kills a starting daemon at `step`. Returns false if the start took fewer steps.
 fn kill_start(host: &Instance, policy: &str, step: u32) -> bool {
     let (daemon, go) = (held_daemon(host, policy), host.directory().join("go"));
     let killed = kill_at_step(

@@ -1,4 +1,4 @@
-//! Watching live: the samples, `top` as reports and on a real terminal, and many readers of `drops`.
+//! Live monitoring: sampling, `top` as reports and on a real terminal, and many readers of `drops`.
 
 use std::{
     fs,
@@ -26,7 +26,7 @@ use crate::TEN_PER_SOURCE;
 
 const DENY_DNS: &str = "[[deny]]\nname = 'dns'\nprotocol = 'udp'\nport = 53\n";
 
-/// Sends each flood's number of packets in turn, over and over, while `scene` plays.
+/// Sends each flood's number of packets in turn, over and over, while `scene` runs.
 fn during<T>(host: &Instance, mix: &[(Flood, u64)], scene: impl FnOnce() -> T) -> T {
     let (stop, start) = (AtomicBool::new(false), std::time::Instant::now());
     let open = mix.iter().map(|(flood, count)| (flood.open(&host.wire.peer).unwrap(), *count));
@@ -44,7 +44,7 @@ fn during<T>(host: &Instance, mix: &[(Flood, u64)], scene: impl FnOnce() -> T) -
     })
 }
 
-/// Of a ranking's packets, the part that has this key, or with `None` that is scattered.
+/// Returns the share of a ranking's packets that have `key`, or with `None` the scattered share.
 fn share(ranking: &Value, key: Option<&str>) -> f64 {
     let packets = |entry: &Value| entry["packets"].as_f64().unwrap();
     let top = ranking["top"].as_array().unwrap();
@@ -74,7 +74,7 @@ fn the_first_packet_after_a_pause_is_not_blamed_for_the_burst_before_it() {
         for _ in 0..100 {
             senders[0].send(1).unwrap();
             senders[1].send(999).unwrap();
-            // The pause is the scene: it must be longer than any tick.
+            // This pause is what is being tested. It must be longer than any scheduler tick.
             std::thread::sleep(std::time::Duration::from_millis(25));
             let dropped = |sample: &Sample| sample.verdict().action == Action::Drop;
             for sample in state.samples(&mut cursor).into_iter().filter(dropped) {
@@ -189,7 +189,7 @@ fn the_screen_follows_keys_resizes_changes_and_the_daemons_death() {
     let terminal = Terminal::with_top(&host);
     during(&host, &[(Flood::of(&udp().from("203.0.113.9").port(53)), 10)], || {
         terminal.tmux("send-keys Tab");
-        // The sender may have had no turn in the interval that the pause keeps.
+        // The sender may not have run during the interval that the pause freezes.
         wait_until("the screen is paused on the flood", || {
             terminal.shows("203.0.113.0/24");
             terminal.tmux("send-keys Space");

@@ -14,7 +14,7 @@ use crate::DENY_ALL;
 
 #[test]
 fn arp_and_neighbour_discovery_work_with_everything_denied() {
-    // Whoever speaks first asks: the limiter must let by both the question and the answer.
+    // Either side may solicit, so the limiter must pass both solicitations and replies.
     for host_asks in [true, false] {
         let host = Instance::new();
         let _daemon = host.enforce(DENY_ALL);

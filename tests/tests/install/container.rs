@@ -1,4 +1,4 @@
-//! The image, built from the tarball and run as the manual has it.
+//! The image, built from the tarball and run as the manual describes.
 
 use std::process::Command;
 
@@ -19,7 +19,7 @@ impl Podman<'_> {
         for place in ["root", "runroot", "tmpdir"] {
             podman.arg(format!("--{place}")).arg(self.0.directory().join(place));
         }
-        // These ask least of the machine.
+        // These options need the least support from the host.
         podman.args(["--runtime=runc", "--storage-driver=vfs", "--cgroup-manager=cgroupfs"]);
         podman.arg("--events-backend=none").args(arguments.split_whitespace());
         podman

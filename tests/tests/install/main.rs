@@ -39,8 +39,8 @@ fn run(command: &mut Command) -> String {
     output_of(command).unwrap()
 }
 
-/// Enforces the SSH example, whose first rule to run dry must stop a stream of SYNs.
-fn does_the_main_job(limiter: &Path, examples: &Path) {
+/// Enforces the SSH example, which must limit a stream of SYNs.
+fn assert_enforces(limiter: &Path, examples: &Path) {
     let host = Instance::new();
     let start =
         |arguments: &str| host.spawn_command(host.command(limiter).args(arguments.split(' ')));
@@ -57,8 +57,8 @@ fn does_the_main_job(limiter: &Path, examples: &Path) {
     assert_eq!(Hook::of(&host.wire.host), Hook::Empty);
 }
 
-/// `root` has no libraries, so only a static binary runs in it.
-fn is_complete(root: &Path, prefix: &str, files: &Path) {
+/// Checks the installed files. `root` has no libraries, so only a static binary runs in it.
+fn assert_complete(root: &Path, prefix: &str, files: &Path) {
     let limiter = files.join("bin/limiter");
     let inside = Path::new("/").join(limiter.strip_prefix(root).unwrap());
     let version = run(Command::new("chroot").args([root, &inside]).arg("--version"));
@@ -75,7 +75,7 @@ fn is_complete(root: &Path, prefix: &str, files: &Path) {
     assert_eq!(run(Command::new("bash").args(["-c", complete]).current_dir(files)), "doctor\n");
     let notices = fs::read_to_string(files.join("share/doc/limiter/copyright")).unwrap();
     assert!(notices.contains("\naya v") && notices.contains("GNU C Library"));
-    does_the_main_job(&limiter, &files.join("share/doc/limiter/examples"));
+    assert_enforces(&limiter, &files.join("share/doc/limiter/examples"));
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn the_deb_installs_enables_nothing_and_purges() {
         dpkg
     };
     run(dpkg().arg("--install").arg(deb()));
-    is_complete(root.path(), "/usr", &root.path().join("usr"));
+    assert_complete(root.path(), "/usr", &root.path().join("usr"));
     let settings = fs::read_to_string(root.path().join("etc/default/limiter")).unwrap();
     assert!(settings.lines().all(|line| line.starts_with('#')));
     assert!(!root.path().join("etc/systemd").exists());
@@ -102,12 +102,12 @@ fn the_deb_installs_enables_nothing_and_purges() {
 #[ignore = "needs `cargo xtask test --install`"]
 fn the_tarball_unpacks_into_a_prefix() {
     let prefix = unpack_tarball();
-    is_complete(prefix.path(), "/usr/local", prefix.path());
+    assert_complete(prefix.path(), "/usr/local", prefix.path());
 }
 
 #[test]
 #[ignore = "needs `cargo xtask test --install`"]
 fn cargo_installs_it_from_git() {
     let limiter = binary().with_file_name("installed/bin/limiter");
-    does_the_main_job(&limiter, &Path::new(REPOSITORY).join("examples"));
+    assert_enforces(&limiter, &Path::new(REPOSITORY).join("examples"));
 }

@@ -1,4 +1,4 @@
-//! The package's whole life under a real systemd, in a guest whose changes go with it.
+//! Installs, upgrades and purges the package under a real systemd, in a disposable guest.
 
 use std::{fs, process::Command};
 
@@ -34,7 +34,7 @@ fn install() {
     run(Command::new("dpkg").args(["--no-triggers", "--force-unsafe-io", "--install"]).arg(deb()));
 }
 
-/// All that differs from a real host, but for more patience.
+/// Puts a unit in the test's namespace, with longer timeouts. Nothing else differs from a real host.
 fn join_namespace(unit: &str, process: &Process) {
     let directory = format!("/run/systemd/system/{unit}.service.d");
     let drop_in =
@@ -43,7 +43,7 @@ fn join_namespace(unit: &str, process: &Process) {
     fs::write(directory + "/wire.conf", drop_in).unwrap();
 }
 
-fn the_allocator_takes_office(host: &Instance) {
+fn assert_allocator_becomes_leader(host: &Instance) {
     let etcd = Cluster::start(&host.wire.host.namespace, host.wire.host.ipv4, 1).unwrap();
     fs::write("/etc/default/limiter-control", format!("ARGS=\"--fleet {}\"\n", etcd.urls()))
         .unwrap();
@@ -103,7 +103,7 @@ fn stopping_detaches_and_nothing_else_leaves_a_gap() {
 
     systemctl("stop limiter");
     assert_eq!((Hook::of(device), &*property("Result")), (Hook::Empty, "success"));
-    the_allocator_takes_office(&host);
+    assert_allocator_becomes_leader(&host);
     systemctl("start limiter");
     run(Command::new("dpkg").args(["--no-triggers", "--purge", "limiter"]));
     assert_eq!(Hook::of(device), Hook::Empty);

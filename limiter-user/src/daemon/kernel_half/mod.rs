@@ -18,7 +18,7 @@ use limiter_host::{
     store::Digests,
 };
 use limiter_policy::printable;
-pub use load::{Candidate, Loaded};
+pub(super) use load::{Candidate, Loaded};
 use tracing::{info, warn};
 
 use super::{
@@ -26,7 +26,7 @@ use super::{
     tenancy::Tenancy,
 };
 
-pub struct KernelHalf {
+pub(super) struct KernelHalf {
     xdp: Xdp,
     shadow: bool,
     table_size: TableSize,
@@ -83,7 +83,7 @@ impl KernelHalf {
     }
 
     /// Returns the policy that an earlier daemon left in the kernel.
-    pub(super) fn adopt(&self) -> Result<Option<Active>> {
+    pub fn adopt(&self) -> Result<Option<Active>> {
         let Ok((generation, _)) = self.live() else { return Ok(None) };
         let manifest = &generation.manifest;
         if self.table_size_given && manifest.table_size != self.table_size {

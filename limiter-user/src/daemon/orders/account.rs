@@ -1,4 +1,4 @@
-//! Tells the store that this host is there, and how it fares.
+//! Reports this host's presence and status to etcd.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,103 +10,105 @@ use tracing::{error, info, warn};
 use super::{Member, PAUSE};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
-/// How long after its last heartbeat a host is taken to be absent.
-const PRESENCE: Duration = Duration::from_secs(10);
+/// The host counts as absent this long after its last heartbeat.
+const PRESENCE_TTL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub(super) enum Subject {
     Policy,
     Bans,
     Switches,
 }
 
-/// What the host could not do, and the version that it could not load for that reason.
+/// The host's current error on each subject, with the policy version that it kept from loading.
 #[derive(Clone, Default)]
-pub struct Troubles(watch::Sender<BTreeMap<Subject, (String, Option<u64>)>>);
+pub(super) struct Troubles(watch::Sender<BTreeMap<Subject, (String, Option<u64>)>>);
 
 impl Troubles {
     pub fn note(&self, subject: Subject, result: &Result<()>) {
-        self.note_of_version(subject, result, None);
+        self.note_with_version(subject, result, None);
     }
 
-    /// A trouble that lasts is logged once.
-    pub fn note_of_version(&self, subject: Subject, result: &Result<()>, version: Option<u64>) {
+    /// Records or clears an error. An error that persists is logged only once.
+    pub fn note_with_version(&self, subject: Subject, result: &Result<()>, version: Option<u64>) {
         self.0.send_modify(|troubles| {
-            let Err(trouble) = result else { return drop(troubles.remove(&subject)) };
-            let trouble = (format!("{trouble:#}").trim_end().to_owned(), version);
-            if troubles.get(&subject) != Some(&trouble) {
-                error!("{}", trouble.0);
+            let Err(problem) = result else { return drop(troubles.remove(&subject)) };
+            let problem = (format!("{problem:#}").trim_end().to_owned(), version);
+            if troubles.get(&subject) != Some(&problem) {
+                error!("{}", problem.0);
             }
-            troubles.insert(subject, trouble);
+            troubles.insert(subject, problem);
         });
     }
 }
 
-pub async fn give(member: Member, troubles: Troubles) {
-    let mut complaint = None;
+/// Keeps the host's presence key and status up to date, and reconnects after any failure.
+pub(super) async fn give(member: Member, troubles: Troubles) {
+    let mut logged = None;
     loop {
-        let arrive = async {
-            let timer = member.etcd.start_timer(PRESENCE).await?;
-            member.etcd.put_until(&format!("{}{}", keys::PRESENT, member.name), b"", timer).await?;
-            anyhow::Ok(timer)
+        let register = async {
+            let lease = member.etcd.start_timer(PRESENCE_TTL).await?;
+            member.etcd.put_until(&format!("{}{}", keys::PRESENT, member.name), b"", lease).await?;
+            anyhow::Ok(lease)
         };
-        let result = match arrive.await {
-            Ok(timer) => {
+        let result = match register.await {
+            Ok(lease) => {
                 info!("in touch with the fleet's store, as {}", member.name);
-                complaint = None;
+                logged = None;
                 tokio::select! {
-                    result = stay(&member, timer) => result,
+                    result = keep_alive(&member, lease) => result,
                     result = report(member.clone(), &troubles) => result,
                 }
             }
             Err(error) => Err(error),
         };
-        // Once for an outage, whichever member was tried last, and once for a refusal.
+        // An outage is logged once, whichever etcd member was tried last. So is a refusal.
         if let Err(error) = result {
             let kind = Some(Etcd::is_unreachable(&error));
-            if std::mem::replace(&mut complaint, kind) != kind {
-                warn!("{error:#}; the policy in force stays so");
+            if std::mem::replace(&mut logged, kind) != kind {
+                warn!("{error:#}; the current policy stays in force");
             }
         }
         sleep(PAUSE).await;
     }
 }
 
-/// Returns if the host has been taken to be absent.
-async fn stay(member: &Member, timer: i64) -> Result<()> {
+/// Renews the etcd lease of the presence key. Returns once that lease has expired.
+async fn keep_alive(member: &Member, lease: i64) -> Result<()> {
     loop {
         sleep(HEARTBEAT).await;
-        if !member.etcd.restart_timer(timer).await? {
+        if !member.etcd.restart_timer(lease).await? {
             return Ok(());
         }
     }
 }
 
+/// Writes the host's status to etcd whenever it changes.
 async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
     let (key, mut troubles) = (format!("{}{}", keys::HOSTS, member.name), troubles.0.subscribe());
-    let mut told = None;
+    let mut written = None;
     loop {
         let current = troubles.borrow_and_update().clone();
         let account = Account {
             refused: current.values().find_map(|(_, version)| *version),
-            problems: current.into_values().map(|(trouble, _)| trouble).collect(),
+            problems: current.into_values().map(|(problem, _)| problem).collect(),
             cohorts: member.cohorts.clone(),
-            ..observe(&member).await?
+            ..current_status(&member).await?
         };
-        if told.as_ref() != Some(&account) {
+        if written.as_ref() != Some(&account) {
             member.etcd.put(&key, &encode(&account.clone().bounded())).await?;
-            told = Some(account);
+            written = Some(account);
         }
         tokio::select! {
             _ = troubles.changed() => {}
             Ok(()) = member.version.changed() => {}
-            // The kill switch can be thrown behind the daemon's back.
+            // `disable` can write to the pins directly, without the daemon.
             () = sleep(HEARTBEAT) => {}
         }
     }
 }
 
-async fn observe(member: &Member) -> Result<Account> {
+async fn current_status(member: &Member) -> Result<Account> {
     member
         .ask(|keeper| {
             let (status, source) =

@@ -1,4 +1,4 @@
-//! Loads the version that the rollout has for this host.
+//! Loads the policy version that the fleet's rollout assigns to this host.
 
 use std::{
     future::pending,
@@ -24,9 +24,9 @@ use super::{
 };
 use crate::daemon::{keeper::Keeper, source::Pushed};
 
-/// What kept a version from loading, such as a lack of memory, may pass.
-const ANOTHER_TRY: Duration = Duration::from_secs(60);
-const LOOK_UP: Duration = Duration::from_secs(30);
+/// A version that failed to load is tried again, since a cause such as low memory may go away.
+const LOAD_RETRY_DELAY: Duration = Duration::from_secs(60);
+const DNS_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Follower {
     member: Member,
@@ -35,12 +35,12 @@ struct Follower {
     fetched: Option<(Version, Arc<Packed>)>,
 }
 
-pub async fn follow(member: Member, troubles: Troubles) {
+pub(super) async fn follow(member: Member, troubles: Troubles) {
     let mut following = Following::start(&member.etcd);
     let mut follower = Follower { member, troubles: troubles.clone(), fetched: None };
     let mut rollout = Rollout::default();
     loop {
-        let other = async {
+        let changed = async {
             loop {
                 match following.next().await {
                     Ok(next) if next == rollout => {}
@@ -49,20 +49,20 @@ pub async fn follow(member: Member, troubles: Troubles) {
                 }
             }
         };
-        // A rollback does not wait for the download that it takes back.
+        // A changed rollout cancels the work on the old one, so a rollback waits for no download.
         rollout = tokio::select! {
-            next = other => next,
-            next = follower.pursue(rollout.clone()) => next,
+            next = changed => next,
+            next = follower.converge(rollout.clone()) => next,
         };
     }
 }
 
 impl Follower {
-    /// Tries until the host is as `rollout` wants it, and never returns.
-    async fn pursue(&mut self, mut rollout: Rollout) -> Rollout {
-        // A store that has been emptied must not take the protection away.
+    /// Retries until the host runs what `rollout` assigns to it, and then waits to be cancelled.
+    async fn converge(&mut self, mut rollout: Rollout) -> Rollout {
+        // An etcd that has lost its data must not remove the host's policy.
         while rollout.latest > 0 {
-            let (result, refused) = match self.meet(&mut rollout).await {
+            let (result, refused) = match self.reconcile(&mut rollout).await {
                 Ok(()) => (self.prepare(&rollout).await, None),
                 Err(error) => (Err(error), self.wanted(&rollout).map(|version| version.number)),
             };
@@ -70,10 +70,10 @@ impl Follower {
                 sleep(PAUSE).await;
                 continue;
             }
-            self.troubles.note_of_version(Subject::Policy, &result, refused);
+            self.troubles.note_with_version(Subject::Policy, &result, refused);
             match result {
                 Ok(()) => break,
-                Err(_) => sleep(ANOTHER_TRY).await,
+                Err(_) => sleep(LOAD_RETRY_DELAY).await,
             }
         }
         pending().await
@@ -83,27 +83,28 @@ impl Follower {
         rollout.version_for(&self.member.name, &self.member.cohorts)
     }
 
-    async fn meet(&mut self, rollout: &mut Rollout) -> Result<()> {
-        let (held, addresses) = (self.member.ask(|keeper| {
+    async fn reconcile(&mut self, rollout: &mut Rollout) -> Result<()> {
+        let (active, addresses) = (self.member.ask(|keeper| {
             let source = &keeper.policies.source;
             Ok((source.pushed.as_ref().map(|it| it.version.clone()), source.addresses.clone()))
         }))
         .await?;
-        // An earlier daemon saw its time come, though the store's timer has been wound back.
-        if held.is_some()
-            && held.as_ref() == rollout.scheduled.as_ref().and_then(|it| rollout.version(it.number))
+        // The host already runs the scheduled version, so it is due even if etcd's lease was reset.
+        if active.is_some()
+            && active.as_ref()
+                == rollout.scheduled.as_ref().and_then(|it| rollout.version(it.number))
         {
             rollout.come_due();
         }
         match self.wanted(rollout) {
-            wanted if wanted == held.as_ref() => Ok(()),
-            // The first push to a store that was emptied may be for other hosts, or for later.
-            None if held.is_some_and(|held| Some(held.origin) != rollout.origin()) => Ok(()),
+            wanted if wanted == active.as_ref() => Ok(()),
+            // After etcd has lost its data, the first push may be scheduled or be for other hosts.
+            None if active.is_some_and(|active| Some(active.origin) != rollout.origin()) => Ok(()),
             Some(version) => (self.load(version.clone(), addresses).await)
                 .with_context(|| format!("cannot load the fleet's version {}", version.number)),
             None => (self.member.ask(|keeper| {
                 let (compiled, bundle) = keeper.policies.source.own()?;
-                put_in_force(keeper, &compiled, bundle, None)
+                activate(keeper, &compiled, bundle, None)
             }))
             .await
             .context("cannot go back to this host's own policy"),
@@ -112,7 +113,7 @@ impl Follower {
 
     async fn load(&mut self, version: Version, addresses: StoreAddresses) -> Result<()> {
         let packed = self.fetch(&version).await?;
-        // Long lists take seconds to compile, which the keeper must not spend.
+        // Long lists take seconds to compile, so that is done off the event loop.
         let compile = move || {
             let bundle = packed.unpack()?;
             anyhow::Ok((addresses.compile(bundle.parse()?, &bundle)?, bundle, addresses))
@@ -122,7 +123,7 @@ impl Follower {
             if addresses != keeper.policies.source.addresses {
                 compiled = keeper.policies.source.compile(&bundle)?;
             }
-            put_in_force(keeper, &compiled, bundle, Some(version))
+            activate(keeper, &compiled, bundle, Some(version))
         };
         self.member.ask(load).await?;
         self.fetched = None;
@@ -130,14 +131,14 @@ impl Follower {
     }
 
     async fn fetch(&mut self, version: &Version) -> Result<Arc<Packed>> {
-        if let Some((_, packed)) = self.fetched.as_ref().filter(|(held, _)| held == version) {
+        if let Some((_, packed)) = self.fetched.as_ref().filter(|(active, _)| active == version) {
             return Ok(packed.clone());
         }
         let packed = Arc::new(fetch(&self.member.etcd, version).await?);
         Ok(self.fetched.insert((version.clone(), packed)).1.clone())
     }
 
-    /// Readies the host for a reboot, and for a scheduled version, with the store down.
+    /// Saves the active version and downloads a scheduled one, so that neither needs etcd later.
     async fn prepare(&mut self, rollout: &Rollout) -> Result<()> {
         let saved = self.member.ask(|keeper| keeper.policies.source.save_version()).await;
         let mut later = rollout.clone();
@@ -151,8 +152,8 @@ impl Follower {
     }
 }
 
-/// `version` is `None` for the host's own policy.
-fn put_in_force(
+/// Loads a policy on the event loop. `version` is `None` for the host's own policy.
+fn activate(
     keeper: &mut Keeper,
     compiled: &Compiled,
     bundle: Bundle,
@@ -175,7 +176,7 @@ fn put_in_force(
         Ok(outcome) => {
             let proven = !policies.confirmation.is_harmful();
             policies.source.pushed.iter_mut().for_each(|it| it.proven = proven);
-            // Before the fleet hears of it. `prepare` tries again, and reports a failure.
+            // It is saved before the host reports it. `prepare` retries, and reports a failure.
             let _ = policies.source.save_version();
             keeper.record(outcome, &caller, None);
             Ok(())
@@ -188,16 +189,17 @@ fn put_in_force(
     }
 }
 
-/// Keeps the way open to members that are given by name, and move.
-pub async fn follow_addresses(member: Member) {
-    let (endpoints, mut first, mut unloaded) = (member.etcd.endpoints(), true, false);
+/// Resolves the names of etcd's members periodically, and reloads the policy so that it allows any
+/// new address.
+pub(super) async fn follow_addresses(member: Member) {
+    let (endpoints, mut first, mut reload_failed) = (member.etcd.endpoints(), true, false);
     while endpoints.iter().any(|endpoint| endpoint.address().is_none()) {
         let (found, save) = (StoreAddresses::look_up(endpoints).await, mem::take(&mut first));
         let learn = move |keeper: &mut Keeper| {
             let source = &mut keeper.policies.source;
-            let news = source.addresses.learn(found);
-            let saved = if news || save { source.save_addresses() } else { Ok(()) };
-            if news || unloaded {
+            let changed = source.addresses.learn(found);
+            let saved = if changed || save { source.save_addresses() } else { Ok(()) };
+            if changed || reload_failed {
                 let caller = Caller::named("the daemon, since the store has a new address");
                 let outcome = keeper.policies.load_again(&caller)?;
                 keeper.record(outcome, &caller, None);
@@ -205,10 +207,10 @@ pub async fn follow_addresses(member: Member) {
             Ok(saved)
         };
         let loaded = member.ask(learn).await;
-        unloaded = loaded.is_err();
+        reload_failed = loaded.is_err();
         if let Err(error) = loaded.and_then(|saved| saved) {
             warn!("{error:#}");
         }
-        sleep(LOOK_UP).await;
+        sleep(DNS_INTERVAL).await;
     }
 }
