@@ -163,7 +163,7 @@ async fn serve(options: Options) -> Result<()> {
         tracing::warn!("the usage of request limits was not saved: {error:#}");
     }
     drop(store_lock);
-    for listener in exporter.and(None).into_iter().chain([server]) {
+    for listener in exporter.into_iter().chain([server]) {
         listener.abort();
         let _ = listener.await;
     }

@@ -114,7 +114,13 @@ fn a_stuck_event_loop_fails_the_health_check_and_still_obeys_disable_and_sigterm
     assert!(scraper.get("/healthz").1.contains("event loop has been stuck"));
     wait_until("status agrees", || host.limiter("status").success().contains("has been stuck"));
 
-    let passing = || [host.connect(ENDPOINT).passes(CLIENT, "/", 20) as u64, host.send(&udp(), 20)];
+    let passing = || {
+        // The stack's own count of packets would include this test's HTTP traffic.
+        let before = host.status().rule("ten", "dropped");
+        host.send(&udp(), 20);
+        let packets = 20 - (host.status().rule("ten", "dropped") - before);
+        [host.connect(ENDPOINT).passes(CLIENT, "/", 20) as u64, packets]
+    };
     assert_eq!(passing(), [3, 10]);
     within(KILL_SWITCH_PATIENCE, || host.limiter("disable api")).success();
     assert_eq!(passing(), [20, 0]);

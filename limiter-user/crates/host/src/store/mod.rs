@@ -180,6 +180,7 @@ fn loss(name: &str) -> &'static str {
         "bans.json" => "its bans are not restored",
         "quotas.json" => "every packet quota starts full again",
         "requests.json" => "every request quota and limit starts full again",
+        "requests.journal" => "request limits get back what was used since requests.json was saved",
         "policies" => "there is no earlier policy to roll back to",
         "unconfirmed.json" => "policies that were tried and never confirmed are no longer refused",
         "enrolment.json" => {
