@@ -130,7 +130,7 @@ async fn serve(options: Options) -> Result<()> {
         member.start(overview.pins.clone());
     }
     tokio::spawn(steering::run(keeper.policies.steered.subscribe(), jobs.clone()));
-    let mut event_loop = spawn_blocking(move || keeper.run(inbox));
+    let mut running = spawn_blocking(move || keeper.run(inbox));
     let (for_events, for_clients, for_queries) = (jobs.clone(), jobs.clone(), overview.clone());
     thread::spawn(move || keeper::forward_interface_events(|| events.wait().is_ok(), &for_events));
     let server = tokio::spawn(async move {
@@ -152,7 +152,7 @@ async fn serve(options: Options) -> Result<()> {
                 Some(problem) => bail!("{problem}, so the daemon exits without waiting for it"),
                 None => continue,
             },
-            exit = &mut event_loop => break exit,
+            exit = &mut running => break exit,
         };
         terminating |= matches!(job, Job::Stop);
         let _ = jobs.send(job);

@@ -21,13 +21,16 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let patience = if in_guest() { 5 * PATIENCE } else { PATIENCE };
-    let deadline = Instant::now() + patience;
+    let start = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(Instant::now() < deadline, "waited {patience:?} in vain until {what}");
-        thread::sleep(Duration::from_millis(10));
+        assert!(start.elapsed() < patience, "waited {patience:?} in vain until {what}");
+        // Polls slow down during a long wait, since many conditions spawn a process.
+        thread::sleep(
+            (start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(100)),
+        );
     }
 }
 

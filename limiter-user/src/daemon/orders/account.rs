@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use limiter_fleet::{Etcd, encode, hosts::Account, keys};
+use limiter_fleet::{Etcd, encode, hosts::HostStatus, keys};
 use tokio::{sync::watch, time::sleep};
 use tracing::{error, info, warn};
 
@@ -89,15 +89,15 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
     let mut written = None;
     loop {
         let current = troubles.borrow_and_update().clone();
-        let account = Account {
+        let status = HostStatus {
             refused: current.values().find_map(|(_, version)| *version),
             problems: current.into_values().map(|(problem, _)| problem).collect(),
             cohorts: member.cohorts.clone(),
             ..current_status(&member).await?
         };
-        if written.as_ref() != Some(&account) {
-            member.etcd.put(&key, &encode(&account.clone().bounded())).await?;
-            written = Some(account);
+        if written.as_ref() != Some(&status) {
+            member.etcd.put(&key, &encode(&status.clone().bounded())).await?;
+            written = Some(status);
         }
         tokio::select! {
             _ = troubles.changed() => {}
@@ -108,18 +108,18 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
     }
 }
 
-async fn current_status(member: &Member) -> Result<Account> {
+async fn current_status(member: &Member) -> Result<HostStatus> {
     member
         .ask(|keeper| {
             let (status, source) =
                 (keeper.overview.status().unwrap_or_default(), &keeper.policies.source);
-            Ok(Account {
+            Ok(HostStatus {
                 policy: source.pushed.as_ref().map(|pushed| pushed.version.number),
                 origin: source.pushed.as_ref().map(|pushed| pushed.version.origin),
                 overridden: source.is_overridden(),
                 disabled: status.disabled,
                 shadow: status.shadow,
-                ..Account::default()
+                ..HostStatus::default()
             })
         })
         .await

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use limiter_engine::compile::Compiled;
 use limiter_fleet::{
     Etcd,
-    policy::{Following, Packed, Rollout, StoreAddresses, Version, fetch},
+    policy::{Packed, Rollout, RolloutWatcher, StoreAddresses, Version, fetch},
 };
 use limiter_host::api::{Caller, Reload};
 use limiter_policy::Bundle;
@@ -36,13 +36,13 @@ struct Follower {
 }
 
 pub(super) async fn follow(member: Member, troubles: Troubles) {
-    let mut following = Following::start(&member.etcd);
+    let mut watcher = RolloutWatcher::start(&member.etcd);
     let mut follower = Follower { member, troubles: troubles.clone(), fetched: None };
     let mut rollout = Rollout::default();
     loop {
         let changed = async {
             loop {
-                match following.next().await {
+                match watcher.next().await {
                     Ok(next) if next == rollout => {}
                     Ok(next) => return next,
                     Err(error) => troubles.note(Subject::Policy, &Err(error)),
