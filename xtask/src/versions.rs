@@ -1,6 +1,7 @@
 //! Provides the other versions of programs that the tests run: the last released `limiter`, and an
 //! etcd that is newer than Debian 12's.
 
+use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -40,6 +41,7 @@ fn released_limiter() -> Result<PathBuf> {
     provide(RELEASED, &format!("released/{SHORT_COMMIT}/limiter"), |scratch| {
         eprintln!("xtask: building the released binary, from commit {SHORT_COMMIT}");
         extract_release(scratch)?;
+        match_features(scratch)?;
         build_release(scratch)
     })
 }
@@ -73,6 +75,34 @@ fn extract_release(source: &Path) -> Result<()> {
     Command::new("tar").arg("--extract").arg("--file").arg(archive).current_dir(source).run()
 }
 
+/// Turns on the features that the current tree uses in the dependencies that both trees share.
+///
+/// One more feature in a crate such as `thiserror` would otherwise rebuild all that depends on it.
+/// Cargo unifies features across a workspace, so it is enough for the released `xtask`, which is
+/// not built, to ask for them. Every version stays as the released `Cargo.lock` has it.
+fn match_features(source: &Path) -> Result<()> {
+    let lock = fs::read_to_string(source.join("Cargo.lock"))?;
+    let tree = cargo("tree --edges normal,dev,no-proc-macro --prefix none --format")
+        .arg("{p} {f}")
+        .read()?;
+    let mut manifest = "[package]\nname = 'xtask'\nedition = '2024'\n[dependencies]\n".to_owned();
+    let lines = BTreeSet::from_iter(tree.lines().map(|line| line.trim_end_matches(" (*)")));
+    for (index, line) in lines.into_iter().enumerate() {
+        // The lines of our own crates have their path as a fourth word.
+        let [name, version, features] = Vec::from_iter(line.split(' '))[..] else { continue };
+        let version = version.trim_start_matches('v');
+        if lock.contains(&format!("name = {name:?}\nversion = {version:?}\nsource")) {
+            let features = Vec::from_iter(features.split_terminator(','));
+            let version = version.split('+').next().unwrap_or(version);
+            manifest += &format!(
+                "shared{index} = {{ package = {name:?}, version = '={version}', \
+                 default-features = false, features = {features:?} }}\n"
+            );
+        }
+    }
+    Ok(fs::write(source.join("xtask/Cargo.toml"), manifest)?)
+}
+
 /// Builds in a target directory of its own. Cargo identifies a workspace's crates by their relative
 /// paths, so in a shared directory it would take the released crates for the current ones.
 fn build_release(source: &Path) -> Result<PathBuf> {
@@ -84,7 +114,7 @@ fn build_release(source: &Path) -> Result<PathBuf> {
         }
     }
     // Dependencies have optimisation levels of their own, which this setting leaves alone.
-    cargo("build --locked --bin limiter --config profile.dev.opt-level=0 --target-dir")
+    cargo("build --bin limiter --config profile.dev.opt-level=0 --target-dir")
         .arg(&target)
         .env("CARGO_INCREMENTAL", "0")
         .current_dir(source)
