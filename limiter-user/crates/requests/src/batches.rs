@@ -21,8 +21,8 @@ struct Batch {
     size: u64,
     /// True while a batch has been requested. Other requests then ask only for their own cost.
     in_flight: bool,
-    used: u64,
-    answered: u64,
+    used_at: u64,
+    answered_at: u64,
     balance: Balance,
     /// The cost that Redis refused, and the time at which it will fit.
     refusal: Option<(u64, u64)>,
@@ -36,10 +36,10 @@ impl Batches {
     /// must be asked.
     pub(crate) fn take(&mut self, charge: Charge, now: u64) -> Option<(Verdict, Balance)> {
         let batch = self.0.get_mut(&charge.key)?;
-        let age = now.saturating_sub(batch.answered);
+        let age = now.saturating_sub(batch.answered_at);
         let verdict = match batch.refusal {
             _ if batch.tokens >= charge.cost => {
-                (batch.tokens, batch.used) = (batch.tokens - charge.cost, now);
+                (batch.tokens, batch.used_at) = (batch.tokens - charge.cost, now);
                 Verdict::AllowAfter(0)
             }
             Some((cost, until)) if cost == charge.cost && now < until && age < REFUSAL_CACHE_NS => {
@@ -62,7 +62,7 @@ impl Batches {
         let Some(batch) = self.0.get_mut(&charge.key).filter(|it| !it.in_flight) else {
             return charge.cost;
         };
-        let quick = now.saturating_sub(batch.answered) < QUICK_NS;
+        let quick = now.saturating_sub(batch.answered_at) < QUICK_NS;
         batch.size =
             if quick { batch.size * 2 } else { batch.size / 2 }.min(max_size).max(charge.cost);
         batch.in_flight = batch.size > charge.cost;
@@ -93,14 +93,15 @@ impl Batches {
         let batch = self.0.entry(charge.key).or_default();
         batch.tokens += grant.tokens.saturating_sub(charge.cost);
         batch.size = batch.size.max(charge.cost);
-        (batch.answered, batch.used, batch.balance, batch.refusal) =
+        (batch.answered_at, batch.used_at, batch.balance, batch.refusal) =
             (now, now, grant.balance, refusal);
         batch.tokens
     }
 
     pub(crate) fn sweep(&mut self, now: u64) {
         self.0.retain(|_, batch| {
-            now.saturating_sub(batch.used) < if batch.tokens > 0 { IDLE_NS } else { 2 * QUICK_NS }
+            now.saturating_sub(batch.used_at)
+                < if batch.tokens > 0 { IDLE_NS } else { 2 * QUICK_NS }
         });
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     tier::TierState,
 };
 
+/// The request rules in force, with their buckets and counters.
 pub struct Limiter {
     /// Set by `--shadow`: every rule counts, and none refuses.
     pub(crate) shadow: bool,
@@ -39,6 +40,7 @@ pub(crate) struct ActiveRule {
     pub counts: RequestCounts,
 }
 
+/// How far [`Limiter::ask`] got with a request.
 pub enum Step {
     Decided(Decision),
     /// Redis must be asked. Local tokens are reserved until the decision is passed to
@@ -99,6 +101,7 @@ impl Limiter {
         self.for_each_tier(&mut decision, |tier, check| tier.settle(check, false, at.now));
     }
 
+    /// Releases the tokens that were reserved for a pending decision, and applies `grants` to it.
     fn release(&mut self, decision: &mut Decision, grants: &[Grant], at: Moment) {
         let mut grants = grants.iter().copied();
         for check in &mut decision.checks {
@@ -127,6 +130,7 @@ impl Limiter {
         }
     }
 
+    /// Charges every rule or none, records a strike for a refusal, and updates the counters.
     fn settle(&mut self, mut decision: Decision, now: u64) -> Decision {
         let passes = decision.refusal().is_none();
         self.for_each_tier(&mut decision, |tier, check| tier.settle(check, passes, now));
@@ -214,12 +218,13 @@ impl Limiter {
 }
 
 impl ActiveRule {
-    /// Only Redis knows the usage of a fleet rule, whose local buckets are never a quota.
+    /// Returns the largest fraction that any key has used of a quota that is counted on this host.
     fn quota_used(&mut self, at: Moment) -> Option<f64> {
         let local = self.tiers.iter_mut().filter_map(|tier| tier.local.as_mut());
         local.filter_map(|(_, buckets)| buckets.quota_used(at)).reduce(f64::max)
     }
 
+    /// Evaluates one request against this rule. Local buckets are not charged yet.
     fn check(
         &mut self,
         attributes: &Attributes<'_>,

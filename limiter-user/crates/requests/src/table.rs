@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use limiter_policy::request::Key;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 const WAYS: usize = 32;
 const VACANT: u64 = 0;
@@ -35,14 +35,49 @@ pub(crate) struct SavedTable {
     salt: [u64; 2],
     sets: u32,
     /// The TATs of cells, by set.
-    cells: Vec<(u32, Vec<u64>)>,
+    cells: Rows,
     /// The TATs of entries, by tag. The last item for a tag counts. An evicted tag has no TATs.
-    entries: Vec<(u64, Vec<u64>)>,
+    entries: Rows,
+}
+
+/// A list of numbered TAT arrays, stored flat as the number, the length and the TATs of each.
+/// Freeing one allocation for each entry of a large table would hold the heap's lock against checks.
+#[derive(Debug, Default, Deserialize)]
+#[serde(from = "Vec<(u64, Vec<u64>)>")]
+struct Rows(Vec<u64>);
+
+impl Rows {
+    fn push(&mut self, number: u64, tats: &[u64]) {
+        self.0.extend([number, tats.len() as u64]);
+        self.0.extend(tats);
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (u64, &[u64])> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (&number, &length) = (rest.split_off_first()?, rest.split_off_first()?);
+            Some((number, rest.split_off(..length as usize)?))
+        })
+    }
+}
+
+impl From<Vec<(u64, Vec<u64>)>> for Rows {
+    fn from(list: Vec<(u64, Vec<u64>)>) -> Self {
+        let mut rows = Self::default();
+        list.iter().for_each(|(number, tats)| rows.push(*number, tats));
+        rows
+    }
+}
+
+impl Serialize for Rows {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
+    }
 }
 
 impl SavedTable {
     pub(crate) fn len(&self) -> usize {
-        self.cells.len() + self.entries.len()
+        self.cells.iter().chain(self.entries.iter()).count()
     }
 
     pub(crate) fn highest_tat(&self) -> u64 {
@@ -50,8 +85,8 @@ impl SavedTable {
     }
 
     pub(crate) fn append(&mut self, later: Self) {
-        self.cells.extend(later.cells);
-        self.entries.extend(later.entries);
+        self.cells.0.extend(later.cells.0);
+        self.entries.0.extend(later.entries.0);
     }
 }
 
@@ -72,13 +107,13 @@ impl Table {
     /// `width` must be at least that of the saved table.
     pub(crate) fn restore(entries: usize, width: usize, saved: &SavedTable) -> Self {
         let mut table = Self::new(entries, width, saved.salt);
-        let latest = HashMap::from_iter(saved.entries.iter().map(|(tag, tats)| (*tag, tats)));
+        let latest = HashMap::from_iter(saved.entries.iter());
         for (tag, tats) in latest.into_iter().filter(|(_, tats)| !tats.is_empty()) {
             raise(table.entry(tag), tats);
         }
         let (old, new) = (saved.sets.max(1) as usize, table.sets());
-        for (set, tats) in &saved.cells {
-            let set = *set as usize;
+        for (set, tats) in saved.cells.iter() {
+            let set = (set as usize).min(old);
             for covered in set * new / old..((set + 1) * new).div_ceil(old).min(new) {
                 raise(&mut table.cells[covered * width..][..width], tats);
             }
@@ -141,11 +176,14 @@ impl Table {
             (saved.salt, saved.sets) = (self.salt, self.sets() as u32);
         }
         let end = self.tags.len().min(start + PART);
-        let live = |tats: &[u64]| tats.iter().any(|&tat| tat > horizon).then(|| tats.to_vec());
-        let (sets, used) =
-            (start / WAYS..end / WAYS, (start..end).filter(|&it| self.tags[it] != VACANT));
-        saved.cells.extend(sets.filter_map(|set| Some((set as u32, live(self.cell(set))?))));
-        saved.entries.extend(used.filter_map(|it| Some((self.tags[it], live(self.tats_at(it))?))));
+        let is_live = |tats: &[u64]| tats.iter().any(|&tat| tat > horizon);
+        for set in (start / WAYS..end / WAYS).filter(|&set| is_live(self.cell(set))) {
+            saved.cells.push(set as u64, self.cell(set));
+        }
+        for index in (start..end).filter(|&it| self.tags[it] != VACANT && is_live(self.tats_at(it)))
+        {
+            saved.entries.push(self.tags[index], self.tats_at(index));
+        }
         self.tracked = end;
         (end < self.tags.len()).then_some(end)
     }
@@ -157,12 +195,12 @@ impl Table {
         for &(index, old_tag) in &part {
             let set = index / WAYS;
             if old_tag != VACANT && self.find(set, old_tag).is_none() {
-                saved.entries.push((old_tag, Vec::new()));
+                saved.entries.push(old_tag, &[]);
             }
-            saved.entries.push((self.tags[index], self.tats_at(index).to_vec()));
+            saved.entries.push(self.tags[index], self.tats_at(index));
             // Even an entry that has its old tag may have been evicted and created again.
             if self.cell(set).iter().any(|&tat| tat > 0) {
-                saved.cells.push((set as u32, self.cell(set).to_vec()));
+                saved.cells.push(set as u64, self.cell(set));
             }
         }
         part.get(PART - 1).map(|(index, _)| index + 1)

@@ -116,7 +116,7 @@ impl TierState {
         }
     }
 
-    /// Charges the check if its request `passes`, and otherwise returns what it had taken.
+    /// Charges the check if its request `passes`, and otherwise gives back what it had taken.
     pub(crate) fn settle(&mut self, check: &mut RuleCheck, passes: bool, now: u64) {
         let (charge, allowed) = (check.charge, matches!(check.verdict, Verdict::AllowAfter(_)));
         if let Some(buckets) = self.buckets_for(check) {

@@ -135,7 +135,7 @@ fn saved_changes_hold_only_the_keys_that_changed_and_survive_a_reload() {
         assert!(!restarted.limiter.needs_snapshot());
         // A smaller burst lowers TATs all over the table, which changes alone cannot record.
         restarted.reload(&policy.replace('4', "2"));
-        assert_eq!(restarted.limiter.needs_snapshot(), !allowance.contains("log"), "{allowance}");
+        assert!(restarted.limiter.needs_snapshot(), "{allowance}");
     }
 }
 
