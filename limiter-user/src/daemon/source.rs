@@ -13,7 +13,7 @@ use limiter_fleet::{
     Endpoint, block_on,
     policy::{StoreAddresses, Version},
 };
-use limiter_host::store::Store;
+use limiter_host::store::{History, Store};
 use limiter_policy::Bundle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -79,7 +79,8 @@ impl Source {
             }
         }
         // A host without a policy file keeps what it enforced before it joined the fleet.
-        match self.file.is_none().then(|| self.store.history()).unwrap_or_default().latest() {
+        let history = if self.file.is_none() { self.store.history() } else { History::default() };
+        match history.latest() {
             Some(last) => Ok((self.compile(last)?, last.clone())),
             None => self.own(),
         }

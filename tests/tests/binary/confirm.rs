@@ -17,6 +17,21 @@ fn an_unconfirmed_reload_goes_back() {
 }
 
 #[test]
+fn a_state_directory_that_takes_no_write_fails_no_reload_and_loses_no_rollback() {
+    let host = Instance::new();
+    let daemon = host.enforce("version = 1");
+    let state = host.directory().join("state");
+    std::fs::remove_dir_all(&state).unwrap();
+    host.write("state", "not a directory");
+    for (policy, arguments) in [(TEN_PER_SOURCE, ""), (DENY_ALL, "--confirm-within 200ms")] {
+        let outcome = host.reload(policy, arguments);
+        assert!(outcome.status.success() && outcome.stderr.contains("cannot write"), "{outcome:?}");
+    }
+    daemon.await_log("by the daemon");
+    assert_eq!(host.send(&udp(), 100), 10);
+}
+
+#[test]
 fn a_confirmed_reload_stays_and_is_the_one_to_go_back_to() {
     let host = Instance::new();
     let daemon = host.enforce(TEN_PER_SOURCE);

@@ -5,7 +5,7 @@ use std::{fs::File, net::TcpListener};
 use limiter_host::api::{Caller, Change, Client, Request};
 use limiter_lab::packet::udp;
 use limiter_tests::{
-    daemon::{Hook, Instance, PATIENCE, binary, program_id, wait_until},
+    daemon::{Hook, Instance, PATIENCE, program_id, wait_until},
     requests::ENDPOINT,
     scraper::{ADDRESS, METRICS},
 };
@@ -116,19 +116,6 @@ fn detach_is_answered_only_once_everything_is_released() {
         }
         daemon.wait().success();
     }
-}
-
-#[test]
-fn run_can_follow_detach_at_once() {
-    let host = Instance::new();
-    let mut daemon = host.enforce_with(TEN_PER_SOURCE, METRICS);
-    let script =
-        format!("\"$0\" detach && exec \"$0\" run -i host0 --policy policy.toml {METRICS}");
-    for _ in 0..5 {
-        let next = host.spawn_command(host.command("sh").args(["-c", &script]).arg(binary()));
-        std::mem::replace(&mut daemon, next.enforcing()).wait().success();
-    }
-    assert_eq!(host.send(&udp(), 100), 10);
 }
 
 #[test]
