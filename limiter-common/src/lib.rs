@@ -1,8 +1,21 @@
-//! The packet decision, written once. The XDP program, `replay` and the tests all run this code,
-//! each giving it a [`Host`](host::Host) that holds the maps and tells the time.
+//! The decision on a packet, written once. The XDP program, `replay`, `explain` and the tests all run
+//! this code, and each supplies a [`Host`](abi::Host) that holds the maps and tells the time.
 //!
-//! Everything here must pass the kernel's verifier: loops have constant bounds, indexes are
-//! masked where they are used, and nothing panics.
+//! Each module imports only from those above it in this table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`verifier`] | Keeps the optimiser from emitting code that the BPF verifier refuses. |
+//! | [`abi`] | Defines what the maps hold, and the traits through which the rest reaches them. |
+//! | [`parse`] | Turns a frame into a [`Packet`](abi::Packet). |
+//! | [`classify`] | Finds the rules that a packet matches. |
+//! | [`meter`] | Works out which bucket a packet is charged to, and how much. |
+//! | [`admit`] | Charges all of a packet's limits or none, and keeps bans and known clients. |
+//! | [`act`] | Counts a verdict, and answers, redirects or marks the frame. |
+//! | [`datapath`] | Runs those steps in order. Start reading here. |
+//!
+//! All of it must pass the verifier: loops have constant bounds, indexes are masked where they are
+//! used, and nothing panics.
 #![no_std]
 #![cfg_attr(
     target_arch = "bpf",
@@ -10,27 +23,17 @@
     allow(internal_features)
 )]
 
+pub mod abi;
+pub mod act;
 pub mod admit;
-pub mod algorithm;
-pub mod answer;
-pub mod ban;
-pub mod bucket;
 pub mod classify;
-pub mod decide;
-pub mod edit;
-pub mod frame;
-pub mod host;
-mod key;
-pub mod kind;
-pub mod known;
-pub mod layout;
-mod ledger;
-pub mod opaque;
-pub mod outcome;
-pub mod packet;
-mod refusal;
-pub mod sample;
-pub mod stake;
-pub mod term;
-pub mod trie;
-pub mod word;
+#[cfg(not(target_arch = "bpf"))]
+mod compat;
+pub mod datapath;
+pub mod meter;
+pub mod parse;
+pub mod verifier;
+
+#[cfg(not(target_arch = "bpf"))]
+#[doc(hidden)]
+pub use compat::modules::*;

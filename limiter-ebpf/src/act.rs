@@ -1,5 +1,4 @@
-//! Carries out what follows a verdict. Each function is exported, so that the verifier walks it
-//! once. Those that give XDP's verdict are a packet's last use of its CPU's memory.
+//! Carries out the step that follows a verdict, and turns it into an XDP action.
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
@@ -9,58 +8,64 @@ use aya_ebpf::{
     },
     helpers::generated::bpf_redirect,
 };
-use limiter_common::{answer::Draft, outcome, packet::Packet};
+use limiter_common::{
+    abi::{Counters, Packet, PerCpu, ReplyBuffer, Verdict},
+    act::{self, NextStep},
+};
 
-use crate::{apart::doubted, frame::Buffers, host::Kernel, maps};
+use crate::{
+    frame::Buffers,
+    host::{AllFeatures, Kernel},
+    subprograms::global_subprograms,
+};
+
+/// Returns the XDP action for a frame with this verdict.
+#[inline(always)]
+pub fn act<const FEATURES: u32>(
+    host: Kernel<FEATURES>,
+    cpu: &mut PerCpu,
+    counters: &mut Counters,
+    verdict: Verdict,
+) -> u32 {
+    let context = host.0;
+    // SAFETY: every pointer below comes from a reference.
+    let action = unsafe {
+        match verdict
+            .next_step(&host, cpu, |reply, packet| limiter_may_reject(reply, packet, context) != 0)
+        {
+            NextStep::Pass => return XDP_PASS,
+            NextStep::Drop => return XDP_DROP,
+            NextStep::Challenge => limiter_challenge(cpu, context),
+            NextStep::Reject(slot) => limiter_reject(cpu, counters, context, slot),
+            NextStep::Redirect(slot) => limiter_redirect(counters, context, slot),
+            NextStep::Mark(list) => limiter_mark(cpu, counters, context, list),
+        }
+    };
+    action as u32
+}
+
+global_subprograms! {
+    fn limiter_may_reject(reply: *mut ReplyBuffer, packet: *const Packet; context: *mut xdp_md) {
+        reply.may_reject(&Buffers(context), packet).into()
+    }
+    fn limiter_challenge(cpu: *mut PerCpu; context: *mut xdp_md) {
+        send_back_if(act::challenge(cpu, &mut Buffers(context)))
+    }
+    fn limiter_reject(cpu: *mut PerCpu, counters: *mut Counters; context: *mut xdp_md, slot: u32) {
+        send_back_if(act::reject(cpu, counters, &mut Buffers(context), slot))
+    }
+    fn limiter_redirect(counters: *mut Counters; context: *mut xdp_md, slot: u32) {
+        let target = act::redirect(&AllFeatures::new(context), counters, &mut Buffers(context), slot);
+        // SAFETY: the helper only notes the index. The kernel looks it up once the program has returned.
+        target.map_or(XDP_DROP.into(), |interface| unsafe { bpf_redirect(interface, 0) as u64 })
+    }
+    fn limiter_mark(cpu: *mut PerCpu, counters: *mut Counters; context: *mut xdp_md, list: usize) {
+        act::mark(&AllFeatures::new(context), cpu, counters, &mut Buffers(context), list);
+        XDP_PASS.into()
+    }
+}
 
 #[inline(always)]
-pub fn may_reject(context: *mut xdp_md, draft: &mut Draft, packet: &Packet) -> bool {
-    // SAFETY: the pointers come from references.
-    unsafe { limiter_may_reject(context, draft, packet) != 0 }
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn limiter_may_reject(
-    context: *mut xdp_md,
-    draft: *mut Draft,
-    packet: *const Packet,
-) -> u32 {
-    // SAFETY: the caller passes references.
-    match unsafe { (doubted(draft).as_mut(), doubted(packet).as_ref()) } {
-        (Some(draft), Some(packet)) => draft.may_reject(&Buffers(context), packet).into(),
-        _ => 0,
-    }
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn limiter_challenge(context: *mut xdp_md) -> u32 {
-    let Some(cpu) = maps::this_cpu() else { return XDP_DROP };
-    if outcome::challenge(cpu, &mut Buffers(context)) { XDP_TX } else { XDP_DROP }
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn limiter_reject(context: *mut xdp_md, slot: u32) -> u32 {
-    let Some(cpu) = maps::this_cpu() else { return XDP_DROP };
-    if outcome::reject(cpu, &mut Buffers(context), slot) { XDP_TX } else { XDP_DROP }
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn limiter_redirect(context: *mut xdp_md, slot: u32) -> u32 {
-    let Some(cpu) = maps::this_cpu() else { return XDP_DROP };
-    let exit = outcome::redirect(&Kernel::<0>(context), cpu, &mut Buffers(context), slot);
-    // SAFETY: the helper only notes the index. The kernel looks it up once we have returned.
-    exit.map_or(XDP_DROP, |interface| unsafe { bpf_redirect(interface, 0) as u32 })
-}
-
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn limiter_mark(context: *mut xdp_md, dry_list: usize) -> u32 {
-    if let Some(cpu) = maps::this_cpu() {
-        outcome::mark(&Kernel::<{ u32::MAX }>(context), cpu, &mut Buffers(context), dry_list);
-    }
-    XDP_PASS
+fn send_back_if(is_ready: bool) -> u64 {
+    if is_ready { XDP_TX } else { XDP_DROP }.into()
 }

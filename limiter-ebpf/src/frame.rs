@@ -1,4 +1,4 @@
-//! The frame as the driver hands it over: one buffer, or several.
+//! Reads and rewrites the frame, which the driver may hand over in one buffer or in several.
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
@@ -10,24 +10,24 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_common::{
-    edit::Edit,
-    frame::Frame,
-    opaque::opaque,
-    packet::{MAX_READ, Packet, Unjudged, parse_for},
+    abi::Packet,
+    act::Edit,
+    parse::{Frame, MAX_READ, Unjudged, parse_for},
+    verifier::opaque,
 };
 
-use crate::{apart::doubted, maps};
+use crate::{maps, subprograms::global_subprograms};
 
 /// A first buffer shorter than this, which holds all that its headers claim, is taken for the whole
 /// frame. Only padding can lie beyond it, so this is done only where no rule counts bytes.
 const SURELY_WHOLE: usize = 1024;
 
-/// The first buffer, read in place.
+/// The frame's first buffer, which the parser reads in place.
 pub struct Linear<'a> {
     context: &'a XdpContext,
     start: usize,
     end: usize,
-    /// Whether some rule counts bytes.
+    /// Whether some rule needs the frame's exact length.
     exact: bool,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Linear<'a> {
         unsafe { bpf_xdp_get_buff_len(self.context.ctx) as usize }
     }
 
-    /// Whether headers may lie past the first buffer. At large MTUs there are drivers that leave
+    /// Returns whether headers may lie past the first buffer. At large MTUs there are drivers that leave
     /// that buffer empty.
     #[inline(always)]
     pub fn is_split(&self) -> bool {
@@ -76,38 +76,38 @@ impl Frame for Linear<'_> {
     }
 }
 
-/// Parses a copy of the frame's start.
+/// Copies the start of a frame out of its buffers, and parses the copy.
 #[inline(always)]
 pub fn parse_gathered(context: &XdpContext, packet: &mut Packet) -> Result<(), Unjudged> {
     // SAFETY: the pointer comes from a reference.
-    match unsafe { limiter_gather(context.ctx, packet) } {
-        0 => Ok(()),
-        1 => Err(Unjudged::Exempt),
+    match unsafe { limiter_parse_gathered(packet, context.ctx) } {
+        PARSED => Ok(()),
+        EXEMPT => Err(Unjudged::Exempt),
         _ => Err(Unjudged::Malformed),
     }
 }
 
-/// Exported, so that the verifier walks it once and the program's own stack frame is spared it.
-#[inline(never)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn limiter_gather(context: *mut xdp_md, packet: *mut Packet) -> u32 {
-    // SAFETY: the caller passes a reference.
-    let (Some(packet), Some(head)) = (unsafe { doubted(packet).as_mut() }, maps::head_buffer())
-    else {
-        return 2;
-    };
-    // SAFETY: the context is the one that the kernel passed in.
-    let length = unsafe { bpf_xdp_get_buff_len(context) as usize };
-    // Spelled so that the verifier sees a size that is neither zero nor too large.
-    let held = opaque(length.wrapping_sub(1)).min(MAX_READ - 1) + 1;
-    // SAFETY: `head` has room for `held` bytes.
-    if unsafe { bpf_xdp_load_bytes(context, 0, head.as_mut_ptr().cast(), held as u32) } != 0 {
-        return 2;
-    }
-    match parse_for(&maps::uses, &Gathered { head, length }, packet) {
-        Ok(()) => 0,
-        Err(Unjudged::Exempt) => 1,
-        Err(Unjudged::Malformed) => 2,
+const MALFORMED: u64 = 0;
+const PARSED: u64 = 1;
+const EXEMPT: u64 = 2;
+
+global_subprograms! {
+    fn limiter_parse_gathered(packet: *mut Packet; context: *mut xdp_md) {
+        // SAFETY: parsing comes before the socket lookups, which are the buffer's only other use.
+        let Some(head) = (unsafe { maps::header_buffer() }) else { return MALFORMED };
+        // SAFETY: the context is the one that the kernel passed in.
+        let length = unsafe { bpf_xdp_get_buff_len(context) as usize };
+        // This is written so that the verifier sees a size that is neither zero nor too large.
+        let copied = opaque(length.wrapping_sub(1)).min(MAX_READ - 1) + 1;
+        // SAFETY: `head` has room for `copied` bytes.
+        if unsafe { bpf_xdp_load_bytes(context, 0, head.as_mut_ptr().cast(), copied as u32) } != 0 {
+            return MALFORMED;
+        }
+        match parse_for(&maps::uses, &Gathered { head, length }, packet) {
+            Ok(()) => PARSED,
+            Err(Unjudged::Exempt) => EXEMPT,
+            Err(Unjudged::Malformed) => MALFORMED,
+        }
     }
 }
 
@@ -133,7 +133,7 @@ impl Frame for Gathered {
     }
 }
 
-/// The whole frame, through helpers that find a byte in any of its buffers.
+/// The whole frame, reached through helpers that find a byte in any of its buffers.
 pub struct Buffers(pub *mut xdp_md);
 
 impl Edit for Buffers {
@@ -147,11 +147,11 @@ impl Edit for Buffers {
     #[inline(always)]
     fn store(&mut self, offset: usize, from: &[u8]) -> bool {
         let (bytes, length) = (from.as_ptr().cast_mut().cast(), from.len() as u32);
-        // SAFETY: as above, and the helper only reads through the pointer.
+        // SAFETY: the pointer and the length are a slice's, and the helper only reads through them.
         unsafe { bpf_xdp_store_bytes(self.0, offset as u32, bytes, length) == 0 }
     }
 
-    /// It grows at its head, where XDP promises room. A veth leaves next to none at the tail.
+    /// The frame grows at its head, where XDP promises room. A veth leaves next to none at the tail.
     #[inline(always)]
     fn resize(&mut self, length: usize) -> bool {
         // SAFETY: the verifier refuses any later use of a pointer into the frame.

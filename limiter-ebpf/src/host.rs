@@ -1,4 +1,4 @@
-//! The decision's view of the kernel.
+//! Gives the decision the kernel's maps, clock and sockets.
 #![allow(unsafe_code)]
 
 use core::ops::Deref;
@@ -7,39 +7,39 @@ use aya_ebpf::{
     bindings::xdp_md,
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
 };
-use limiter_common::{
-    decide::{Action, Verdict},
-    host::{Host, Rules},
-    layout::{
-        Bucket, Desk, Entry, Field, Limits, Meters, Plan, Roll, Socket, Switches, Table, Tables,
-    },
-    packet::Packet,
-    sample::Samples,
-    stake::Lane,
-    term::{Schedule, Term},
-    trie::Node,
-    word::Word,
+use limiter_common::abi::{
+    Action, Address, Atomic64, Bucket, ClientTable, Entry, ExpiringMeter, Feature, Helpers, Maps,
+    Meters, Observer, Packet, Rules, Schedule, Scratch, Socket, Switches, SynCookie, Table, Tables,
+    Verdict, trie::Node,
 };
 
-use crate::{apart, log, maps, sample, socket};
+use crate::{log, maps, sample, socket};
 
-/// `FIELDS` are those that this copy of the program is built for.
+/// The XDP context, as the decision's host. `FEATURES` is the set that this build is compiled for.
 #[derive(Clone, Copy)]
-pub struct Kernel<const FIELDS: u32>(pub *mut xdp_md);
+pub struct Kernel<const FEATURES: u32>(pub *mut xdp_md);
 
-impl<const FIELDS: u32> Kernel<FIELDS> {
+/// The host in a subprogram, which all builds share.
+pub type AllFeatures = Kernel<{ u32::MAX }>;
+
+impl<const FEATURES: u32> Kernel<FEATURES> {
+    #[inline(always)]
+    pub fn new(context: *mut xdp_md) -> Self {
+        Self(context)
+    }
+
     #[inline(always)]
     fn scripted_now(&self) -> Option<u64> {
         (maps::constant(&maps::SCRIPTED) != 0).then(|| self.switches().scripted_now)
     }
 }
 
-impl<const FIELDS: u32> Rules for Kernel<FIELDS> {
-    const BUILT_FOR: u32 = FIELDS;
+impl<const FEATURES: u32> Rules for Kernel<FEATURES> {
+    const BUILT_FOR: u32 = FEATURES;
 
     #[inline(always)]
-    fn uses(&self, field: Field) -> bool {
-        FIELDS & field as u32 != 0 && maps::uses(field)
+    fn uses(&self, feature: Feature) -> bool {
+        feature.is_in(FEATURES) && maps::uses(feature)
     }
 
     #[inline(always)]
@@ -53,64 +53,10 @@ impl<const FIELDS: u32> Rules for Kernel<FIELDS> {
     }
 }
 
-impl<const FIELDS: u32> Host for Kernel<FIELDS> {
+impl<const FEATURES: u32> Maps for Kernel<FEATURES> {
     #[inline(always)]
-    fn draw(&self, plan: &mut Plan) {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { apart::limiter_draw(plan) };
-    }
-
-    #[inline(always)]
-    fn admit(&self, desk: &mut Desk, plan: &mut Plan, list: usize) -> bool {
-        // SAFETY: the pointers come from references.
-        unsafe { apart::limiter_admit(desk, plan, list) != 0 }
-    }
-
-    #[inline(always)]
-    fn is_banned(&self, desk: &mut Desk) -> bool {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { apart::limiter_is_banned(desk) != 0 }
-    }
-
-    #[inline(always)]
-    fn watch_handshakes(&self, desk: &mut Desk) {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { apart::limiter_watch_handshakes(desk, self.0) };
-    }
-
-    #[inline(always)]
-    fn sight(&self, desk: &mut Desk) {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { apart::limiter_sight(desk) };
-    }
-
-    #[inline(always)]
-    fn stake_all(&self, desk: &mut Desk, limits: &Limits) {
-        // SAFETY: the pointers come from references.
-        unsafe { apart::limiter_stake_all(desk, limits) };
-    }
-
-    #[inline(always)]
-    fn stake(&self, desk: &mut Desk, limits: &Limits, position: usize) {
-        // SAFETY: the pointers come from references.
-        unsafe { apart::limiter_stake(desk, limits, position) };
-    }
-
-    #[inline(always)]
-    fn borrow(&self, desk: &mut Desk, limits: &Limits, child: usize) {
-        // SAFETY: the pointers come from references.
-        unsafe { apart::limiter_borrow(desk, limits, child) };
-    }
-
-    #[inline(always)]
-    fn held(&self, desk: &mut Desk, lane: Lane, horizon: u64) -> u64 {
-        // SAFETY: the pointers come from references.
-        unsafe { apart::limiter_held(desk, lane.0, horizon) }
-    }
-
-    #[inline(always)]
-    fn term(&self, seat: usize) -> Option<&Term> {
-        maps::schedule(seat as u32).map(Schedule::term)
+    fn switches(&self) -> &Switches {
+        maps::SWITCHES.get()
     }
 
     #[inline(always)]
@@ -119,47 +65,74 @@ impl<const FIELDS: u32> Host for Kernel<FIELDS> {
     }
 
     #[inline(always)]
-    fn switches(&self) -> &Switches {
-        maps::SWITCHES.get()
+    fn expiring_meter(&self, rule_index: usize) -> Option<&ExpiringMeter> {
+        maps::schedule(rule_index as u32).map(Schedule::latest)
     }
 
+    #[inline(always)]
+    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
+        maps::bucket(table, hash)
+    }
+
+    #[inline(always)]
+    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry) {
+        maps::insert_bucket(table, hash, entry);
+    }
+
+    #[inline(always)]
+    fn cell(&self, cell_array: u32, index: u32) -> Option<&Atomic64> {
+        maps::cell(cell_array, index)
+    }
+
+    #[inline(always)]
+    fn ban_deadline(&self, family: usize, address: &Address) -> u64 {
+        maps::ban_deadline(family, address)
+    }
+
+    #[inline(always)]
+    fn client(&self, table: ClientTable, key: u64) -> Option<&Atomic64> {
+        maps::client(table, key)
+    }
+
+    #[inline(always)]
+    fn insert_client(&self, table: ClientTable, key: u64, value: u64) {
+        maps::insert_client(table, key, value);
+    }
+
+    #[inline(always)]
+    fn overloaded_until(&self) -> &Atomic64 {
+        &maps::OVERLOAD
+    }
+}
+
+impl<const FEATURES: u32> Helpers for Kernel<FEATURES> {
     #[inline(always)]
     fn now(&self) -> u64 {
         // SAFETY: the helper takes no arguments and cannot fail.
         self.scripted_now().unwrap_or_else(|| unsafe { bpf_ktime_get_ns() })
     }
 
-    /// The verifier turns this call into one load, where the coarse clock's is three calls deep.
+    /// The verifier turns this helper into one load, where the coarse clock's is three calls deep.
     #[inline(always)]
     fn tick(&self) -> u64 {
-        // SAFETY: as above.
+        // SAFETY: the helper takes no arguments and cannot fail.
         self.scripted_now().unwrap_or_else(|| unsafe { bpf_jiffies64() })
     }
 
     #[inline(always)]
-    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket> {
-        maps::bucket(table, key)
+    fn socket(&self, packet: &Packet) -> Socket {
+        socket::lookup(self.0, packet)
     }
 
     #[inline(always)]
-    fn insert(&self, table: Table, key: u64, entry: &Entry) {
-        maps::insert(table, key, entry);
+    fn syn_cookie(&self, syn: &Packet) -> SynCookie {
+        socket::syn_cookie(self.0, syn)
     }
+}
 
+impl<const FEATURES: u32> Observer for Kernel<FEATURES> {
     #[inline(always)]
-    fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
-        maps::bans().map(|node_at| move |index| node_at(index))
-    }
-
-    #[inline(always)]
-    fn observe(&self, samples: &mut Samples, verdict: Verdict) {
-        if samples.is_due(verdict.action != Action::Pass, self.tick()) {
-            sample::limiter_sample(self.0, verdict.packed());
-        }
-    }
-
-    #[inline(always)]
-    fn announce_ban(&self, packet: &Packet) {
+    fn on_ban(&self, packet: &Packet) {
         log::limiter_log_ban(
             packet.source[0],
             packet.source[1],
@@ -169,32 +142,10 @@ impl<const FIELDS: u32> Host for Kernel<FIELDS> {
     }
 
     #[inline(always)]
-    fn socket(&self, packet: &Packet) -> Socket {
-        socket::of(self.0, packet)
-    }
-
-    #[inline(always)]
-    fn cookie(&self, packet: &Packet) -> Option<u64> {
-        socket::cookie(self.0, packet)
-    }
-
-    #[inline(always)]
-    fn client(&self, roll: Roll, key: u64) -> Option<&Word> {
-        maps::client(roll, key)
-    }
-
-    #[inline(always)]
-    fn enrol(&self, roll: Roll, key: u64, value: u64) {
-        maps::enrol(roll, key, value);
-    }
-
-    #[inline(always)]
-    fn overload(&self) -> &Word {
-        &maps::OVERLOAD
-    }
-
-    #[inline(always)]
-    fn cell(&self, shelf: u32, index: u32) -> Option<&Word> {
-        maps::cell(shelf, index)
+    fn on_verdict(&self, scratch: &mut Scratch, verdict: Verdict) {
+        if scratch.is_sample_due(verdict.action != Action::Pass, self.tick()) {
+            // SAFETY: the pointer comes from a reference.
+            unsafe { sample::limiter_sample(scratch, self.0, verdict.pack().0) };
+        }
     }
 }

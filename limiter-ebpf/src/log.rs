@@ -4,16 +4,16 @@ use aya_log_ebpf::info;
 
 use crate::maps;
 
-/// No flood of bans gets more lines than one in this time from each CPU.
-const QUIET_NS: u64 = 10_000_000_000;
+/// Each CPU logs at most one line in this time, however many keys it bans.
+const LOG_INTERVAL_NS: u64 = 10_000_000_000;
 
-/// Exported, so that the verifier walks the formatting once.
+/// This is a global subprogram, so that the verifier walks the formatting once.
 #[inline(never)]
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 pub extern "C" fn limiter_log_ban(high: u64, low: u64, family: u64, now: u64) -> u32 {
-    let Some(quiet_until) = maps::quiet_until().filter(|until| **until <= now) else { return 0 };
-    *quiet_until = now + QUIET_NS;
+    let Some(next_log) = maps::next_log_time().filter(|time| time.load() <= now) else { return 0 };
+    next_log.store(now + LOG_INTERVAL_NS);
     if family == 0 {
         info!((), "a rule has banned {:i}; `limiter bans` lists all bans", (high >> 32) as u32);
     } else {

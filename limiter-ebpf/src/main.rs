@@ -4,40 +4,34 @@
 #![feature(asm_experimental_arch)]
 
 mod act;
-mod apart;
 mod frame;
 mod host;
 mod log;
 mod maps;
 mod sample;
 mod socket;
+mod subprograms;
 mod successor;
 
-use aya_ebpf::{
-    bindings::xdp_action::{XDP_DROP, XDP_PASS},
-    macros::xdp,
-    programs::XdpContext,
-};
+use aya_ebpf::{bindings::xdp_action::XDP_PASS, macros::xdp, programs::XdpContext};
 use limiter_common::{
-    decide::decide,
-    host::Rules,
-    layout::Field,
-    outcome::Sequel,
-    packet::{Unjudged, parse_for},
+    abi::{Feature, Rules},
+    datapath::decide,
+    parse::{Unjudged, parse_for},
 };
 
-// The loader picks the first of these that is built for all that the policy uses.
+// The loader picks the first of these builds that has every feature that the policy uses.
 
 #[xdp(frags)]
 #[inline(always)]
 pub fn limiter(context: XdpContext) -> u32 {
-    run::<{ Field::COMMON }>(&context)
+    run::<{ Feature::COMMON }>(&context)
 }
 
 #[xdp(frags)]
 #[inline(always)]
 pub fn limiter_headers(context: XdpContext) -> u32 {
-    run::<{ Field::HEADERS }>(&context)
+    run::<{ Feature::HEADERS }>(&context)
 }
 
 #[xdp(frags)]
@@ -46,8 +40,8 @@ pub fn limiter_full(context: XdpContext) -> u32 {
     run::<{ u32::MAX }>(&context)
 }
 
-// A tail call costs even a program that never makes it, so it has builds of its own. There are two
-// because the kernel joins only programs that agree on whether a frame may lie in several buffers.
+// `--before` needs a tail call, which slows even a program that never makes it. It has two builds of
+// its own, because the kernel joins only programs that agree on whether a frame may lie in several buffers.
 
 #[xdp]
 #[inline(always)]
@@ -61,26 +55,21 @@ pub fn limiter_before_frags(context: XdpContext) -> u32 {
     successor::hand_over(&context, run::<{ u32::MAX }>(&context))
 }
 
+/// Judges one frame, and returns its XDP action.
 #[inline(always)]
-fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
-    // The array has an element for every possible CPU. Should it not, stay reachable.
-    let Some(cpu) = maps::this_cpu() else { return XDP_PASS };
-    let host = host::Kernel::<FIELDS>(context.ctx);
-    let uses = |field| host.uses(field);
-    let frame = frame::Linear::new(context, uses(Field::Length) || uses(Field::Size));
-    let mut parsed = parse_for(&uses, &frame, &mut cpu.desk.packet);
+#[allow(unsafe_code)]
+fn run<const FEATURES: u32>(context: &XdpContext) -> u32 {
+    // SAFETY: this is the only call. Every possible CPU has an element, so it does not fail.
+    let Some((cpu, counters)) = (unsafe { maps::this_cpu() }) else { return XDP_PASS };
+    let host = host::Kernel::<FEATURES>::new(context.ctx);
+    let uses = |feature| host.uses(feature);
+    let frame = frame::Linear::new(context, uses(Feature::Length) || uses(Feature::ByteLimits));
+    let mut parsed = parse_for(&uses, &frame, &mut cpu.scratch.packet);
     if parsed == Err(Unjudged::Malformed) && frame.is_split() {
-        parsed = frame::parse_gathered(context, &mut cpu.desk.packet);
+        parsed = frame::parse_gathered(context, &mut cpu.scratch.packet);
     }
-    let verdict = decide(&host, cpu, &frame, parsed);
-    match verdict.sequel(&host, cpu, |draft, packet| act::may_reject(context.ctx, draft, packet)) {
-        Sequel::Pass => XDP_PASS,
-        Sequel::Drop => XDP_DROP,
-        Sequel::Challenge => act::limiter_challenge(context.ctx),
-        Sequel::Reject(slot) => act::limiter_reject(context.ctx, slot),
-        Sequel::Redirect(slot) => act::limiter_redirect(context.ctx, slot),
-        Sequel::Mark(list) => act::limiter_mark(context.ctx, list),
-    }
+    let verdict = decide(&host, cpu, counters, &frame, parsed);
+    act::act(host, cpu, counters, verdict)
 }
 
 #[allow(unsafe_code)]
@@ -88,7 +77,7 @@ fn run<const FIELDS: u32>(context: &XdpContext) -> u32 {
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
-/// Nothing reaches this: the verifier would refuse the loop.
+/// No code reaches this. If any did, the verifier would refuse the loop.
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     loop {}

@@ -1,6 +1,10 @@
 //! The maps, and the only code that turns their pointers into references.
 //!
 //! The loader sets the sizes that are given here as one.
+//!
+//! A CPU's own memory needs no lock. Every path that runs XDP does so with bottom halves disabled,
+//! threaded NAPI and busy polling included, so no second run starts on a CPU before the first returns.
+//! PREEMPT_RT keeps that true with a per-CPU lock, and the loader refuses a kernel that lacks the lock.
 #![allow(unsafe_code)]
 
 use core::cell::UnsafeCell;
@@ -14,15 +18,19 @@ use aya_ebpf::{
 };
 use bytemuck::Zeroable;
 use limiter_common::{
-    layout::{Bucket, Cpu, Entry, Field, Meters, Roll, SLOTS, Switches, Table, Tables},
-    opaque::opaque,
-    packet::MAX_READ,
-    term::Schedule,
-    trie::Node,
-    word::Word,
+    abi::{
+        Address, Atomic64, Bucket, ClientTable, Counters, DeviceBoundPorts, Entry, Feature, Meters,
+        PerCpu, SLOTS, SampleRing, Schedule, Switches, Table, Tables, trie::Node,
+    },
+    classify::trie,
+    parse::MAX_READ,
+    verifier::opaque,
 };
 
-// State, which outlives this program.
+const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
+const INNER: usize = (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize;
+
+// These maps are the state. They are pinned, and every later program uses the same ones.
 
 #[btf_map]
 static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
@@ -30,31 +38,30 @@ static SOURCES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 static SERVICES: LruHashMap<u64, Entry, 1> = LruHashMap::new();
 #[btf_map]
 static OFFENDERS: LruHashMap<u64, Entry, 1> = LruHashMap::new();
-/// Holds [`Node`]s. Linux 6.1 would match an inner map of structs only with one that has BTF.
+/// The inner array holds [`Node`]s. Linux 6.1 would match an inner map of structs only with one that
+/// has BTF, so this declares them as numbers.
 #[btf_map]
-static BANS: ArrayOfMaps<Array<[u64; 2], 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, 1> =
-    ArrayOfMaps::new();
+static BANS: ArrayOfMaps<Array<[u64; 2], 1, INNER>, 1> = ArrayOfMaps::new();
 #[btf_map]
-static CELLS: ArrayOfMaps<Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>, SLOTS> =
-    ArrayOfMaps::new();
-/// A plain array, since a per-CPU map's values stop at 32 KiB.
+static CELLS: ArrayOfMaps<Array<u64, 1, INNER>, SLOTS> = ArrayOfMaps::new();
+/// The index is a CPU's number. This is no per-CPU map, since the values of those stop at 32 KiB.
 #[btf_map]
-static CPUS: Array<Cpu, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
-
-// These two are state only once a policy has a reserve.
+static COUNTERS: Array<Counters, 1, MMAPABLE> = Array::new();
+#[btf_map]
+static BOUND_PORTS: Array<DeviceBoundPorts, 1, MMAPABLE> = Array::new();
+// The loader pins these two only once a policy has a reserve.
 #[btf_map]
 static KNOWN: LruHashMap<u64, u64, 1> = LruHashMap::new();
 #[btf_map]
 static CANDIDATES: LruHashMap<u64, u64, 1> = LruHashMap::new();
 
-// The policy, which is loaded with this program.
+// These maps are the policy. User space fills them for this program alone.
 
 #[btf_map]
-static NODES: Array<Node, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
-/// By seat.
+static NODES: Array<Node, 1, MMAPABLE> = Array::new();
+/// The index is a rule index.
 #[btf_map]
-static SCHEDULES: Array<Schedule, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
-
+static SCHEDULES: Array<Schedule, 1, MMAPABLE> = Array::new();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.tables")]
 pub static TABLES: Section<Tables> = Section::zeroed();
@@ -64,27 +71,32 @@ pub static METERS: Section<Meters> = Section::zeroed();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.switches")]
 pub static SWITCHES: Section<Switches> = Section::zeroed();
-
+/// The set of [`Feature`]s that the policy uses.
 #[unsafe(no_mangle)]
-#[unsafe(link_section = ".bss.overload")]
-pub static OVERLOAD: Word = Word::new(0);
-
-#[unsafe(no_mangle)]
-static FIELDS: Global<u32> = Global::new(0);
-
-/// Not zero where the time comes from [`SWITCHES`], as tests ask.
+static FEATURES: Global<u32> = Global::new(0);
+/// This is not zero if the time comes from [`SWITCHES`], as tests ask.
 #[unsafe(no_mangle)]
 pub static SCRIPTED: Global<u32> = Global::new(0);
 
-#[btf_map]
-static HEADS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
+// These maps are this program's working memory.
 
+/// The index is a CPU's number. Nobody maps this, but the flag aligns it to a cache line.
+#[btf_map]
+static PER_CPU: Array<PerCpu, 1, MMAPABLE> = Array::new();
+/// The index is a CPU's number.
+#[btf_map]
+static SAMPLES: Array<SampleRing, 1, MMAPABLE> = Array::new();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.overload")]
+pub static OVERLOAD: Atomic64 = Atomic64::new(0);
+#[btf_map]
+static HEADERS: PerCpuArray<[u8; MAX_READ], 1> = PerCpuArray::new();
 #[btf_map]
 static COOKIES: PerCpuArray<u64, 256> = PerCpuArray::new();
 #[btf_map]
-static DRAFTS: PerCpuArray<Entry, 1> = PerCpuArray::new();
+static NEW_ENTRY: PerCpuArray<Entry, 1> = PerCpuArray::new();
 #[btf_map]
-static QUIET: PerCpuArray<u64, 1> = PerCpuArray::new();
+static NEXT_LOG: PerCpuArray<u64, 1> = PerCpuArray::new();
 
 /// A value in an ELF section of its own. It becomes a map that user space writes and that the
 /// program reads with no lookup.
@@ -101,54 +113,83 @@ impl<T: Zeroable> Section<T> {
 
     #[inline(always)]
     pub fn get(&self) -> &T {
-        // SAFETY: the map lives as long as the program. User space changes whole words, any
-        // value of which is valid.
+        // SAFETY: the map lives as long as the program. User space changes whole integers, any value
+        // of which is valid.
         unsafe { &*self.0.get() }
     }
 }
 
-/// A value that the loader has fixed. Unlike a volatile load, this lets the optimiser read it once.
+/// Reads a value that the loader has fixed. Unlike a volatile load, the optimiser may do this once.
 #[inline(always)]
 pub fn constant(global: &'static Global<u32>) -> u32 {
-    // SAFETY: a `Global` is its value, and the loader freezes it before the program runs.
+    // SAFETY: a `Global` is laid out as its value, and the loader freezes it before the program runs.
     unsafe { *(opaque(core::ptr::from_ref(global) as usize) as *const u32) }
 }
 
 #[inline(always)]
-pub fn uses(field: Field) -> bool {
-    constant(&FIELDS) & field as u32 != 0
+pub fn uses(feature: Feature) -> bool {
+    feature.is_in(constant(&FEATURES))
 }
 
-/// The caller drops any earlier reference first.
+/// Returns this CPU's working memory and its counters.
+///
+/// # Safety
+/// One run of the program may call this only once.
 #[inline(always)]
-pub fn this_cpu() -> Option<&'static mut Cpu> {
-    // SAFETY: XDP programs neither migrate nor nest, so this run alone uses this CPU's element.
-    unsafe { CPUS.get_ptr_mut(bpf_get_smp_processor_id())?.as_mut() }
+pub unsafe fn this_cpu() -> Option<(&'static mut PerCpu, &'static mut Counters)> {
+    // SAFETY: only this run uses this CPU's elements, and the caller has no other reference to them.
+    unsafe {
+        let cpu = bpf_get_smp_processor_id();
+        Some((PER_CPU.get_ptr_mut(cpu)?.as_mut()?, COUNTERS.get_ptr_mut(cpu)?.as_mut()?))
+    }
 }
 
-/// Scratch space. The caller drops any earlier reference first.
+/// Returns this CPU's ring of samples.
+///
+/// # Safety
+/// No earlier reference from this function may be in use.
 #[inline(always)]
-pub fn head_buffer() -> Option<&'static mut [u8; MAX_READ]> {
-    // SAFETY: as in `this_cpu`.
-    unsafe { HEADS.get_ptr_mut(0)?.as_mut() }
+pub unsafe fn sample_ring() -> Option<&'static mut SampleRing> {
+    // SAFETY: only this run writes this CPU's element, and the caller has no other reference to it.
+    unsafe { SAMPLES.get_ptr_mut(bpf_get_smp_processor_id())?.as_mut() }
+}
+
+/// Returns this CPU's buffer for copies of a frame's headers.
+///
+/// # Safety
+/// No earlier reference from this function may be in use.
+#[inline(always)]
+pub unsafe fn header_buffer() -> Option<&'static mut [u8; MAX_READ]> {
+    // SAFETY: only this run uses this CPU's element, and the caller has no other reference to it.
+    unsafe { HEADERS.get_ptr_mut(0)?.as_mut() }
+}
+
+/// Returns one element of this CPU's cache of valid SYN cookies.
+#[inline(always)]
+pub fn recent_cookie(index: u8) -> Option<&'static Atomic64> {
+    // SAFETY: an `Atomic64` is laid out as a `u64`, and the map lives as long as the program.
+    unsafe { COOKIES.get_ptr_mut(index.into())?.cast::<Atomic64>().as_ref() }
+}
+
+/// Returns the time before which this CPU logs nothing.
+#[inline(always)]
+pub fn next_log_time() -> Option<&'static Atomic64> {
+    // SAFETY: an `Atomic64` is laid out as a `u64`, and the map lives as long as the program.
+    unsafe { NEXT_LOG.get_ptr_mut(0)?.cast::<Atomic64>().as_ref() }
+}
+
+/// Looks an address up in the manual bans. The walk keeps to one trie, even if user space swaps it.
+#[inline(always)]
+pub fn ban_deadline(family: usize, address: &Address) -> u64 {
+    let Some(nodes) = BANS.get(0) else { return 0 };
+    trie::find_ban(family, address, |index| {
+        nodes.get(index).map(bytemuck::must_cast_ref::<_, Node>)
+    })
 }
 
 #[inline(always)]
-pub fn recent_cookie(index: u8) -> Option<&'static mut u64> {
-    // SAFETY: as in `this_cpu`.
-    unsafe { COOKIES.get_ptr_mut(index.into())?.as_mut() }
-}
-
-#[inline(always)]
-pub fn quiet_until() -> Option<&'static mut u64> {
-    // SAFETY: as in `this_cpu`.
-    unsafe { QUIET.get_ptr_mut(0)?.as_mut() }
-}
-
-/// The manual bans as they stand. A walk keeps to the one trie, even if user space swaps it.
-#[inline(always)]
-pub fn bans() -> Option<impl Fn(u32) -> Option<&'static Node>> {
-    BANS.get(0).map(|nodes| move |index| nodes.get(index).map(bytemuck::must_cast_ref))
+pub fn device_bound_ports() -> Option<&'static DeviceBoundPorts> {
+    BOUND_PORTS.get(0)
 }
 
 #[inline(always)]
@@ -157,72 +198,72 @@ pub fn node(index: u32) -> Option<&'static Node> {
 }
 
 #[inline(always)]
-pub fn schedule(seat: u32) -> Option<&'static Schedule> {
-    SCHEDULES.get(seat)
+pub fn schedule(rule_index: u32) -> Option<&'static Schedule> {
+    SCHEDULES.get(rule_index)
 }
 
 #[inline(always)]
-pub fn bucket(table: Table, key: u64) -> Option<&'static Bucket> {
-    // One call per map, because the kernel inlines a lookup only where it knows the map.
+pub fn bucket(table: Table, hash: u64) -> Option<&'static Bucket> {
+    // Each map has a call of its own, because the kernel inlines a lookup only where it knows the map.
     // Null stands for `None`, whose unset pointer the verifier would not let the compiler copy.
     let entry = match table {
-        Table::Sources => apart::<0, _>(SOURCES.get_ptr_mut(key).unwrap_or_default()),
-        Table::Services => apart::<1, _>(SERVICES.get_ptr_mut(key).unwrap_or_default()),
-        Table::Offenders => OFFENDERS.get_ptr_mut(key).unwrap_or_default(),
+        Table::Sources => keep_arm::<0, _>(SOURCES.get_ptr_mut(hash).unwrap_or_default()),
+        Table::Services => keep_arm::<1, _>(SERVICES.get_ptr_mut(hash).unwrap_or_default()),
+        Table::Offenders => OFFENDERS.get_ptr_mut(hash).unwrap_or_default(),
     };
-    // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory
-    // is allocated up front, so it stays valid even if the entry is evicted meanwhile.
+    // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory is
+    // allocated up front, so it stays valid even if the entry is evicted meanwhile.
     unsafe { entry.cast::<Bucket>().as_ref() }
 }
 
 /// Keeps the optimiser from merging the calls in two arms of a `match`.
 #[inline(always)]
-fn apart<const ARM: u8, T>(value: T) -> T {
-    // SAFETY: it jumps to the next instruction, and the verifier removes it.
+fn keep_arm<const ARM: u8, T>(value: T) -> T {
+    // SAFETY: the instruction jumps to the next one, and the verifier removes it.
     unsafe { core::arch::asm!("goto +0 /* {0} */", const ARM, options(nomem, nostack)) };
     value
 }
 
 #[inline(always)]
-pub fn insert(table: Table, key: u64, entry: &Entry) {
+pub fn insert_bucket(table: Table, hash: u64, entry: &Entry) {
     let map = match table {
         Table::Sources => &SOURCES,
         Table::Services => &SERVICES,
         Table::Offenders => &OFFENDERS,
     };
-    // Linux 6.1 takes a value from the stack or from a map, and not from a function's argument.
-    // SAFETY: as in `this_cpu`.
-    let Some(draft) = DRAFTS.get_ptr_mut(0).and_then(|draft| unsafe { draft.as_mut() }) else {
+    // Linux 6.1 takes a value from the stack or from a map, but not from a subprogram's argument.
+    // SAFETY: only this run uses this CPU's element, and only this function takes a reference to it.
+    let Some(copy) = NEW_ENTRY.get_ptr_mut(0).and_then(|copy| unsafe { copy.as_mut() }) else {
         return;
     };
-    *draft = *entry;
+    *copy = *entry;
     // After a failure the key goes on using its cell.
-    let _ = map.insert(key, draft, BPF_NOEXIST.into());
+    let _ = map.insert(hash, copy, BPF_NOEXIST.into());
 }
 
 #[inline(always)]
-fn clients(roll: Roll) -> &'static LruHashMap<u64, u64, 1> {
-    match roll {
-        Roll::Known => &KNOWN,
-        Roll::Candidates => &CANDIDATES,
+fn clients(table: ClientTable) -> &'static LruHashMap<u64, u64, 1> {
+    match table {
+        ClientTable::Known => &KNOWN,
+        ClientTable::Candidates => &CANDIDATES,
     }
 }
 
 #[inline(always)]
-pub fn client(roll: Roll, key: u64) -> Option<&'static Word> {
-    // SAFETY: as in `bucket`.
-    unsafe { clients(roll).get_ptr_mut(key)?.cast::<Word>().as_ref() }
+pub fn client(table: ClientTable, key: u64) -> Option<&'static Atomic64> {
+    // SAFETY: an `Atomic64` is laid out as a `u64`, and the map's memory is allocated up front.
+    unsafe { clients(table).get_ptr_mut(key)?.cast::<Atomic64>().as_ref() }
 }
 
 #[inline(always)]
-pub fn enrol(roll: Roll, key: u64, value: u64) {
+pub fn insert_client(table: ClientTable, key: u64, value: u64) {
     // After a failure the client's next packet tries again.
-    let _ = clients(roll).insert(key, value, BPF_NOEXIST.into());
+    let _ = clients(table).insert(key, value, BPF_NOEXIST.into());
 }
 
 #[inline(always)]
-pub fn cell(shelf: u32, index: u32) -> Option<&'static Word> {
-    // SAFETY: a `Word` is an atomic `u64`, and the kernel frees an inner map only after every
+pub fn cell(cell_array: u32, index: u32) -> Option<&'static Atomic64> {
+    // SAFETY: an `Atomic64` is laid out as a `u64`, and the kernel frees an inner map only after every
     // program that could have found it has returned.
-    unsafe { CELLS.get_value_ptr_mut(shelf, &index)?.cast::<Word>().as_ref() }
+    unsafe { CELLS.get_value_ptr_mut(cell_array, &index)?.cast::<Atomic64>().as_ref() }
 }

@@ -1,4 +1,4 @@
-//! Fills in a sample from the packet in hand.
+//! Writes the packet that is being judged to this CPU's ring of samples.
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
@@ -6,33 +6,36 @@ use aya_ebpf::{
     helpers::generated::{bpf_get_prandom_u32, bpf_xdp_load_bytes},
 };
 use limiter_common::{
-    host::Host,
-    opaque::opaque,
-    sample::{SNAP, is_refusal},
+    abi::{Helpers, PackedVerdict, SNAP_LEN, Sample, Scratch},
+    verifier::opaque,
 };
 
-use crate::{host::Kernel, maps};
+use crate::{host::AllFeatures, maps, subprograms::global_subprograms};
 
-/// Exported, so that the verifier walks it once. It is a packet's last use of its CPU's memory.
-#[inline(never)]
-#[unsafe(no_mangle)]
-pub extern "C" fn limiter_sample(context: *mut xdp_md, verdict: u64) -> u32 {
-    let (host, Some(cpu)) = (Kernel::<0>(context), maps::this_cpu()) else { return 0 };
-    // SAFETY: the helper takes no arguments, and the context is the one that the kernel passed in.
-    let (random, interface) = unsafe { (bpf_get_prandom_u32(), (*context).ingress_ifindex) };
-    cpu.samples.take(verdict, host.tick(), random, |sample| {
-        (sample.time, sample.interface, sample.packet, sample.captured) =
-            (host.now(), interface, cpu.desk.packet, 0);
-        if is_refusal(verdict) {
-            let length = opaque((sample.packet.length as usize).wrapping_sub(1)).min(SNAP - 1) + 1;
-            // SAFETY: `head` has room for `length` bytes.
-            if unsafe {
-                bpf_xdp_load_bytes(context, 0, sample.head.as_mut_ptr().cast(), length as u32)
-            } == 0
-            {
-                sample.captured = length as u64;
+global_subprograms! {
+    fn limiter_sample(scratch: *mut Scratch; context: *mut xdp_md, verdict: u64) {
+        let (host, verdict) = (AllFeatures::new(context), PackedVerdict(verdict));
+        // SAFETY: no other function takes this reference.
+        let Some(ring) = (unsafe { maps::sample_ring() }) else { return 0 };
+        // SAFETY: the helper takes no arguments, and the context is the one that the kernel passed in.
+        let (random, interface) = unsafe { (bpf_get_prandom_u32(), (*context).ingress_ifindex) };
+        scratch.sample(ring, verdict, host.tick(), random, |sample| {
+            (sample.time, sample.interface, sample.captured) = (host.now(), interface, 0);
+            if verdict.is_refusal() {
+                capture_head(context, sample);
             }
-        }
-    });
-    0
+        });
+        0
+    }
+}
+
+#[inline(always)]
+fn capture_head(context: *mut xdp_md, sample: &mut Sample) {
+    // This is written so that the verifier sees a size that is neither zero nor too large.
+    let length =
+        (opaque((sample.packet.length as usize).wrapping_sub(1)).min(SNAP_LEN - 1) + 1) as u32;
+    // SAFETY: `head` has room for `length` bytes.
+    if unsafe { bpf_xdp_load_bytes(context, 0, sample.head.as_mut_ptr().cast(), length) } == 0 {
+        sample.captured = length;
+    }
 }

@@ -1,6 +1,4 @@
 //! Asks the kernel's own socket tables about a packet.
-//!
-//! The two functions that do so are exported, so that the verifier walks each once.
 #![allow(unsafe_code)]
 
 use aya_ebpf::{
@@ -14,20 +12,23 @@ use aya_ebpf::{
     },
 };
 use limiter_common::{
-    kind::{self, ACK, RST, SYN, Transport},
-    layout::Socket,
-    opaque::opaque,
-    packet::Packet,
+    abi::{
+        Packet, Socket, SynCookie,
+        kind::{self, ACK, RST, SYN, Transport},
+    },
+    verifier::{at, opaque},
 };
 
-use crate::{apart::doubted, maps};
+use crate::{maps, subprograms::global_subprograms};
 
 const IP_HEADER: usize = 40;
 const TCP_HEADER: usize = 20;
 
+/// Returns the socket that a packet would reach.
 #[inline(always)]
-pub fn of(context: *mut xdp_md, packet: &Packet) -> Socket {
-    match limiter_socket(context, packet) {
+pub fn lookup(context: *mut xdp_md, packet: &Packet) -> Socket {
+    // SAFETY: the pointer comes from a reference.
+    match unsafe { limiter_socket(packet, context) } {
         1 => Socket::None,
         2 => Socket::Connected,
         3 => Socket::Established,
@@ -36,84 +37,103 @@ pub fn of(context: *mut xdp_md, packet: &Packet) -> Socket {
 }
 
 #[inline(always)]
-pub fn cookie(context: *mut xdp_md, packet: &Packet) -> Option<u64> {
-    u64::try_from(limiter_cookie(context, packet)).ok()
+pub fn syn_cookie(context: *mut xdp_md, syn: &Packet) -> SynCookie {
+    // SAFETY: the pointer comes from a reference.
+    SynCookie(unsafe { limiter_syn_cookie(syn, context) } as i64)
+}
+
+global_subprograms! {
+    fn limiter_socket(packet: *const Packet; context: *mut xdp_md) {
+        let (socket, is_udp) = match packet.kind.transport() {
+            Some(Transport::Tcp { flags }) => (tcp_socket(context, packet, flags), false),
+            Some(Transport::Ports(kind::UDP) | Transport::QuicInitial) => {
+                (udp_socket(context, packet), true)
+            }
+            _ => return Socket::Open as u64,
+        };
+        match socket {
+            Socket::None if is_device_bound(is_udp, packet.port()) => Socket::Open as u64,
+            socket => socket as u64,
+        }
+    }
+
+    fn limiter_syn_cookie(syn: *const Packet; context: *mut xdp_md) {
+        generate_cookie(context, syn).0 as u64
+    }
 }
 
 #[inline(always)]
-fn checked<'a>(packet: *const Packet) -> Option<&'a Packet> {
-    // SAFETY: both callers pass a reference that outlives the call.
-    unsafe { doubted(packet).as_ref() }
+fn tcp_socket(context: *mut xdp_md, packet: &Packet, flags: u8) -> Socket {
+    if flags & (SYN | ACK) == SYN {
+        return Socket::Open;
+    }
+    let Some(socket) = HeldSocket::find::<true>(context, packet) else { return Socket::None };
+    match socket.state() {
+        BPF_TCP_LISTEN if flags & (SYN | RST | ACK) == ACK => socket.check_cookie(context, packet),
+        BPF_TCP_LISTEN => Socket::None,
+        BPF_TCP_ESTABLISHED => Socket::Established,
+        BPF_TCP_TIME_WAIT => Socket::Open,
+        // This includes the request socket that the last ACK of a handshake finds.
+        _ => Socket::Connected,
+    }
 }
 
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn limiter_socket(context: *mut xdp_md, packet: *const Packet) -> u32 {
-    let Some(packet) = checked(packet) else { return Socket::Open as u32 };
-    let socket = match packet.kind.transport() {
-        Some(Transport::Tcp { flags }) if flags & (SYN | ACK) == SYN => Socket::Open,
-        Some(Transport::Tcp { flags }) => match Found::new::<true>(context, packet) {
-            None => Socket::None,
-            Some(found) => match found.state() {
-                BPF_TCP_LISTEN if flags & (SYN | RST | ACK) == ACK => {
-                    found.by_cookie(context, packet)
-                }
-                BPF_TCP_LISTEN => Socket::None,
-                BPF_TCP_ESTABLISHED => Socket::Established,
-                BPF_TCP_TIME_WAIT => Socket::Open,
-                // Half-open ones too: a handshake's last ACK finds one.
-                _ => Socket::Connected,
-            },
-        },
-        Some(Transport::Ports(kind::UDP) | Transport::QuicInitial) => {
-            match Found::new::<false>(context, packet) {
-                None => Socket::None,
-                Some(found) if found.state() == BPF_TCP_ESTABLISHED => Socket::Connected,
-                Some(_) => Socket::Open,
-            }
-        }
-        _ => Socket::Open,
-    };
-    socket as u32
+#[inline(always)]
+fn udp_socket(context: *mut xdp_md, packet: &Packet) -> Socket {
+    match HeldSocket::find::<false>(context, packet) {
+        None => Socket::None,
+        Some(socket) if socket.state() == BPF_TCP_ESTABLISHED => Socket::Connected,
+        Some(_) => Socket::Open,
+    }
 }
 
-/// Negative where the SYN must not be answered, or its listener gives no cookies.
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn limiter_cookie(context: *mut xdp_md, packet: *const Packet) -> i64 {
-    let Some(packet) =
-        checked(packet).filter(|packet| packet.tcp_flags().is_some() && packet.is_unicast())
-    else {
-        return -1;
+/// Returns whether a socket on this port is bound to a bridge, a VLAN or a bond above the interface.
+/// The lookup misses such a socket, since it uses the index of the interface that got the frame.
+#[inline(always)]
+fn is_device_bound(is_udp: bool, port: u16) -> bool {
+    let bit = usize::from(is_udp) << 16 | usize::from(port);
+    maps::device_bound_ports().is_some_and(|ports| at(ports, bit / 64) >> (bit % 64) & 1 != 0)
+}
+
+#[inline(always)]
+fn generate_cookie(context: *mut xdp_md, syn: &Packet) -> SynCookie {
+    if syn.tcp_flags().is_none() || !syn.is_unicast() {
+        return SynCookie::NONE;
+    }
+    let Some(Headers { ip, tcp, link }) = Headers::copy(context, syn) else {
+        return SynCookie::NONE;
     };
-    let Some(Headers { ip, tcp, link }) = Headers::copy(context, packet) else { return -1 };
     // A frame to a broadcast or multicast address would be answered by every host on the link.
     if (link[0] | link[6]) & 1 != 0 {
-        return -1;
+        return SynCookie::NONE;
     }
-    // Spelled so that the verifier sees both bounds. The parser has checked the lower.
+    // This is written so that the verifier sees both bounds. The parser has checked the lower one.
     let size = opaque((usize::from(tcp[12] >> 4) * 4).wrapping_sub(TCP_HEADER))
         .min(tcp.len() - TCP_HEADER)
         + TCP_HEADER;
-    if !load(context, packet.inner.transport, tcp.as_mut_ptr(), size) {
-        return -1;
+    if !load(context, syn.inner.transport, tcp.as_mut_ptr(), size) {
+        return SynCookie::NONE;
     }
-    let Some(found) = Found::new::<true>(context, packet) else { return -1 };
-    // The lookup also finds TIME_WAIT and request sockets, which are smaller than a full socket.
-    // The helper reads past their end on kernels that do not check the state first.
-    if found.state() != BPF_TCP_LISTEN {
-        return -1;
+    let Some(socket) = HeldSocket::find::<true>(context, syn) else { return SynCookie::NONE };
+    // The lookup also finds TIME_WAIT and request sockets, which are smaller than a full socket. The
+    // helper reads past their end on kernels that do not check the state first.
+    match socket.state() {
+        BPF_TCP_LISTEN => {}
+        BPF_TCP_TIME_WAIT => return SynCookie::TIME_WAIT,
+        _ => return SynCookie::NONE,
     }
     // SAFETY: the socket is a held listener, and both buffers are as long as stated.
-    unsafe {
+    let cookie = unsafe {
         bpf_tcp_gen_syncookie(
-            found.0.cast(),
+            socket.0.cast(),
             ip.as_mut_ptr().cast(),
             IP_HEADER as u32,
             tcp.as_mut_ptr().cast(),
             size as u32,
         )
-    }
+    };
+    // The helper's errors are negative, and none of them may pass for `TIME_WAIT`.
+    SynCookie(cookie.max(SynCookie::NONE.0))
 }
 
 #[inline(always)]
@@ -122,7 +142,8 @@ fn load(context: *mut xdp_md, offset: u16, buffer: *mut u8, size: usize) -> bool
     unsafe { bpf_xdp_load_bytes(context, offset.into(), buffer.cast(), size as u32) == 0 }
 }
 
-/// Copies, since the frame may lie in several buffers. `tcp` has its first twenty bytes.
+/// Copies of a TCP packet's headers, since the frame may lie in several buffers. `tcp` starts out
+/// without its options.
 struct Headers {
     link: &'static mut [u8; 12],
     ip: &'static mut [u8; IP_HEADER],
@@ -132,7 +153,8 @@ struct Headers {
 impl Headers {
     #[inline(always)]
     fn copy(context: *mut xdp_md, packet: &Packet) -> Option<Self> {
-        let (ip, rest) = maps::head_buffer()?.split_first_chunk_mut()?;
+        // SAFETY: each subprogram in this file makes one copy, and is done with it when it returns.
+        let (ip, rest) = unsafe { maps::header_buffer() }?.split_first_chunk_mut()?;
         let (tcp, rest) = rest.split_first_chunk_mut()?;
         let link = rest.first_chunk_mut()?;
         // IPv4 with TCP is never shorter than an IPv6 header.
@@ -143,14 +165,15 @@ impl Headers {
     }
 }
 
-/// A socket, held until this is dropped.
-struct Found(*mut bpf_sock);
+/// A reference to a kernel socket, which is released when this is dropped.
+struct HeldSocket(*mut bpf_sock);
 
-impl Found {
+impl HeldSocket {
     #[inline(always)]
-    fn new<const TCP: bool>(context: *mut xdp_md, packet: &Packet) -> Option<Self> {
+    fn find<const TCP: bool>(context: *mut xdp_md, packet: &Packet) -> Option<Self> {
         let word = |half: u64, shift: u32| ((half >> shift) as u32).to_be();
-        let ([a, b], [c, d], ports) = (packet.source, packet.destination, word(packet.ends, 0));
+        let ([a, b], [c, d], ports) =
+            (*packet.header_source(), packet.destination, word(packet.ends, 0));
         let find = |tuple: *mut u32, size: u32| {
             let here = BPF_F_CURRENT_NETNS as u64;
             // SAFETY: the tuple is laid out as the kernel's for its family, and is `size` bytes.
@@ -161,7 +184,7 @@ impl Found {
                 }
             }
         };
-        let socket = match packet.family() {
+        let socket = match packet.header_family() {
             0 => find([word(a, 32), word(c, 32), ports].as_mut_ptr(), 12),
             _ => find(
                 [
@@ -188,12 +211,12 @@ impl Found {
         unsafe { (*self.0).state }
     }
 
-    /// What an ACK is to this listener.
+    /// Tells what an ACK means to this socket, which must be a listener, by the ACK's SYN cookie.
     ///
     /// A cookie holds only for a connection's first byte, and the segments after that may come in
     /// the same batch, before the stack has made a socket. So each CPU remembers its latest cookies.
     #[inline(always)]
-    fn by_cookie(&self, context: *mut xdp_md, packet: &Packet) -> Socket {
+    fn check_cookie(&self, context: *mut xdp_md, packet: &Packet) -> Socket {
         let Some(Headers { ip, tcp, .. }) = Headers::copy(context, packet) else {
             return Socket::None;
         };
@@ -203,7 +226,7 @@ impl Found {
             (hash.rotate_left(29) ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         });
         let Some(recent) = maps::recent_cookie((hash >> 56) as u8) else { return Socket::None };
-        // SAFETY: the socket is held, and both buffers are as long as stated.
+        // SAFETY: the socket is a held listener, and both buffers are as long as stated.
         let error = unsafe {
             bpf_tcp_check_syncookie(
                 self.0.cast(),
@@ -214,14 +237,14 @@ impl Found {
             )
         };
         if error == 0 {
-            *recent = hash | 1;
+            recent.store(hash | 1);
             return Socket::Established;
         }
-        if *recent == hash | 1 { Socket::Connected } else { Socket::None }
+        if recent.load() == hash | 1 { Socket::Connected } else { Socket::None }
     }
 }
 
-impl Drop for Found {
+impl Drop for HeldSocket {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the lookup took this reference, and nothing else gives it back.

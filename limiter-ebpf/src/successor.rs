@@ -8,12 +8,14 @@ use aya_ebpf::{
 #[btf_map]
 static SUCCESSOR: ProgramArray<1> = ProgramArray::new();
 
-/// This must be part of the program's own function. From any other, the kernel allows a tail call
+/// Jumps to the other program if `verdict` is a pass.
+///
+/// This must be inlined into the program's main function. From a subprogram, the kernel allows a tail call
 /// only while the stack is shallow.
 #[inline(always)]
 pub fn hand_over(context: &XdpContext, verdict: u32) -> u32 {
     if verdict == XDP_PASS {
-        // SAFETY: nothing is left to drop.
+        // SAFETY: the caller has no destructor left to run.
         unsafe { SUCCESSOR.tail_call(context, 0) };
     }
     verdict

@@ -1,6 +1,6 @@
 //! The policy that asks most of a kernel.
 
-use limiter_common::layout::MAX_RULES;
+use limiter_common::abi::MAX_RULES;
 use limiter_engine::compile::Compiled;
 
 use crate::scene::rules::{deny, parse};

@@ -6,12 +6,10 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use limiter_common::{
-    layout::{Switches, Table},
-    word::Word,
-};
+use aya::maps::{HashMap, Map, MapData};
+use limiter_common::abi::{Atomic64, Entry, Switches, Table};
 use limiter_engine::{
-    compile::{Bans, Compiled, Moment, TableSize, Terms},
+    compile::{Bans, Compiled, Manifest, Moment, TableSize, Terms},
     report::Tally,
 };
 use limiter_host::kernel::{Installed, Pins, Settings, install};
@@ -99,10 +97,22 @@ impl Engine for Loaded {
         count
     }
 
+    fn manifest(&self) -> &Manifest {
+        &self.installed.generation.manifest
+    }
+
+    fn overwrite_entry(&self, hash: u64, tat: u64, own_tat: u64) {
+        let pin = self.installed.generation.directory().with_file_name("state/sources");
+        let sources = Map::LruHashMap(MapData::from_pin(pin).unwrap());
+        let mut sources = HashMap::<_, u64, [u64; 9]>::try_from(sources).unwrap();
+        let entry = Entry { tat, own_tat, ..bytemuck::cast(sources.get(&hash, 0).unwrap()) };
+        sources.insert(hash, bytemuck::cast::<_, [u64; 9]>(entry), 0).unwrap();
+    }
+
     fn cells(&self) -> Vec<u64> {
         let mut words = Vec::new();
         for (_, buckets) in self.installed.generation.manifest.limits() {
-            words.extend(self.installed.state.cells(buckets).unwrap().iter().map(Word::load));
+            words.extend(self.installed.state.cells(buckets).unwrap().iter().map(Atomic64::load));
         }
         words
     }

@@ -16,9 +16,9 @@ use std::{
     time::Duration,
 };
 
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_engine::{
-    compile::{Ban, Bans, Compiled, TableSize, Terms},
+    compile::{Ban, Bans, Compiled, Manifest, TableSize, Terms},
     report::Tally,
 };
 use limiter_lab::packet::Packet;
@@ -86,6 +86,8 @@ trait Engine: Sync {
     fn tally(&self) -> Tally;
     fn entries(&self, table: Table) -> usize;
     fn cells(&self) -> Vec<u64>;
+    fn manifest(&self) -> &Manifest;
+    fn overwrite_entry(&self, hash: u64, tat: u64, own_tat: u64);
 }
 
 pub struct Scene {
@@ -217,6 +219,14 @@ impl Scene {
 
     pub fn entries(&self, table: Table) -> usize {
         self.engine.entries(table)
+    }
+
+    /// Overwrites the TATs in the entry that a packet's source has under a limit.
+    pub fn overwrite_entry(&self, limit: &str, packet: &Packet, tat: u64, own_tat: u64) {
+        let mut parsed = Default::default();
+        limiter_common::parse::parse(&packet.build()[..], &mut parsed).unwrap();
+        let hash = self.engine.manifest().rule(limit).unwrap().entry().hash(&parsed);
+        self.engine.overwrite_entry(hash, tat, own_tat);
     }
 
     /// Every limit's cells, to which each charge is written through.

@@ -2,13 +2,9 @@
 
 use std::sync::Mutex;
 
-use limiter_common::{
-    decide::Action,
-    layout::{Count, Counters, Cpu, Table},
-    word::Word,
-};
+use limiter_common::abi::{Action, Atomic64, Count, Counters, Cpu, Maps, Table};
 use limiter_engine::{
-    compile::{Bans, Compiled, TableSize, Terms},
+    compile::{Bans, Compiled, Manifest, TableSize, Terms},
     model::Model,
     report::Tally,
 };
@@ -88,8 +84,18 @@ impl Engine for Core {
         self.model.entries(table)
     }
 
+    fn manifest(&self) -> &Manifest {
+        &self.model.manifest
+    }
+
+    fn overwrite_entry(&self, hash: u64, tat: u64, own_tat: u64) {
+        let bucket = self.model.bucket(Table::Sources, hash).unwrap();
+        bucket.tat.store(tat);
+        bucket.own_tat.store(own_tat);
+    }
+
     fn cells(&self) -> Vec<u64> {
         let limits = self.model.manifest.limits();
-        limits.flat_map(|(_, buckets)| self.model.cells(buckets)).map(Word::load).collect()
+        limits.flat_map(|(_, buckets)| self.model.cells(buckets)).map(Atomic64::load).collect()
     }
 }

@@ -103,7 +103,7 @@ fn xdp_filter_on_the_interface_itself_is_not_displaced() {
 fn a_program_for_jumbo_frames_can_follow_too() {
     let (first, second) = (Instance::new(), Instance::on(Wire::new().unwrap()));
     let _second = second.enforce(&limit("two", "protocol = 'udp'; per = 'total'; rate = '2/day'"));
-    let pin = second.pin_dir().join("layout-1/policy-1/program");
+    let pin = second.pin_dir().join("layout-2/policy-1/program");
     let _first = first.enforce_with(&five_a_port(), &format!("--before {}", pin.display()));
     assert_eq!(first.send(&udp(), 20), 2);
     assert_eq!(second.status().rule("two", "matched"), 5);

@@ -28,6 +28,7 @@ mod stalls;
 mod survival;
 mod top;
 mod traffic;
+mod upgrade;
 
 /// No token comes back while a test runs, so every count is exact.
 const TEN_PER_SOURCE: &str = r#"

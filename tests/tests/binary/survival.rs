@@ -74,7 +74,7 @@ fn assert_nothing_is_lost(kill: impl Fn(&Instance, u32) -> bool) {
         [host.send(&udp().from("192.0.2.1"), 1), host.send(&udp().from("192.0.2.2"), 20)],
         [0, 10]
     );
-    let pinned: Vec<_> = fs::read_dir(host.pin_dir().join("layout-1"))
+    let pinned: Vec<_> = fs::read_dir(host.pin_dir().join("layout-2"))
         .unwrap()
         .map(|entry| entry.unwrap().file_name())
         .collect();
@@ -135,7 +135,7 @@ fn promise_8_the_bound_holds_and_reports_work_through_a_kill_in_a_flood() {
 fn pins_of_another_layout_are_refused_by_name_and_left_enforcing() {
     let host = Instance::new();
     host.enforce(TEN_PER_SOURCE).stop(SIGTERM).success();
-    fs::rename(host.pin_dir().join("layout-1"), host.pin_dir().join("layout-99")).unwrap();
+    fs::rename(host.pin_dir().join("layout-2"), host.pin_dir().join("layout-99")).unwrap();
     for complaint in
         [host.spawn_daemon(TEN_PER_SOURCE, "").wait().failure(), host.limiter("status").failure()]
     {
@@ -153,7 +153,7 @@ fn pins_of_another_layout_are_refused_by_name_and_left_enforcing() {
 fn a_pinned_map_of_another_shape_is_never_misread() {
     let host = Instance::new();
     host.enforce(TEN_PER_SOURCE).stop(SIGTERM).success();
-    let state = host.pin_dir().join("layout-1/state");
+    let state = host.pin_dir().join("layout-2/state");
     fs::rename(state.join("bans"), state.join("sources")).unwrap();
     assert!(
         host.spawn_daemon(TEN_PER_SOURCE, "")

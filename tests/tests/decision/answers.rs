@@ -4,10 +4,12 @@ use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 use limiter_common::{
-    answer::Draft,
-    edit::{Edit, set_dscp},
-    kind::{ICMPV6, TCP},
-    packet::{Packet, parse},
+    abi::{
+        Packet, ReplyBuffer,
+        kind::{ICMPV6, TCP},
+    },
+    act::{Edit, set_dscp},
+    parse::parse,
 };
 use limiter_lab::packet::{self, ACK, DESTINATION_OPTIONS, FIN, RST, SYN, syn, tcp, udp};
 
@@ -91,7 +93,7 @@ fn body_of(answer: &[u8], asked: &[u8]) -> Vec<u8> {
 
 #[test]
 fn a_challenge_mirrors_its_syn() {
-    let (mut draft, mut rng) = (Draft::zeroed(), fastrand::Rng::with_seed(1));
+    let (mut draft, mut rng) = (ReplyBuffer::zeroed(), fastrand::Rng::with_seed(1));
     for mut asked in variants(syn()).map(|syn| syn.build()) {
         let (syn, sequence, cookie) = (parsed(&asked), rng.u32(..), rng.u32(..));
         asked[usize::from(syn.inner.transport) + 4..][..4].copy_from_slice(&sequence.to_be_bytes());
@@ -108,7 +110,7 @@ fn a_challenge_mirrors_its_syn() {
 
 #[test]
 fn a_reset_has_the_numbers_that_its_sender_expects_and_is_no_longer() {
-    let (mut draft, mut rng) = (Draft::zeroed(), fastrand::Rng::with_seed(1));
+    let (mut draft, mut rng) = (ReplyBuffer::zeroed(), fastrand::Rng::with_seed(1));
     for segment in variants(tcp()) {
         let flags = rng.u8(..) & !RST;
         let mut asked = segment.flags(flags).build();
@@ -133,7 +135,7 @@ fn a_reset_has_the_numbers_that_its_sender_expects_and_is_no_longer() {
 
 #[test]
 fn an_icmp_error_quotes_the_headers_and_eight_bytes() {
-    let mut draft = Draft::zeroed();
+    let mut draft = ReplyBuffer::zeroed();
     for asked in variants(udp()).map(|packet| packet.build()) {
         let (packet, mut frame) = (parsed(&asked), Bytes(asked.clone()));
         assert!(draft.reject(&mut frame, &packet));

@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_engine::compile::TableSize;
 use limiter_lab::packet::{arp, syn, udp};
 use limiter_tests::{

@@ -1,6 +1,6 @@
 //! Promise 4: nothing mints credit.
 
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_tests::{
     on_both,
     scene::{

@@ -7,8 +7,11 @@ use std::{
 };
 
 use limiter_common::{
-    kind::{AH, Kind, Transport},
-    packet::{Packet, Unjudged, parse},
+    abi::{
+        Packet,
+        kind::{AH, Kind, Transport},
+    },
+    parse::{Unjudged, parse},
 };
 use limiter_engine::report::Tally;
 use limiter_lab::packet::{ACK, SYN};

@@ -1,6 +1,6 @@
 //! Cases that limiters commonly get wrong.
 
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_lab::packet::{
     ACK, DESTINATION_OPTIONS, FIN, HOP_BY_HOP, PSH, ROUTING, RST, SYN, arp, icmp, syn, tcp, udp,
 };

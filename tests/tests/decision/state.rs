@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_engine::compile::{Gauge, TableSize, newcomer_capacity};
 use limiter_policy::Limit;
 use limiter_tests::{

@@ -11,19 +11,21 @@ use limiter_tests::{everything, scene::rules::compile};
 use crate::stack;
 
 const MAX_STEPS: u32 = 1_000_000;
+/// What the largest policy may take, so that new features and stricter kernels have room.
+const STEP_BUDGET: u32 = 400_000;
 const MAX_STACK: u32 = 512;
 
 #[test]
-fn the_largest_policy_leaves_a_third_of_each_limit_free() {
+fn the_largest_policy_keeps_within_its_budget_of_steps_and_stack() {
     let bpffs = Bpffs::mount().unwrap();
-    leaves_a_third_free(&load(&bpffs.path().join("limiter"), &everything::largest(), None));
+    assert_within_budget(&load(&bpffs.path().join("limiter"), &everything::largest(), None));
 }
 
 #[test]
 fn so_does_the_build_that_runs_before_another_program() {
     let bpffs = Bpffs::mount().unwrap();
     let other = load(&bpffs.path().join("other"), "version = 1", None).directory().join("program");
-    leaves_a_third_free(&load(&bpffs.path().join("limiter"), &everything::largest(), Some(other)));
+    assert_within_budget(&load(&bpffs.path().join("limiter"), &everything::largest(), Some(other)));
 }
 
 fn load(pin_dir: &Path, policy: &str, before: Option<PathBuf>) -> Generation {
@@ -34,7 +36,7 @@ fn load(pin_dir: &Path, policy: &str, before: Option<PathBuf>) -> Generation {
     install(&pins, &compile(policy), &settings).unwrap().generation
 }
 
-fn leaves_a_third_free(generation: &Generation) {
+fn assert_within_budget(generation: &Generation) {
     let info = ProgramInfo::from_pin(generation.directory().join("program")).unwrap();
     let steps = info.verified_instruction_count().unwrap();
     let chain = stack::deepest_chain(generation.program());
@@ -49,6 +51,6 @@ fn leaves_a_third_free(generation: &Generation) {
     for frame in &chain {
         println!("{:>6} for the {} of {}", frame.charged, frame.used, frame.function);
     }
-    assert!(steps <= MAX_STEPS * 2 / 3, "less than a third of the verifier's steps is free");
+    assert!(steps < STEP_BUDGET, "the verifier took {STEP_BUDGET} steps or more");
     assert!(stack <= MAX_STACK * 2 / 3, "less than a third of the stack is free");
 }

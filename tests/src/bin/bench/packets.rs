@@ -4,7 +4,7 @@ use std::{fmt::Write, thread};
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::Xdp;
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_engine::report::Tally;
 use limiter_lab::{
     cpus,

@@ -3,11 +3,8 @@
 use std::ops::Deref;
 
 use limiter_common::{
-    classify::{classify, draw},
-    host::Rules,
-    layout::{Field, Plan, RuleSet, Standing, Tables},
-    packet::Packet,
-    trie::Node,
+    abi::{Feature, MatchedRules, Packet, PeerState, RuleSet, Rules, Tables, trie::Node},
+    classify::{classify, match_rules, translate_nat64},
 };
 
 pub struct Classifier {
@@ -17,20 +14,21 @@ pub struct Classifier {
 }
 
 impl Classifier {
-    /// What the rules say about a packet.
-    pub fn plan(&self, packet: &Packet, standing: Standing, muted: &RuleSet) -> Plan {
-        let mut plan = Plan::default();
-        if let Some(class) = classify(self, packet, |_| standing) {
-            plan.class = class;
-            draw(self, muted, &mut plan);
+    /// Returns the rules that a packet matches.
+    pub fn plan(&self, packet: &Packet, peer: PeerState, muted: &RuleSet) -> MatchedRules {
+        let (mut packet, mut matched) = (*packet, MatchedRules::default());
+        translate_nat64(self, &mut packet);
+        if let Some(class) = classify(self, &packet, |_| peer) {
+            matched.class = class;
+            match_rules(self, muted, &mut matched);
         }
-        plan
+        matched
     }
 }
 
 impl Rules for Classifier {
     #[inline]
-    fn uses(&self, field: Field) -> bool {
+    fn uses(&self, field: Feature) -> bool {
         self.fields & field as u32 != 0
     }
 

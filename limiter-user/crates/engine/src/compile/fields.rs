@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use limiter_common::{
+use limiter_common::abi::{
+    FROM_ROOT, Feature, KNOWN_ROOT, Lookups, PAYLOAD_ROOT, PAYLOAD_SEEN, PeerState, ROOTS,
+    RuleFlags, Socket, TO_ROOT, Tables,
     kind::{self, ACK, Kind, SYN, Transport},
-    layout::{
-        self, ASKS_KNOWN, ASKS_MORE, ASKS_SOCKET, FROM_ROOT, Field, KNOWN_ROOT, PAYLOAD_ROOT,
-        ROOTS, Socket, Standing, TO_ROOT, Tables,
-    },
-    packet::PAYLOAD_SEEN,
     trie::Node,
 };
 use limiter_policy::{
@@ -23,7 +20,7 @@ use super::{
 };
 
 pub struct Fields {
-    /// [`Field`]s, as bits.
+    /// [`Feature`]s, as bits.
     pub used: u32,
     pub nodes: Vec<Node>,
     pub space: Space,
@@ -46,8 +43,12 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
     let sockets = unsolicited | replies;
     let more = Set::of(rules, |rule| asks_more(&rule.matches)) | sockets | strangers;
     let mut rows = Rows::new(
-        tables.words as usize,
-        [(sockets, ASKS_SOCKET), (strangers, ASKS_KNOWN), (more, ASKS_MORE)],
+        tables.row_len as usize,
+        [
+            (sockets, Lookups::SOCKET),
+            (strangers, Lookups::KNOWN_CLIENT),
+            (more, Lookups::OTHER_FIELDS),
+        ],
     );
 
     for (index, row) in tables.kinds.iter_mut().enumerate() {
@@ -60,10 +61,10 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
     }
 
     type Numbers = fn(&Match) -> Asks<Ranges<u16>>;
-    let numbers: [(Option<Field>, &mut [u32], Numbers); 3] = [
+    let numbers: [(Option<Feature>, &mut [u32], Numbers); 3] = [
         (None, &mut tables.ports, |m| [m.port.as_ref(), m.except_port.as_ref()]),
-        (Some(Field::SourcePort), &mut tables.source_ports, |m| [m.source_port.as_ref(), None]),
-        (Some(Field::Length), &mut tables.lengths, |m| [m.length.as_ref(), None]),
+        (Some(Feature::SourcePort), &mut tables.source_ports, |m| [m.source_port.as_ref(), None]),
+        (Some(Feature::Length), &mut tables.lengths, |m| [m.length.as_ref(), None]),
     ];
     for (field, table, asks) in numbers {
         let (asks, any) = asked(rules, asks);
@@ -81,9 +82,9 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
     }
 
     type Lists = fn(&Match) -> Asks<Addresses>;
-    let lists: [(Field, u32, Lists); 2] = [
-        (Field::From, FROM_ROOT, |m| [m.from.as_ref(), m.except_from.as_ref()]),
-        (Field::To, TO_ROOT, |m| [m.to.as_ref(), None]),
+    let lists: [(Feature, u32, Lists); 2] = [
+        (Feature::From, FROM_ROOT, |m| [m.from.as_ref(), m.except_from.as_ref()]),
+        (Feature::To, TO_ROOT, |m| [m.to.as_ref(), None]),
     ];
     for (field, root, asks) in lists {
         let (asks, true) = asked(rules, asks) else { continue };
@@ -103,16 +104,16 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
             Socket::Connected | Socket::Established => unsolicited,
         };
         for (known, excluded) in [(false, excluded), (true, excluded | strangers)] {
-            tables.standings[Standing { socket, known }.index()] =
+            tables.peer_states[PeerState { socket, known }.index()] =
                 rows.offset(Set::of(rules, |_| true) & !excluded)?;
         }
     }
     let mut choose = |choices: Vec<Set>| {
         fields.space.fields.iter_mut().for_each(|family| family.push(choices.clone()))
     };
-    choose(tables.standings.iter().map(|&offset| *rows.at(offset)).collect());
+    choose(tables.peer_states.iter().map(|&offset| *rows.at(offset)).collect());
 
-    if fields.used & Field::Payload as u32 != 0 {
+    if fields.used & Feature::Payload as u32 != 0 {
         // Payloads are padded with zeros to be compared, so each length has a trie of its own,
         // of the prefixes that fit in it.
         let mut met = Vec::new();
@@ -150,7 +151,7 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
     Ok(fields)
 }
 
-/// The [`Field`]s that turn code on, as against those that index a table.
+/// The [`Feature`]s that turn code on, as against those that index a table.
 fn needs(pieces: &[&Piece]) -> u32 {
     let of = |&Piece { rule, purpose, .. }: &&Piece| {
         let limit = |has: fn(&Limit) -> bool| rule.limit().is_some_and(has);
@@ -158,21 +159,24 @@ fn needs(pieces: &[&Piece]) -> u32 {
         let (reserves, challenges) = (limit(|it| it.reserve.is_some()), rule.action.challenges());
         let (rejects, marks) = (matches!(rule.action, Action::Reject(_)), rule.action.marks());
         [
-            (Field::Quic, rule.matches.only == Some(Only::QuicInitial)),
-            (Field::Payload, rule.matches.payloads.is_some()),
-            (Field::Size, limit(|it| it.rate.unit == Unit::Bytes)),
-            (Field::Ban, limit(|it| it.ban.is_some())),
-            (Field::Stake, purpose & layout::Rule::STAKED != 0),
-            (Field::Lease, limit(|it| it.fleet.is_some() || it.adaptive.is_some())),
-            (Field::Offsets, sockets || reserves || challenges || rejects || marks),
-            (Field::Standing, sockets || reserves),
-            (Field::Learning, reserves),
-            (Field::Listed, limit(|it| it.known.is_some())),
-            (Field::Challenge, challenges),
-            (Field::Reject, rejects),
-            (Field::Mark, marks),
-            (Field::Redirect, rule.action.exit().is_some()),
-            (Field::Pardon, limit(|it| it.reserve.is_some() && it.mode == Mode::Enforce)),
+            (Feature::Quic, rule.matches.only == Some(Only::QuicInitial)),
+            (Feature::Payload, rule.matches.payloads.is_some()),
+            (Feature::ByteLimits, limit(|it| it.rate.unit == Unit::Bytes)),
+            (Feature::Ban, limit(|it| it.ban.is_some())),
+            (Feature::PreparedCharges, purpose.contains(RuleFlags::PREPARED)),
+            (Feature::Lease, limit(|it| it.fleet.is_some() || it.adaptive.is_some())),
+            (Feature::HeaderOffsets, sockets || reserves || challenges || rejects || marks),
+            (Feature::PeerState, sockets || reserves),
+            (Feature::Learning, reserves),
+            (Feature::ListedClients, limit(|it| it.known.is_some())),
+            (Feature::Challenge, challenges),
+            (Feature::Reject, rejects),
+            (Feature::Mark, marks),
+            (Feature::Redirect, rule.action.exit().is_some()),
+            (
+                Feature::KnownClientsSkipBans,
+                limit(|it| it.reserve.is_some() && it.mode == Mode::Enforce),
+            ),
         ]
     };
     pieces

@@ -1,6 +1,6 @@
 //! How a limit counts, and how its count goes on across a reload.
 
-use limiter_common::{algorithm::MAX_LANES, bucket::Meter};
+use limiter_common::abi::{MAX_SUB_BUCKETS, Meter};
 use limiter_policy::{Algorithm, Limit, Rate};
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +76,7 @@ impl Gauge {
 
     /// The most lanes that any reload can give it.
     pub fn most_lanes(&self) -> u32 {
-        if self.algorithm == Algorithm::SlidingLog { MAX_LANES } else { self.lanes }
+        if self.algorithm == Algorithm::SlidingLog { MAX_SUB_BUCKETS } else { self.lanes }
     }
 
     pub fn needs_fine_clock(&self) -> bool {
@@ -98,7 +98,7 @@ impl Gauge {
             _ => self.windows(earlier, at),
         };
         meter.algorithm = self.algorithm as u32;
-        (meter.cost, meter.lanes) = (self.cost, self.lanes);
+        (meter.cost, meter.sub_buckets) = (self.cost, self.lanes);
         if self.algorithm == Algorithm::SlidingLog {
             meter.entries = (self.burst / u64::from(self.cost)) as u32;
         }
@@ -116,7 +116,7 @@ impl Gauge {
         let product_bits = 128 - (u128::from(self.burst) * u128::from(window)).leading_zeros();
         Meter {
             origin: at.time_at(unix - unix % window),
-            base: earlier.map_or(self.scale, |old| old.bounds(at.now).level),
+            base: earlier.map_or(self.scale, |old| old.bounds(at.now).virtual_now),
             whole: self.scale,
             token: 1,
             burst: self.burst,
@@ -133,7 +133,7 @@ fn line(new: Meter, earlier: Option<&Meter>, at: Moment) -> Meter {
         Some(old) if (old.whole, old.fraction, old.floor) == (new.whole, new.fraction, 0) => {
             (old.origin, old.base)
         }
-        Some(old) => (at.now.max(old.origin), old.bounds(at.now).level),
+        Some(old) => (at.now.max(old.origin), old.bounds(at.now).virtual_now),
         None => (at.now, 0),
     };
     Meter { origin, base, ..new }

@@ -3,7 +3,7 @@
 //! Neither a bucket's level nor its ceiling ever falls, and the ceiling never jumps. So in any span
 //! a bucket admits at most the burst that it began with, plus what its rates earned.
 
-use limiter_common::{bucket::Meter, term::Term};
+use limiter_common::abi::{ExpiringMeter, Meter};
 use limiter_policy::{Fallback, Rate, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -70,9 +70,9 @@ impl Share {
         let bounds = old.bounds(time);
         Meter {
             origin: time.max(old.origin),
-            base: bounds.ceiling.wrapping_sub(burst),
+            base: bounds.max_tat.wrapping_sub(burst),
             // Never zero, which marks a meter that is no share.
-            floor: bounds.level.max(1),
+            floor: bounds.virtual_now.max(1),
             whole: quanta,
             fraction,
             burst,
@@ -83,14 +83,14 @@ impl Share {
 
 impl Terms {
     /// These terms, taking over from `old` now. `whole` is the limit's own meter.
-    pub fn term(&self, whole: &Meter, old: &Meter, now: u64) -> Term {
+    pub fn term(&self, whole: &Meter, old: &Meter, now: u64) -> ExpiringMeter {
         let (during, ends) = (self.share.succeed(whole, old, now), self.expiry.max(now));
         // Terms that have already run out must not pass through their share's burst.
         let last = if ends > now { &during } else { old };
         let after = match self.fallback {
             Some(fallback) => fallback.succeed(whole, last, ends),
             None => {
-                let base = last.bounds(ends).ceiling.max(1);
+                let base = last.bounds(ends).max_tat.max(1);
                 Meter { origin: ends, base, floor: base, token: 0, ..*whole }
             }
         };
@@ -99,10 +99,10 @@ impl Terms {
         let record =
             [self.share.rate, self.share.burst, self.expiry, rate, burst, open, self.asked];
         // A CPU's coarse clock may read a little before `now`.
-        Term { ends, record, during: if ends > now { during } else { after }, after }
+        ExpiringMeter { ends, record, during: if ends > now { during } else { after }, after }
     }
 
-    pub fn of(term: &Term) -> Self {
+    pub fn of(term: &ExpiringMeter) -> Self {
         let [share_rate, share_burst, expiry, rate, burst, open, asked] = term.record;
         Self {
             share: Share { rate: share_rate, burst: share_burst },

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use limiter_common::layout::{SLOTS, Switches, Table};
+use limiter_common::abi::{SLOTS, Switches, Table};
 use limiter_policy::{Effect, Limit, Mode, RuleName};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use super::{
 };
 
 /// The rules that get cells at full size. More than this many share the same memory.
-const FULL_SHELVES: u32 = 16;
+const FULL_SIZE_ARRAYS: u32 = 16;
 
 /// One loaded version of the policy. It is pinned beside its program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,13 +46,13 @@ impl Manifest {
     ) -> Option<Self> {
         let held = || loaded.iter().flat_map(|manifest| &manifest.rules);
         let mut slots = free(held().map(|rule| rule.slot));
-        let mut shelves = free(held().filter_map(|rule| Some(rule.buckets?.shelf)));
+        let mut cell_arrays = free(held().filter_map(|rule| Some(rule.buckets?.cell_array)));
         let mut last_id = loaded.iter().map(|manifest| manifest.last_id).max().unwrap_or(0);
         let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
         let pieces = parts::pieces(&compiled.policy.rules);
         let sharing = pieces.iter().filter(|piece| hashed(&piece.rule.effect)).count() as u32;
         let hashed_cells = 4 * table_size.entries(Table::Sources)
-            / sharing.div_ceil(FULL_SHELVES).next_power_of_two();
+            / sharing.div_ceil(FULL_SIZE_ARRAYS).next_power_of_two();
 
         let mut rules = Vec::<Placed>::new();
         for (&parts::Piece { ref rule, parent, purpose }, &bit) in pieces.iter().zip(&compiled.bits)
@@ -77,7 +77,7 @@ impl Manifest {
                     Some(Buckets {
                         id: last_id,
                         salt: secret(&rule.name) | 1,
-                        shelf: shelves.next()?,
+                        cell_array: cell_arrays.next()?,
                         cells: own_cells(per)
                             .map_or(hashed_cells, |keys| keys * gauge.most_lanes()),
                         per,
@@ -99,7 +99,7 @@ impl Manifest {
                 description: rule.describe(),
                 digest: digest::of_addresses(rule),
                 parent,
-                purpose,
+                purpose: purpose.bits(),
                 action: rule.action.clone(),
                 asks_socket: rule.matches.asks_socket(),
                 bit,

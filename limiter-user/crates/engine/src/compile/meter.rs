@@ -1,6 +1,6 @@
 //! Turns a rate and a burst into the fixed-point numbers that a bucket counts in.
 
-use limiter_common::bucket::{Meter, PACE_BITS};
+use limiter_common::abi::{Meter, PACE_BITS};
 use limiter_policy::{DAY, FRAME, Rate, Unit};
 
 /// A new limit earns a quantum at least this often, which is how finely it tells time.

@@ -2,18 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use limiter_common::{
-    bucket::Meter,
-    layout::{MAX_RULES, Meters},
-    term::Term,
-};
+use limiter_common::abi::{ExpiringMeter, MAX_RULES, Meter, Meters};
 
 use super::{
     Buckets, Cap, Gauge, Manifest, Moment, Placed, Share, Terms, Varies, lease::empty, quota,
 };
 
-/// By seat.
-pub type Schedules = BTreeMap<usize, Term>;
+/// By rule_index.
+pub type Schedules = BTreeMap<usize, ExpiringMeter>;
 
 #[derive(Clone)]
 pub struct Metering {
@@ -43,11 +39,11 @@ impl Metering {
                 .and_then(|(manifest, metering)| Some((manifest.limit(buckets.id)?.0, metering)));
             let old = before.map(|(rule, metering)| metering.in_force(rule, at.now));
             let meter = placed_meter(manifest, rule, buckets, buckets.gauge.meter(old, at));
-            metering.meters[rule.seat()] = meter;
+            metering.meters[rule.rule_index()] = meter;
 
             let Some(varies) = &rule.varies else { continue };
             let held = before.and_then(|(rule, metering)| {
-                Some((rule.varies.as_ref()?, metering.terms.get(&rule.seat())?))
+                Some((rule.varies.as_ref()?, metering.terms.get(&rule.rule_index())?))
             });
             let term = match (varies, held) {
                 (Varies::Calendar(calendar), Some((was, term))) if was == varies => {
@@ -78,13 +74,15 @@ impl Metering {
                     within(terms, buckets).term(&meter, &old, at.now)
                 }
             };
-            metering.terms.insert(rule.seat(), term);
+            metering.terms.insert(rule.rule_index(), term);
         }
         metering
     }
 
     pub fn in_force(&self, rule: &Placed, now: u64) -> &Meter {
-        self.terms.get(&rule.seat()).map_or(&self.meters[rule.seat()], |term| term.at(now))
+        self.terms
+            .get(&rule.rule_index())
+            .map_or(&self.meters[rule.rule_index()], |term| term.at(now))
     }
 
     /// The terms that put a lease on this rule, and on its parts. Empty if it takes none.
@@ -98,8 +96,8 @@ impl Metering {
             let part = |share: Share| share.part(rule.percent, rate.unit, cost);
             let terms =
                 Terms { share: part(terms.share), fallback: terms.fallback.map(part), ..*terms };
-            let (whole, old) = (&self.meters[rule.seat()], self.in_force(rule, now));
-            (rule.seat(), within(terms, buckets).term(whole, old, now))
+            let (whole, old) = (&self.meters[rule.rule_index()], self.in_force(rule, now));
+            (rule.rule_index(), within(terms, buckets).term(whole, old, now))
         };
         leased.map(term).collect()
     }
@@ -108,8 +106,11 @@ impl Metering {
     pub fn turn(&self, manifest: &Manifest, at: Moment) -> Schedules {
         let turned = |rule: &Placed| {
             let Some(Varies::Calendar(calendar)) = &rule.varies else { return None };
-            let old = self.terms.get(&rule.seat()).filter(|term| term.ends <= at.now)?;
-            Some((rule.seat(), quota::renew(calendar, &self.meters[rule.seat()], old, at)))
+            let old = self.terms.get(&rule.rule_index()).filter(|term| term.ends <= at.now)?;
+            Some((
+                rule.rule_index(),
+                quota::renew(calendar, &self.meters[rule.rule_index()], old, at),
+            ))
         };
         manifest.rules.iter().filter_map(turned).collect()
     }
@@ -119,9 +120,11 @@ impl Metering {
     pub fn catch_up(&mut self, manifest: &Manifest, earlier: (&Manifest, &Self), now: u64) {
         for (rule, buckets) in manifest.limits().filter(|(rule, _)| rule.varies.is_none()) {
             if let Some((before, _)) = earlier.0.limit(buckets.id) {
-                let (old, meter) = (earlier.1.in_force(before, now), &mut self.meters[rule.seat()]);
+                let (old, meter) =
+                    (earlier.1.in_force(before, now), &mut self.meters[rule.rule_index()]);
                 if meter.window == 0 {
-                    meter.base += old.bounds(now).level.saturating_sub(meter.bounds(now).level);
+                    meter.base +=
+                        old.bounds(now).virtual_now.saturating_sub(meter.bounds(now).virtual_now);
                 }
             }
         }
@@ -140,7 +143,9 @@ impl Metering {
             before.any(|(_, old)| old.gauge.burst > new.gauge.burst)
         };
         let shrunk = manifest.limits().filter(|(rule, new)| rule.varies.is_none() && shrank(new));
-        shrunk.map(|(rule, buckets)| (*buckets, Cap::new(self.meters[rule.seat()], now))).collect()
+        shrunk
+            .map(|(rule, buckets)| (*buckets, Cap::new(self.meters[rule.rule_index()], now)))
+            .collect()
     }
 }
 
@@ -155,7 +160,7 @@ fn placed_meter(manifest: &Manifest, rule: &Placed, buckets: &Buckets, meter: Me
     Meter {
         stride: buckets.stride(),
         headroom: rule.headroom.unwrap_or(0) * meter.token,
-        parent: parent.map_or(MAX_RULES, Placed::seat) as u32,
+        parent: parent.map_or(MAX_RULES, Placed::rule_index) as u32,
         // A child's own debt says nothing of when it can borrow.
         pace: if parent.is_some() { 0 } else { meter.pace },
         ..meter

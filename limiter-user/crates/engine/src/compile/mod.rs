@@ -36,9 +36,8 @@ pub use check::Check;
 pub use classifier::Classifier;
 pub use gauge::{Gauge, Moment};
 pub use lease::{Share, Terms};
-use limiter_common::{
-    layout::{MAX_LIMITS, MAX_RULES, Tables, seat},
-    trie::Node,
+use limiter_common::abi::{
+    Feature, MAX_LIMITS, MAX_RULES, Nat64Prefix, Tables, rule_index, trie::Node,
 };
 use limiter_policy::{Bundle, Effect, Per, Policy, Rule};
 pub use manifest::Manifest;
@@ -144,7 +143,7 @@ impl Compiled {
 
         let words = rules.len().div_ceil(64);
         let mut tables = bytemuck::zeroed_box::<Tables>();
-        tables.words = words as u32;
+        tables.row_len = words as u32;
         tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
         tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
         let fields = fields::fill(&ranked, &mut tables).map_err(|full| {
@@ -153,6 +152,16 @@ impl Compiled {
                 "use fewer rules with lists that overlap, or shorter lists",
             )
         })?;
+
+        let mut features = fields.used;
+        // The well-known prefix comes first, and the program has that one built in.
+        for (named, (address, length)) in
+            tables.nat64_prefixes.iter_mut().zip(policy.nat64().prefixes().skip(1))
+        {
+            let [high, low] = trie::halves(address.to_bits());
+            *named = Nat64Prefix { high, middle: (low >> 32) as u32, length: length.into() };
+            features |= Feature::Nat64Prefixes as u32;
+        }
 
         match fields.space.crowd(limits, MAX_LIMITS) {
             Ok(None) => {}
@@ -174,7 +183,7 @@ impl Compiled {
             policy,
             digest: 0,
             text_digest: 0,
-            fields: fields.used,
+            fields: features,
             nodes: fields.nodes,
             tables,
             bits,
@@ -191,17 +200,17 @@ impl Compiled {
         let mut tables = bytemuck::zeroed_box::<Tables>();
         bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
         for rule in &manifest.rules {
-            tables.rules[rule.seat()] = rule.entry();
+            tables.rules[rule.rule_index()] = rule.entry();
         }
         for rule in manifest.written() {
-            tables.treatments[rule.slot as usize] = manifest.treatment(rule);
+            tables.actions[rule.slot as usize] = manifest.treatment(rule);
         }
         tables
     }
 }
 
-fn seat_of(bit: usize) -> usize {
-    seat(bit / 64, 1 << (bit % 64))
+fn rule_index_of(bit: usize) -> usize {
+    rule_index(bit / 64, 1 << (bit % 64))
 }
 
 /// Allows, denies, then limits from the narrowest to the widest, and children before parents.

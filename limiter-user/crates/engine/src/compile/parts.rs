@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use limiter_common::layout;
+use limiter_common::abi::RuleFlags;
 use limiter_policy::{
     Action, Algorithm, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Rate, Rule,
 };
@@ -17,14 +17,14 @@ pub struct Piece<'a> {
     pub rule: Cow<'a, Rule>,
     /// For a part, its rule's place in the policy.
     pub parent: Option<usize>,
-    /// Those of [`layout::Rule`]'s flags that say what it is for.
-    pub purpose: u32,
+    /// The flags that say what it is for.
+    pub purpose: RuleFlags,
 }
 
 impl Piece<'_> {
     /// The unreserved part of a limit, which known clients are spared.
     pub fn is_for_strangers(&self) -> bool {
-        self.parent.is_some() && self.purpose & layout::Rule::RESERVES != 0
+        self.parent.is_some() && self.purpose.contains(RuleFlags::RESERVES)
     }
 }
 
@@ -34,7 +34,7 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     for (index, rule) in rules.iter().enumerate() {
         let (purpose, reserve) =
             (purpose(rules, rule), rule.limit().and_then(|limit| limit.reserve));
-        let mut part = |name, matches: &Match, limit: Limit, purpose| {
+        let mut part = |name, matches: &Match, limit: Limit, purpose: RuleFlags| {
             let mode = rule.limit().map_or(Mode::Enforce, |limit| limit.mode);
             let rule = Rule {
                 name: rule.name.part(name),
@@ -43,7 +43,7 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
                 effect: Effect::Limit(Box::new(Limit { mode, ..limit })),
                 action: Action::Drop,
             };
-            let purpose = purpose | layout::Rule::PART;
+            let purpose = purpose | RuleFlags::PART;
             parts.push(Piece { rule: Cow::Owned(rule), parent: Some(index), purpose });
         };
         // Everybody pays the whole limit, and strangers pay this too.
@@ -57,12 +57,7 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
             let per_prefix = Per { source: Some(PrefixLengths::PREFIX), ..Per::default() };
             let limits = [(per_prefix, answers.per_prefix), (Per::default(), answers.total)];
             for (name, (per, (rate, burst))) in ANSWERS.into_iter().zip(limits) {
-                part(
-                    name,
-                    matches,
-                    Limit { per, ..Limit::new(rate, burst) },
-                    layout::Rule::ANSWERS,
-                );
+                part(name, matches, Limit { per, ..Limit::new(rate, burst) }, RuleFlags::REPLIES);
             }
         }
         whole.push(Piece { rule: Cow::Borrowed(rule), parent: None, purpose });
@@ -71,20 +66,20 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
     whole
 }
 
-fn purpose(rules: &[Rule], rule: &Rule) -> u32 {
-    let Some(limit) = rule.limit() else { return 0 };
+fn purpose(rules: &[Rule], rule: &Rule) -> RuleFlags {
+    let Some(limit) = rule.limit() else { return RuleFlags::empty() };
     let is_plain = limit.algorithm == Algorithm::TokenBucket
         && limit.cost == 1
         && limit.parent.is_none()
         && family::headroom(rules, rule).is_none();
     let flags = [
-        (layout::Rule::STAKED, !is_plain),
-        (layout::Rule::CHALLENGES, rule.action.challenges()),
-        (layout::Rule::MARKS, rule.action.marks()),
-        (layout::Rule::RESERVES, limit.reserve.is_some()),
-        (layout::Rule::SYNS, rule.matches.only == Some(Only::NewConnections)),
+        (RuleFlags::PREPARED, !is_plain),
+        (RuleFlags::CHALLENGES, rule.action.challenges()),
+        (RuleFlags::MARKS, rule.action.marks()),
+        (RuleFlags::RESERVES, limit.reserve.is_some()),
+        (RuleFlags::SYNS, rule.matches.only == Some(Only::NewConnections)),
     ];
-    flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum()
+    flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).collect()
 }
 
 fn share(limit: &Limit, percent: u8) -> Limit {

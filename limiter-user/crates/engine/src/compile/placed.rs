@@ -2,17 +2,15 @@
 
 use std::time::Duration;
 
-use limiter_common::{
-    layout::{self, Switches, Who},
-    packet::Packet,
-};
+use limiter_common::abi::RuleFlags;
+use limiter_common::abi::{self, FlowKey, Packet, Switches};
 use limiter_policy::{Action, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Gauge, Share,
     rows::Set,
-    seat_of,
+    rule_index_of,
     trie::{Family, halves},
 };
 
@@ -74,7 +72,8 @@ impl Varies {
 pub struct Buckets {
     pub id: u32,
     pub salt: u64,
-    pub shelf: u32,
+    #[serde(rename = "shelf")]
+    pub cell_array: u32,
     pub cells: u32,
     pub per: Per,
     pub gauge: Gauge,
@@ -99,7 +98,7 @@ impl Buckets {
     }
 
     /// The sources that a key stands for, if it has any.
-    pub fn source_of(&self, who: &Who) -> Option<Prefix> {
+    pub fn source_of(&self, who: &FlowKey) -> Option<Prefix> {
         let lengths = self.per.source?;
         Some(match who.ends & Packet::IPV6 {
             0 => Prefix::new(Family::V4.address(who.source), lengths.v4),
@@ -115,22 +114,27 @@ impl Buckets {
         self.gauge.needs_fine_clock()
     }
 
-    fn mask(&self, source_length: Option<u8>) -> Who {
+    fn mask(&self, source_length: Option<u8>) -> FlowKey {
         let Per { source, destination, port, source_port } = self.per;
         let when = |wanted: bool, bits: u64| if wanted { bits } else { 0 };
-        Who {
+        FlowKey {
             source: halves(!u128::MAX.unbounded_shr(source_length.unwrap_or(0).into())),
             destination: [when(destination, u64::MAX); 2],
             ends: when(port, Packet::PORT)
                 | when(source_port, Packet::SOURCE_PORT)
-                | when(source.is_some() || destination, Packet::IPV6),
+                | when(source.is_some() || destination, Packet::IPV6)
+                | when(destination, Packet::NAT64),
         }
     }
 }
 
 impl Placed {
-    pub fn seat(&self) -> usize {
-        seat_of(self.bit)
+    pub fn rule_index(&self) -> usize {
+        rule_index_of(self.bit)
+    }
+
+    pub fn purpose(&self) -> RuleFlags {
+        RuleFlags::from_bits_retain(self.purpose)
     }
 
     pub fn is_disabled(&self, switches: &Switches) -> bool {
@@ -138,24 +142,24 @@ impl Placed {
     }
 
     /// The rule as the decision reads it.
-    pub fn entry(&self) -> layout::Rule {
+    pub fn entry(&self) -> abi::Rule {
         let Some(buckets) = &self.buckets else {
-            return layout::Rule { slot: self.slot, ..Default::default() };
+            return abi::Rule { slot: self.slot, ..Default::default() };
         };
         let source = buckets.per.source;
         let flags = [
-            (layout::Rule::SCHEDULED, self.varies.is_some()),
-            (layout::Rule::CHILD, self.borrows_from.is_some()),
-            (layout::Rule::BYTES, buckets.gauge.rate.unit == Unit::Bytes),
-            (layout::Rule::FINE_CLOCK, buckets.uses_fine_clock()),
-            (layout::Rule::BY_SOURCE, source.is_some()),
+            (RuleFlags::SCHEDULED, self.varies.is_some()),
+            (RuleFlags::CHILD, self.borrows_from.is_some()),
+            (RuleFlags::BYTES, buckets.gauge.rate.unit == Unit::Bytes),
+            (RuleFlags::FINE_CLOCK, buckets.uses_fine_clock()),
+            (RuleFlags::BY_SOURCE, source.is_some()),
             (
-                layout::Rule::WIDE,
+                RuleFlags::WIDE_KEY,
                 buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64),
             ),
-            (layout::Rule::OWN_CELLS, !buckets.shares_cells()),
+            (RuleFlags::OWN_CELLS, !buckets.shares_cells()),
         ];
-        layout::Rule {
+        abi::Rule {
             masks: [
                 buckets.mask(source.map(|lengths| lengths.v4)),
                 buckets.mask(source.map(|lengths| lengths.v6)),
@@ -163,11 +167,12 @@ impl Placed {
             salt: buckets.salt,
             id: buckets.id,
             slot: self.slot,
-            shelf: buckets.shelf,
+            cell_array: buckets.cell_array,
             ban: buckets.ban.map_or(0, |time| time.as_nanos() as u64),
             cell_mask: buckets.cells - 1,
-            flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).sum::<u32>()
-                | self.purpose,
+            flags: RuleFlags::from_iter(
+                flags.into_iter().filter_map(|(flag, set)| set.then_some(flag)),
+            ) | self.purpose(),
             ..Default::default()
         }
     }

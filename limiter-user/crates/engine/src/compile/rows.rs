@@ -6,7 +6,7 @@ use std::{
     ops::{BitAnd, BitOr, Not},
 };
 
-use limiter_common::layout::{MAX_RULES, ROW_WORDS, RuleSet};
+use limiter_common::abi::{Lookups, MAX_RULES, ROW_POOL_LEN, RuleSet};
 use limiter_policy::Rule;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -92,7 +92,7 @@ impl fmt::Display for Full {
 pub struct Rows {
     width: usize,
     /// The rules that depend on a lookup, each with the flag that marks a row holding any.
-    asking: [(Set, u32); 3],
+    asking: [(Set, Lookups); 3],
     sets: Vec<Set>,
     offsets: HashMap<Set, u32>,
     /// A long list alternates between two sets, which this finds without hashing.
@@ -100,7 +100,7 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(words: usize, asking: [(Set, u32); 3]) -> Self {
+    pub fn new(words: usize, asking: [(Set, Lookups); 3]) -> Self {
         let empty = Set::default();
         Self {
             width: words.max(1),
@@ -115,7 +115,7 @@ impl Rows {
         let recent = self.recent.into_iter().find(|&offset| *self.at(offset) == set);
         let offset = match recent.or_else(|| self.offsets.get(&set).copied()) {
             Some(offset) => offset,
-            None if self.sets.len() == ROW_WORDS / self.width => {
+            None if self.sets.len() == ROW_POOL_LEN / self.width => {
                 return Err(Full::Rows(self.sets.len()));
             }
             None => {
@@ -124,7 +124,7 @@ impl Rows {
                         .asking
                         .iter()
                         .filter(|(rules, _)| *rules & set != Set::default())
-                        .map(|(_, flag)| flag)
+                        .map(|(_, lookup)| lookup.bits())
                         .sum::<u32>();
                 self.sets.push(set);
                 self.offsets.insert(set, offset);
@@ -136,7 +136,7 @@ impl Rows {
     }
 
     pub fn at(&self, offset: u32) -> &Set {
-        &self.sets[offset as usize % ROW_WORDS / self.width]
+        &self.sets[offset as usize % ROW_POOL_LEN / self.width]
     }
 
     pub fn write(&self, pool: &mut [u64]) {

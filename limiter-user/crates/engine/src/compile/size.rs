@@ -1,6 +1,6 @@
 //! The sizes of the LRU maps.
 
-use limiter_common::layout;
+use limiter_common::abi;
 use serde::{Deserialize, Serialize};
 
 /// How many source and prefix buckets have entries of their own. A power of two.
@@ -21,18 +21,18 @@ impl TableSize {
         Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
     }
 
-    pub fn clients(self, roll: layout::Roll) -> u32 {
+    pub fn clients(self, roll: abi::ClientTable) -> u32 {
         match roll {
-            layout::Roll::Known => self.0,
-            layout::Roll::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
+            abi::ClientTable::Known => self.0,
+            abi::ClientTable::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
         }
     }
 
-    pub fn entries(self, table: layout::Table) -> u32 {
+    pub fn entries(self, table: abi::Table) -> u32 {
         match table {
-            layout::Table::Sources => self.0,
-            layout::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
-            layout::Table::Offenders => (self.0 / 8).max(*Self::RANGE.start()),
+            abi::Table::Sources => self.0,
+            abi::Table::Services => (self.0 / 16).max(*Self::RANGE.start()),
+            abi::Table::Offenders => (self.0 / 8).max(*Self::RANGE.start()),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use limiter_common::kind::Kind;
+use limiter_common::abi::kind::Kind;
 
 use super::{rows::Set, trie::Family};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use limiter_common::outcome::{MAX_EXITS, Treatment};
+use limiter_common::abi::{MAX_REDIRECT_TARGETS, RuleAction};
 use limiter_policy::{Action, Rule};
 
 use super::{Manifest, Overreach, Placed, parts::ANSWERS};
@@ -11,10 +11,12 @@ pub(super) fn check(rules: &[Rule]) -> Result<(), Overreach> {
     let mut exits = BTreeSet::new();
     for rule in rules {
         exits.extend(rule.action.exit());
-        if exits.len() > MAX_EXITS {
+        if exits.len() > MAX_REDIRECT_TARGETS {
             return Err(Overreach {
                 line: rule.line,
-                message: format!("the policy redirects to more than {MAX_EXITS} interfaces"),
+                message: format!(
+                    "the policy redirects to more than {MAX_REDIRECT_TARGETS} interfaces"
+                ),
                 remedy: "let rules share one, each with its own \"redirect-mac\"".into(),
             });
         }
@@ -30,22 +32,22 @@ impl Manifest {
             .collect()
     }
 
-    pub fn treatment(&self, rule: &Placed) -> Treatment {
-        let mut treatment = Treatment::default();
+    pub fn treatment(&self, rule: &Placed) -> RuleAction {
+        let mut treatment = RuleAction::default();
         match &rule.action {
             Action::Drop | Action::Challenge(_) => {}
             Action::Mark(dscp) => treatment.dscp = dscp.0,
             Action::Reject(_) => {
                 let part =
                     |name| self.rule(rule.name.part(name).as_str()).expect("it has its parts");
-                treatment.action = Treatment::REJECT;
-                treatment.answers = ANSWERS.map(|name| part(name).seat() as u16);
+                treatment.action = RuleAction::REJECT;
+                treatment.reply_limits = ANSWERS.map(|name| part(name).rule_index() as u16);
             }
             Action::Redirect { interface, mac } => {
-                treatment.action = Treatment::REDIRECT;
-                treatment.exit =
+                treatment.action = RuleAction::REDIRECT;
+                treatment.redirect_target =
                     self.exits().partition_point(|name| name < &interface.as_str()) as u8;
-                treatment.readdress = mac.is_some().into();
+                treatment.rewrite_mac = mac.is_some().into();
                 treatment.mac = mac.map_or([0; 6], |mac| mac.0);
             }
         }

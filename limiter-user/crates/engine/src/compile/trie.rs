@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use limiter_common::{
-    packet::Address,
-    trie::{Node, SIEVE_BITS},
+use limiter_common::abi::{
+    Address,
+    trie::{BITMAP_BITS, Node},
 };
 use limiter_policy::{Addresses, Prefix, Ranges};
 
@@ -128,21 +128,21 @@ fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Opt
     let bits = inner.len().div_ceil(2).next_power_of_two().ilog2().max(least_bits);
     let shift = (u32::BITS - (high - low).leading_zeros()).saturating_sub(bits);
     let children = ((high - low) >> shift) + 1;
-    let sieved = children >= WIDE && shift >= SIEVE_BITS;
+    let sieved = children >= WIDE && shift >= BITMAP_BITS;
     let first_child =
-        nodes.len() + if sieved { (children << SIEVE_BITS).div_ceil(128) as usize } else { 0 };
+        nodes.len() + if sieved { (children << BITMAP_BITS).div_ceil(128) as usize } else { 0 };
     if (first_child + children as usize) * size_of::<Node>() > MAX_BYTES {
         return None;
     }
     nodes.resize(first_child + children as usize, Node::default());
     nodes[at] = Node::leaf(region.quarter, low, high, first_child as u32, outside).branching(shift);
     if sieved {
-        nodes[at] = nodes[at].sieved();
-        let bit = |key: u128| ((key >> below) as u32 - low) >> (shift - SIEVE_BITS);
+        nodes[at] = nodes[at].with_bitmap();
+        let bit = |key: u128| ((key >> below) as u32 - low) >> (shift - BITMAP_BITS);
         let ends = inner.iter().skip(1).map(|next| next.start - 1).chain([last]);
         for (step, end) in inner.iter().zip(ends).filter(|(step, _)| step.value != outside) {
             for bit in bit(step.start)..=bit(end) {
-                let (holder, word, mask) = nodes[at].sieve_bit(bit);
+                let (holder, word, mask) = nodes[at].bitmap_bit(bit);
                 bytemuck::must_cast_mut::<Node, [u32; 4]>(&mut nodes[holder as usize])[word] |=
                     mask;
             }
@@ -169,7 +169,7 @@ fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Opt
 
 #[cfg(test)]
 mod tests {
-    use limiter_common::trie::find;
+    use limiter_common::classify::trie::find;
 
     use super::*;
 

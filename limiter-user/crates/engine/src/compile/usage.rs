@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use limiter_common::{bucket::Meter, word::Word};
+use limiter_common::abi::{Atomic64, Meter};
 use limiter_policy::{Per, RuleName, SECOND, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +27,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn read(buckets: &Buckets, meter: &Meter, cells: &[Word], at: Moment) -> Self {
-        let level = meter.bounds(at.now).level;
+    pub fn read(buckets: &Buckets, meter: &Meter, cells: &[Atomic64], at: Moment) -> Self {
+        let level = meter.bounds(at.now).virtual_now;
         let used = (0..).zip(cells).map(|(index, cell)| (index, cell.load().saturating_sub(level)));
         Self {
             per: buckets.per,
@@ -48,12 +48,12 @@ impl Usage {
 
     /// Charges new buckets with this, if they count the same thing and the period is still running.
     /// They must have been given its salt.
-    pub fn restore(&self, buckets: &Buckets, meter: &Meter, cells: &[Word], at: Moment) {
+    pub fn restore(&self, buckets: &Buckets, meter: &Meter, cells: &[Atomic64], at: Moment) {
         let same = (buckets.per, buckets.gauge.rate.unit) == (self.per, self.unit);
         if !same || at.unix / SECOND >= self.resets || !self.cells.is_power_of_two() {
             return;
         }
-        let level = meter.bounds(at.now).level;
+        let level = meter.bounds(at.now).virtual_now;
         for &(index, used) in &self.used {
             // A cell is picked by the low bits of a hash, so another table size folds or repeats them.
             let first = index as usize % cells.len();

@@ -1,24 +1,33 @@
-//! The reading half of the decision: what would happen to a packet, with nothing charged.
+//! Says what would happen to one packet, by running the real decision on copies of its buckets.
 
+mod dry_run;
 mod sketch;
 
+use std::net::IpAddr;
+
 use anyhow::Result;
+use dry_run::DryRun;
 use limiter_common::{
-    algorithm::MAX_LANES,
-    bucket::Meter,
-    classify::address_row,
-    host::Rules,
-    layout::{Field, KNOWN_ROOT, Limits, Plan, Switches},
-    packet::Packet,
+    abi::{
+        Action, Cpu, Feature, Filter, LimitList, MAX_SUB_BUCKETS, Outcomes, Packet, Reason, Rules,
+        Scratch, Switches, list,
+    },
+    act,
+    admit::{self, known},
+    classify::translate_nat64,
+    datapath::decide,
+    meter,
 };
-use limiter_policy::{Action, Mode, RuleName, SECOND};
+use limiter_policy::{Mode, SECOND};
 pub use sketch::Sketch;
 
 use crate::{
     compile::{
         Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role, TableSize,
+        trie::Family,
     },
-    report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Probe, Standing},
+    model::Model,
+    report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Probe, RuleState},
 };
 
 /// A loaded policy at one instant.
@@ -29,29 +38,22 @@ pub struct Snapshot<'a> {
     pub switches: Switches,
     pub bans: &'a Bans,
     pub now: u64,
-    /// Whether the packet's source has become known.
+    /// Whether the packet's source has become a known client.
     pub learned: bool,
 }
 
-/// What a limit holds against one key.
+/// What one key has spent under one limit.
 #[derive(Default)]
 pub struct Account {
-    /// By lane.
-    pub words: [u64; MAX_LANES as usize],
+    /// The TAT of each of the key's sub-buckets.
+    pub words: [u64; MAX_SUB_BUCKETS as usize],
     pub banned_until: u64,
 }
 
-/// A limit that the packet meets.
-struct Met<'a> {
-    rule: &'a Placed,
-    buckets: &'a Buckets,
-    account: Account,
-}
-
-/// What a policy that has only just been loaded would do.
-pub fn afresh(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
+/// Explains a packet under a policy that has only just been loaded, and so has full buckets.
+pub fn with_full_buckets(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
     let manifest = &Manifest::seeded(compiled, TableSize::default());
-    // Without its terms, a fleet's limit has the whole budget.
+    // Without a lease, a fleet's limit has the whole budget.
     let Metering { meters, .. } = Metering::new(manifest, None, Moment::default(), None);
     let snapshot = Snapshot {
         manifest,
@@ -66,121 +68,114 @@ pub fn afresh(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
 }
 
 impl Snapshot<'_> {
+    /// Explains a packet. `read_account` reads what the packet's key has spent under a limit.
     pub fn explain(
         &self,
         probe: Probe,
-        account: impl Fn(&Placed, &Buckets, &Packet) -> Result<Account>,
+        read_account: impl Fn(&Placed, &Buckets, &Packet) -> Result<Account>,
     ) -> Result<Explanation> {
-        let packet = probe.packet();
-        let uses = |field| self.classifier.uses(field);
-        let listed = address_row(self.classifier, KNOWN_ROOT, &packet, &packet.source) != 0;
-        let known = (uses(Field::Learning) || uses(Field::Listed))
-            .then_some(listed || self.learned && uses(Field::Learning));
-        let plan = self.classifier.plan(
-            &packet,
-            probe.standing(known == Some(true)),
-            &self.switches.muted,
-        );
-        let filter = self.manifest.rules.iter().find(|rule| rule.slot == plan.filter_slot);
-        let filter = filter.filter(|_| plan.filter != Plan::UNFILTERED).map(|rule| self.met(rule));
-        let limits = |limits: &Limits| -> Result<Vec<MetRule>> {
-            // The decision asks the widest first, and blames the first that refuses.
-            let seats = limits.seats[..limits.count as usize].iter().rev();
-            let met = seats
-                .filter_map(|&seat| {
-                    self.manifest.limits().find(|(rule, _)| rule.seat() == usize::from(seat))
-                })
-                .map(|(rule, buckets)| {
-                    Ok(Met { rule, buckets, account: account(rule, buckets, &packet)? })
-                })
-                .collect::<Result<Vec<_>>>()?;
-            Ok(met.iter().map(|limit| self.limit(limit, &met, &packet)).collect())
-        };
-        let (enforced, muted) =
-            (limits(&plan.limits[Plan::ENFORCED])?, limits(&plan.limits[Plan::MUTED])?);
-        let (off, bans) = (self.off(), self.bans_on(&probe));
+        let mut packet = probe.packet();
+        translate_nat64(self.classifier, &mut packet);
+        let bans = self.bans_on([probe.from, Family::BOTH[packet.family()].address(packet.source)]);
+        let socket = probe.standing(false).socket;
+        let host = |accounts: &[_]| DryRun::new(self, &packet, socket, bans.nodes(), accounts);
 
-        let refused = if off.is_some() { Fate::WouldDrop } else { Fate::Drop };
-        let by_filter = |cause| (cause, filter.as_ref().map(|rule| rule.name.clone()));
-        // As in the counters, a part's doing is its rule's.
-        let whole = |name: &Option<RuleName>| {
-            Some(self.manifest.whole(self.manifest.rule(name.as_ref()?.as_str())?))
-        };
-        let mut answering = Vec::new();
-        let refusal = match first_refusal(&enforced) {
-            Some((Cause::Limited, name))
-                if off.is_none() && whole(&name).is_some_and(|rule| rule.action.challenges()) =>
-            {
-                answering = limits(&plan.limits[Plan::CHALLENGED])?;
-                first_refusal(&answering).or(Some((Cause::Challenged, name)))
-            }
-            refusal => refusal,
-        };
-        answering.retain(|rule| enforced.iter().all(|listed| listed.name != rule.name));
-        let marking = limits(&plan.limits[Plan::MARKING])?;
-        let muted_marking = limits(&plan.limits[Plan::MUTED_MARKING])?;
-        let mark = match (first_refusal(&marking), first_refusal(&muted_marking)) {
-            (Some((_, name)), _) if off.is_none() => Some((Cause::Marked, name)),
-            (enforced, muted) => enforced.or(muted).map(|(_, name)| (Cause::WouldMark, name)),
-        };
-        let (verdict, (mut reason, rule)) = match (plan.filter, refusal, first_refusal(&muted)) {
-            (Plan::ALLOWED, ..) => (Fate::Pass, by_filter(Cause::Allowed)),
-            _ if !bans.is_empty() => (refused, (Cause::Banned, None)),
-            (Plan::DENIED, ..) => (refused, by_filter(Cause::Denied)),
-            (_, Some(refusal), _) => (refused, refusal),
-            (Plan::MUTED_DENY, ..) => (Fate::WouldDrop, by_filter(Cause::Denied)),
-            (.., Some(refusal)) => (Fate::WouldDrop, refusal),
-            _ => (Fate::Pass, mark.unwrap_or((Cause::Admitted, None))),
-        };
-        let rule = whole(&rule);
-        if let (Fate::Drop, Cause::Denied | Cause::Limited, Some(rule)) = (verdict, reason, rule) {
-            let treatment = self.manifest.treatment(rule);
-            // A probe without a destination is for some address of this host.
-            let sent = Probe { to: probe.to.or(Some(probe.from)), ..probe }.packet();
-            match rule.action {
-                Action::Reject(_) if sent.is_answerable() => {
-                    answering = limits(&treatment.limits_on_answers())?;
-                    reason = first_refusal(&answering).map_or(Cause::Rejected, |_| reason);
-                }
-                Action::Redirect { .. }
-                    if self.switches.exits[usize::from(treatment.exit)].gone == 0 =>
+        let is_known = known::is_known(&host(&[]), &packet, self.now);
+        let matched = self.classifier.plan(&packet, probe.standing(is_known), &self.switches.muted);
+        let filter = self.in_slot(matched.filter_slot).filter(|_| matched.filter != Filter::None);
+        // A rule's parts share its slot, so this includes the limits on its replies.
+        let listed = matched.limits.iter().flat_map(LimitList::as_slice);
+        let listed = listed.map(|&index| self.classifier.tables.rules[usize::from(index)].slot);
+        let slots: Vec<_> = listed.chain(filter.map(|rule| rule.slot)).collect();
+        let accounts = (self.manifest.limits().filter(|(rule, _)| slots.contains(&rule.slot)))
+            .map(|(rule, buckets)| Ok((rule, read_account(rule, buckets, &packet)?)))
+            .collect::<Result<Vec<_>>>()?;
+
+        let (charged, mut cpu) = (host(&accounts), Model::cpu());
+        let (verdict, reason, slot) = judge(&charged, &mut cpu, probe);
+
+        // The report has every limit that the packet matches, and the limits on replies that it met.
+        let trace = charged.trace.take().into_iter();
+        let replies = trace.filter(|(list, _)| matches!(*list, list::CHALLENGED | list::REJECTING));
+        let others = [list::MARKING, list::MUTED, list::MUTED_MARKING].map(|it| matched.limits[it]);
+        let lists = [matched.limits[list::ENFORCED]].into_iter().chain(replies.map(|it| it.1));
+        let (uncharged, scratch) = (host(&accounts), &mut cpu.local.scratch);
+        let mut rules = Vec::from_iter(filter.map(|rule| self.describe(rule)));
+        for limits in lists.chain(others) {
+            // The decision checks the widest limit first.
+            for (position, &index) in limits.as_slice().iter().enumerate().rev() {
+                let found =
+                    accounts.iter().find(|(rule, _)| rule.rule_index() == usize::from(index));
+                if let Some((rule, account)) = found
+                    && rules.iter().all(|listed| listed.name != rule.name)
                 {
-                    reason = Cause::Redirected;
+                    let room = self.first_room(&uncharged, scratch, &limits, position);
+                    rules.push(self.describe_limit(rule, account, &packet, room));
                 }
-                _ => {}
             }
         }
-        let rule = rule.map(|rule| rule.name.clone());
-        let lists = [enforced, answering, marking, muted, muted_marking];
-        let rules = filter.into_iter().chain(lists.into_iter().flatten()).collect();
-        Ok(Explanation { packet: probe, verdict, reason, rule, off, known, rules, bans })
-    }
 
-    fn off(&self) -> Option<Standing> {
-        self.switches.are_off(|| self.now).then_some(match self.switches.off {
-            off if off & Switches::DISABLED != 0 => Standing::Disabled,
-            off if off & Switches::SHADOW != 0 => Standing::Shadow,
-            _ => Standing::Unconfirmed,
+        let uses = |feature| self.classifier.uses(feature);
+        let listed =
+            |(&prefix, ban)| ListedBan::manual(prefix, ban, self.now, self.off().is_none());
+        Ok(Explanation {
+            packet: probe,
+            verdict,
+            reason,
+            rule: slot.and_then(|slot| self.in_slot(slot)).map(|rule| rule.name.clone()),
+            off: self.off(),
+            known: (uses(Feature::Learning) || uses(Feature::ListedClients)).then_some(is_known),
+            rules,
+            bans: bans.0.iter().map(listed).collect(),
         })
     }
 
-    fn bans_on(&self, probe: &Probe) -> Vec<ListedBan> {
-        let bans = self.bans.0.iter();
-        bans.filter(|(prefix, ban)| prefix.contains(probe.from) && ban.deadline > self.now)
-            .map(|(&prefix, ban)| ListedBan::manual(prefix, ban, self.now, self.off().is_none()))
-            .collect()
+    /// Returns the first instant at which the limit at `position` has room for `scratch.packet`.
+    fn first_room(
+        &self,
+        host: &DryRun,
+        scratch: &mut Scratch,
+        limits: &LimitList,
+        position: usize,
+    ) -> Option<u64> {
+        meter::first_instant(self.now, |time| {
+            host.now.set(time);
+            meter::prepare_charges(host, scratch, limits);
+            admit::has_room(host, scratch, limits, position)
+        })
     }
 
-    fn met(&self, rule: &Placed) -> MetRule {
+    fn in_slot(&self, slot: u32) -> Option<&Placed> {
+        self.manifest.written().find(|rule| rule.slot == slot)
+    }
+
+    /// Returns the reason why nothing at all is dropped, if there is one.
+    fn off(&self) -> Option<RuleState> {
+        self.switches.are_off(|| self.now).then_some(match self.switches.off {
+            off if off & Switches::DISABLED != 0 => RuleState::Disabled,
+            off if off & Switches::SHADOW != 0 => RuleState::Shadow,
+            _ => RuleState::Unconfirmed,
+        })
+    }
+
+    /// Returns the running bans on a client's address, before or after NAT64 translation.
+    fn bans_on(&self, addresses: [IpAddr; 2]) -> Bans {
+        let covering = self.bans.0.iter().filter(|(prefix, ban)| {
+            ban.deadline > self.now && addresses.iter().any(|&address| prefix.contains(address))
+        });
+        Bans(covering.map(|(&prefix, ban)| (prefix, ban.clone())).collect())
+    }
+
+    fn describe(&self, rule: &Placed) -> MetRule {
         MetRule {
             name: rule.name.clone(),
             role: rule.role,
             state: match rule.mode {
                 _ if rule.role != Role::Allow && rule.is_disabled(&self.switches) => {
-                    Standing::Disabled
+                    RuleState::Disabled
                 }
-                Mode::Shadow => Standing::Shadow,
-                Mode::Enforce => Standing::Enforced,
+                Mode::Shadow => RuleState::Shadow,
+                Mode::Enforce => RuleState::Enforced,
             },
             bucket: None,
             seconds_until_room: None,
@@ -188,51 +183,57 @@ impl Snapshot<'_> {
         }
     }
 
-    fn limit(&self, limit: &Met, all: &[Met], packet: &Packet) -> MetRule {
-        let Met { rule, buckets, account } = limit;
-        let meter = self.metering.in_force(rule, self.now);
-        let (who, words) = (rule.entry().who(packet), &account.words);
-        let banned = buckets.ban.is_some() && account.banned_until > self.now;
+    fn describe_limit(
+        &self,
+        rule: &Placed,
+        account: &Account,
+        packet: &Packet,
+        room: Option<u64>,
+    ) -> MetRule {
+        let seconds_until = |time: u64| time.saturating_sub(self.now) as f64 / SECOND as f64;
+        let (meter, key) = (self.metering.in_force(rule, self.now), rule.entry().flow_key(packet));
+        let banned = rule.entry().ban != 0 && account.banned_until > self.now;
         MetRule {
-            bucket: Some(Balance::new(buckets, &who, meter, words, self.now)),
-            seconds_until_room: self.room_at(limit, all, packet).map(|at| self.seconds_until(at)),
-            seconds_banned: banned.then(|| self.seconds_until(account.banned_until)),
-            ..self.met(rule)
+            bucket: rule.buckets.map(|it| Balance::new(&it, &key, meter, &account.words, self.now)),
+            seconds_until_room: room.map(seconds_until),
+            seconds_banned: banned.then(|| seconds_until(account.banned_until)),
+            ..self.describe(rule)
         }
-    }
-
-    /// When a limit next has room. As in the decision, it is a child that answers for a parent
-    /// with nothing to lend.
-    fn room_at(&self, limit: &Met, all: &[Met], packet: &Packet) -> Option<u64> {
-        let room = |Met { rule, account, .. }: &Met, cost: u32, borrowing: bool| {
-            let meter = self.metering.in_force(rule, self.now);
-            let burst = meter.burst - if borrowing { meter.headroom } else { 0 };
-            let tokens = rule.entry().tokens(packet) * u64::from(cost.max(meter.cost));
-            Meter { burst, ..*meter }.room_at(self.now, tokens, |lane| account.words[lane as usize])
-        };
-        let is_child_of =
-            |child: &Met, parent: &Met| child.rule.borrows_from.as_ref() == Some(&parent.rule.name);
-        if limit.rule.borrows_from.is_some() {
-            let parent = all.iter().find(|parent| is_child_of(limit, parent));
-            let borrowed =
-                parent.map_or(Some(self.now), |it| room(it, limit.buckets.gauge.cost, true));
-            return room(limit, 1, false).into_iter().chain(borrowed).min();
-        }
-        let children: Vec<_> = all.iter().filter(|child| is_child_of(child, limit)).collect();
-        let guaranteed = children.iter().filter(|child| room(child, 1, false) == Some(self.now));
-        match guaranteed.map(|child| child.buckets.gauge.cost).max() {
-            Some(cost) => room(limit, cost, false),
-            None if children.is_empty() => room(limit, 1, true),
-            None => Some(self.now),
-        }
-    }
-
-    fn seconds_until(&self, deadline: u64) -> f64 {
-        deadline.saturating_sub(self.now) as f64 / SECOND as f64
     }
 }
 
-/// The first of these limits to turn the packet away, and why.
-fn first_refusal(limits: &[MetRule]) -> Option<(Cause, Option<RuleName>)> {
-    limits.iter().find_map(|limit| Some((limit.refusal()?, Some(limit.name.clone()))))
+/// Runs the decision and the step after it. Returns the verdict, its cause, and the counter slot of the
+/// rule that decided.
+fn judge(host: &DryRun, cpu: &mut Cpu, probe: Probe) -> (Fate, Cause, Option<u32>) {
+    // A probe has no bytes, and one without a destination is for some address of this host.
+    let frame: &[u8] = &[];
+    let is_answerable =
+        Probe { to: probe.to.or(Some(probe.from)), ..probe }.packet().is_answerable();
+    cpu.local.scratch.packet = probe.packet();
+    let verdict = decide(host, &mut cpu.local, &mut cpu.counters, frame, Ok(()));
+    let step = verdict.next_step(host, &mut cpu.local, |_, _| is_answerable);
+    act::simulate_step(host, cpu, frame, step);
+
+    let fate = match verdict.action {
+        Action::Pass => Fate::Pass,
+        Action::Drop => Fate::Drop,
+        Action::WouldDrop => Fate::WouldDrop,
+    };
+    let (slot, marker) = (verdict.reason.slot(), Some(cpu.local.scratch.refusal.slot));
+    let (cause, slot) = match (cpu.counters.totals.outcomes, verdict.reason) {
+        (Outcomes { rejected: 1, .. }, _) => (Cause::Rejected, slot),
+        (Outcomes { redirected: 1, .. }, _) => (Cause::Redirected, slot),
+        (Outcomes { marked: 1, .. }, Reason::Admitted) => (Cause::Marked, marker),
+        (Outcomes { would_mark: 1, .. }, Reason::Admitted) => (Cause::WouldMark, marker),
+        (_, Reason::Allowed(_)) => (Cause::Allowed, slot),
+        (_, Reason::Denied(_)) => (Cause::Denied, slot),
+        (_, Reason::Limited(_)) => (Cause::Limited, slot),
+        (_, Reason::Challenged(_)) => (Cause::Challenged, slot),
+        (_, Reason::Banned | Reason::BannedBy(_)) => (Cause::Banned, slot),
+        (_, Reason::Admitted | Reason::Exempt | Reason::Malformed) => (Cause::Admitted, None),
+    };
+    (fate, cause, slot)
 }
+
+#[doc(hidden)]
+pub use with_full_buckets as afresh;

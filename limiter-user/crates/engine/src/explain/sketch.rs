@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use limiter_common::kind::{self, ACK, SYN};
+use limiter_common::abi::kind::{self, ACK, SYN};
 use limiter_policy::{IcmpTypes, Only, Payload, TcpFlags, describe_protocol, parse_protocol};
 
 use crate::report::Probe;

@@ -6,18 +6,15 @@ mod table;
 use std::ops::Deref;
 
 use limiter_common::{
-    decide::{Verdict, decide},
-    frame::Frame,
-    host::{Host, Rules},
-    layout::{
-        Bucket, Cpu, Entry, Field, MAX_LIMITS, Meters, Roll, Rule, SLOTS, Socket, Switches, Table,
-        Tables,
+    abi::{
+        Address, Atomic64, Bucket, ClientTable, Cpu, Entry, ExpiringMeter, Feature, Helpers,
+        MAX_LIMITS, Maps, Meters, Observer, Packet, Rule, RuleFlags, Rules, SLOTS, Socket,
+        Switches, SynCookie, Table, Tables, Verdict, trie::Node,
     },
-    outcome,
-    packet::{Packet, Unjudged, parse_for},
-    term::Term,
-    trie::Node,
-    word::Word,
+    act, admit, classify,
+    datapath::decide,
+    meter,
+    parse::{Frame, Unjudged, parse_for},
 };
 use table::Cache;
 
@@ -35,13 +32,13 @@ pub struct Model {
     bans: Vec<Node>,
     metering: Metering,
     caches: [Cache; 3],
-    /// By [`Roll`], once a policy has a reserve.
+    /// By [`ClientTable`], once a policy has a reserve.
     clients: Option<[Cache; 2]>,
-    overload: Word,
-    shelves: Vec<Box<[Word]>>,
+    overload: Atomic64,
+    cell_arrays: Vec<Box<[Atomic64]>>,
     /// The first few limits that have a bucket for each source.
     scattered: Vec<Rule>,
-    now: Word,
+    now: Atomic64,
     /// The Unix time at which `now` is zero.
     epoch: u64,
     alone: bool,
@@ -60,11 +57,11 @@ impl Model {
             bans: Vec::new(),
             metering: Metering::default(),
             caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
-            shelves: (0..SLOTS).map(|_| Box::default()).collect(),
+            cell_arrays: (0..SLOTS).map(|_| Box::default()).collect(),
             scattered: Vec::new(),
             clients: None,
-            overload: Word::new(0),
-            now: Word::new(now),
+            overload: Atomic64::new(0),
+            now: Atomic64::new(now),
             epoch: 0,
             alone: false,
             tick: 1,
@@ -85,12 +82,12 @@ impl Model {
             .expect("two policies fit in the slots");
         self.metering = Metering::new(&new, Some((old, &self.metering)), self.moment(), None);
         for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
-            self.shelves[buckets.shelf as usize] =
+            self.cell_arrays[buckets.cell_array as usize] =
                 bytemuck::zeroed_slice_box(buckets.cells as usize);
-            memory::prefer_huge_pages(&self.shelves[buckets.shelf as usize]);
+            memory::prefer_huge_pages(&self.cell_arrays[buckets.cell_array as usize]);
         }
         for (buckets, cap) in self.metering.caps(&new, &[old], now) {
-            cap.apply(&self.shelves[buckets.shelf as usize], || now);
+            cap.apply(&self.cell_arrays[buckets.cell_array as usize], || now);
             for cache in &mut self.caches[..Table::Offenders as usize] {
                 cache.remove(buckets.id, |word| cap.exceeded_by(word, || now));
             }
@@ -98,13 +95,14 @@ impl Model {
         self.switches = new.mute(self.switches, |_| false);
         (self.fields, self.tables, self.nodes) =
             (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
-        if self.uses(Field::Learning) {
+        if self.uses(Feature::Learning) {
             self.clients.get_or_insert_with(|| {
-                [Roll::Known, Roll::Candidates].map(|roll| Cache::new(new.table_size.clients(roll)))
+                [ClientTable::Known, ClientTable::Candidates]
+                    .map(|roll| Cache::new(new.table_size.clients(roll)))
             });
         }
         self.overload.store(0);
-        let by_source = self.tables.rules.iter().filter(|rule| rule.is(Rule::BY_SOURCE));
+        let by_source = self.tables.rules.iter().filter(|rule| rule.is(RuleFlags::BY_SOURCE));
         self.scattered = by_source.take(MAX_LIMITS).copied().collect();
         self.manifest = new;
     }
@@ -121,7 +119,7 @@ impl Model {
         self.metering = Metering::new(&self.manifest, None, self.moment(), None);
         let rules = self.manifest.rules.iter();
         for rule in rules.filter(|rule| matches!(rule.varies, Some(Varies::Leased(_)))) {
-            self.metering.terms.remove(&rule.seat());
+            self.metering.terms.remove(&rule.rule_index());
         }
     }
 
@@ -143,9 +141,9 @@ impl Model {
     #[inline]
     pub fn prefetch(&self, packet: &Packet) {
         for rule in &self.scattered {
-            let key = rule.key(packet);
+            let key = rule.hash(packet);
             self.caches[Table::Sources as usize].prefetch(key);
-            if let Some(cell) = self.cell(rule.shelf, rule.cell(key, packet)) {
+            if let Some(cell) = self.cell(rule.cell_array, rule.cell(key, packet)) {
                 memory::prefetch(cell);
             }
         }
@@ -155,17 +153,23 @@ impl Model {
         (self.bans, self.switches.banning) = (bans.nodes(), bans.0.len() as u64);
     }
 
+    /// Returns the time by the model's clock, in nanoseconds.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.now.load()
+    }
+
     pub fn set_time(&self, now: u64) {
         self.now.store(now);
     }
 
     #[inline]
     pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-        let parsed = parse_for(&|field| self.uses(field), frame, &mut cpu.desk.packet);
+        let parsed = parse_for(&|field| self.uses(field), frame, &mut cpu.local.scratch.packet);
         self.decide_parsed(cpu, frame, parsed)
     }
 
-    /// For a frame that is parsed into `cpu.desk.packet` already.
+    /// For a frame that is parsed into `cpu.local.scratch.packet` already.
     #[inline]
     pub fn decide_parsed(
         &self,
@@ -173,8 +177,8 @@ impl Model {
         frame: &(impl Frame + ?Sized),
         parsed: Result<(), Unjudged>,
     ) -> Verdict {
-        let verdict = decide(self, cpu, frame, parsed);
-        outcome::rehearse(self, cpu, frame, verdict);
+        let verdict = decide(self, &mut cpu.local, &mut cpu.counters, frame, parsed);
+        act::simulate(self, cpu, frame, verdict);
         verdict
     }
 
@@ -182,13 +186,13 @@ impl Model {
         self.caches[table as usize].len()
     }
 
-    pub fn cells(&self, buckets: &Buckets) -> &[Word] {
-        &self.shelves[buckets.shelf as usize]
+    pub fn cells(&self, buckets: &Buckets) -> &[Atomic64] {
+        &self.cell_arrays[buckets.cell_array as usize]
     }
 }
 
 impl Rules for Model {
-    fn uses(&self, field: Field) -> bool {
+    fn uses(&self, field: Feature) -> bool {
         self.fields & field as u32 != 0
     }
 
@@ -201,19 +205,58 @@ impl Rules for Model {
     }
 }
 
-impl Host for Model {
-    fn meters(&self) -> &Meters {
-        &self.metering.meters
-    }
-
-    fn term(&self, seat: usize) -> Option<&Term> {
-        self.metering.terms.get(&seat)
-    }
-
+impl Maps for Model {
     fn switches(&self) -> &Switches {
         &self.switches
     }
 
+    fn meters(&self) -> &Meters {
+        &self.metering.meters
+    }
+
+    fn expiring_meter(&self, rule_index: usize) -> Option<&ExpiringMeter> {
+        self.metering.terms.get(&rule_index)
+    }
+
+    #[inline]
+    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
+        self.caches[table as usize].get(hash)
+    }
+
+    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry) {
+        self.caches[table as usize].insert(hash, entry);
+    }
+
+    #[inline]
+    fn cell(&self, cell_array: u32, index: u32) -> Option<&Atomic64> {
+        self.cell_arrays[cell_array as usize].get(index as usize)
+    }
+
+    fn ban_deadline(&self, family: usize, address: &Address) -> u64 {
+        classify::trie::find_ban(family, address, |index| self.bans.get(index as usize))
+    }
+
+    fn client(&self, table: ClientTable, key: u64) -> Option<&Atomic64> {
+        Some(&self.clients.as_ref()?[table as usize].get(key)?.tat)
+    }
+
+    fn insert_client(&self, table: ClientTable, key: u64, value: u64) {
+        if let Some(clients) = &self.clients {
+            clients[table as usize].insert(key, &Entry { tat: value, ..Entry::default() });
+        }
+    }
+
+    fn overloaded_until(&self) -> &Atomic64 {
+        &self.overload
+    }
+
+    #[inline]
+    fn is_single_threaded(&self) -> bool {
+        self.alone
+    }
+}
+
+impl Helpers for Model {
     #[inline]
     fn now(&self) -> u64 {
         self.now.load()
@@ -224,49 +267,17 @@ impl Host for Model {
         if self.tick > 1 { self.now() / self.tick } else { self.now() }
     }
 
-    #[inline]
-    fn bucket(&self, table: Table, key: u64) -> Option<&Bucket> {
-        self.caches[table as usize].get(key)
-    }
-
-    fn bans<'a>(&'a self) -> Option<impl Fn(u32) -> Option<&'a Node>> {
-        Some(|index| self.bans.get(index as usize))
-    }
-
-    #[inline]
-    fn is_alone(&self) -> bool {
-        self.alone
-    }
-
-    /// It has no sockets to ask.
+    /// The model has no sockets, so it takes every port to be open.
     fn socket(&self, _: &Packet) -> Socket {
         Socket::Open
     }
 
-    fn cookie(&self, packet: &Packet) -> Option<u64> {
-        packet.tcp_flags().map(|_| 0)
-    }
-
-    fn client(&self, roll: Roll, key: u64) -> Option<&Word> {
-        Some(&self.clients.as_ref()?[roll as usize].get(key)?.word)
-    }
-
-    fn enrol(&self, roll: Roll, key: u64, value: u64) {
-        if let Some(clients) = &self.clients {
-            clients[roll as usize].insert(key, &Entry { word: value, ..Entry::default() });
-        }
-    }
-
-    fn overload(&self) -> &Word {
-        &self.overload
-    }
-
-    fn insert(&self, table: Table, key: u64, entry: &Entry) {
-        self.caches[table as usize].insert(key, entry);
-    }
-
-    #[inline]
-    fn cell(&self, shelf: u32, index: u32) -> Option<&Word> {
-        self.shelves[shelf as usize].get(index as usize)
+    fn syn_cookie(&self, syn: &Packet) -> SynCookie {
+        syn.tcp_flags().map_or(SynCookie::NONE, |_| SynCookie(0))
     }
 }
+
+impl Observer for Model {}
+impl classify::Subprograms for Model {}
+impl meter::Subprograms for Model {}
+impl admit::Subprograms for Model {}

@@ -5,10 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use limiter_common::{
-    layout::{Bucket, Entry},
-    word::Word,
-};
+use limiter_common::abi::{Atomic64, Bucket, Entry};
 
 use super::memory::{prefer_huge_pages, prefetch};
 
@@ -19,7 +16,7 @@ const VACANT: u64 = 0;
 #[derive(Default)]
 #[repr(C, align(64))]
 struct Group {
-    keys: [Word; WAYS],
+    keys: [Atomic64; WAYS],
     places: [Place; WAYS],
 }
 
@@ -91,9 +88,9 @@ impl Cache {
             .or_else(|| ways(key).find(|&way| !group.places[way].used.swap(false, Relaxed)))
             .unwrap_or(home(key));
         group.keys[way].store(VACANT);
-        group.places[way].bucket.word.store(entry.word);
-        group.places[way].bucket.inherited.store(entry.inherited);
-        group.places[way].bucket.own.store(entry.own);
+        group.places[way].bucket.tat.store(entry.tat);
+        group.places[way].bucket.inherited_tat.store(entry.inherited_tat);
+        group.places[way].bucket.own_tat.store(entry.own_tat);
         group.keys[way].store(key);
         rules[index][way] = entry.rule;
     }
@@ -103,7 +100,7 @@ impl Cache {
         let rules = self.rules.get_mut().expect("no insert panics");
         for (group, rules) in self.groups.iter().zip(rules) {
             for way in (0..WAYS)
-                .filter(|&way| rules[way] == rule && unwanted(group.places[way].bucket.word.load()))
+                .filter(|&way| rules[way] == rule && unwanted(group.places[way].bucket.tat.load()))
             {
                 group.keys[way].store(VACANT);
             }

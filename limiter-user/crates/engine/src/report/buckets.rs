@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use limiter_common::{bucket::Meter, layout::Who, packet::Packet};
+use limiter_common::abi::{FlowKey, Meter};
 use limiter_policy::{Prefix, RuleName, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -43,14 +43,14 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn new(buckets: &Buckets, who: &Who) -> Self {
-        let (per, ends) = (buckets.per, Packet { ends: who.ends, ..Packet::default() });
+    pub fn new(buckets: &Buckets, who: &FlowKey) -> Self {
+        let (per, ends) = (buckets.per, who.packet());
         Self {
             source: buckets.source_of(who),
             source_port: per.source_port.then(|| ends.source_port()),
             destination: per
                 .destination
-                .then(|| Family::BOTH[ends.family()].address(who.destination)),
+                .then(|| Family::BOTH[ends.header_family()].address(who.destination)),
             port: per.port.then(|| ends.port()),
         }
     }
@@ -79,7 +79,7 @@ impl fmt::Display for Key {
 
 impl Balance {
     /// `words` are the key's lanes.
-    pub fn new(buckets: &Buckets, who: &Who, meter: &Meter, words: &[u64], now: u64) -> Self {
+    pub fn new(buckets: &Buckets, who: &FlowKey, meter: &Meter, words: &[u64], now: u64) -> Self {
         let gauge = &buckets.gauge;
         // A share of a fleet's budget has a burst of its own.
         let burst = if meter.floor > 0 && meter.token > 0 {

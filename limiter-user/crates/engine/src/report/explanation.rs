@@ -16,7 +16,7 @@ pub struct Explanation {
     /// The rule that decides, if one does.
     pub rule: Option<RuleName>,
     /// Why nothing at all is dropped, if that is so.
-    pub off: Option<Standing>,
+    pub off: Option<RuleState>,
     /// Whether the source is a known client. `None` under a policy that does not ask.
     pub known: Option<bool>,
     /// In the order in which they are asked.
@@ -50,7 +50,7 @@ pub enum Cause {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
+pub enum RuleState {
     Enforced,
     Shadow,
     Disabled,
@@ -61,7 +61,7 @@ pub enum Standing {
 pub struct MetRule {
     pub name: RuleName,
     pub role: Role,
-    pub state: Standing,
+    pub state: RuleState,
     pub bucket: Option<Balance>,
     /// Zero if the bucket has room now, and `None` if the packet is larger than the burst.
     pub seconds_until_room: Option<f64>,
@@ -87,7 +87,7 @@ impl MetRule {
     }
 }
 
-impl Standing {
+impl RuleState {
     fn words(self) -> &'static str {
         match self {
             Self::Enforced => "enforced",
@@ -140,7 +140,7 @@ impl fmt::Display for Explanation {
             let mut table = Table::new(&["RULE", "KIND", "KEY", ">BALANCE", "ROOM"]);
             for rule in &self.rules {
                 let kind = match rule.state {
-                    Standing::Enforced => rule.role.name().into(),
+                    RuleState::Enforced => rule.role.name().into(),
                     state => format!("{}, {}", rule.role.name(), state.words()),
                 };
                 let bucket = rule.bucket.iter();
@@ -156,6 +156,12 @@ impl fmt::Display for Explanation {
         writeln!(f, "{verdict}: {}", self.why())?;
         if self.packet.is_neighbour_discovery() {
             writeln!(f, "From the link itself, with hop limit 255, it always passes")?;
+        }
+        if self.packet.is_mld_query() {
+            writeln!(
+                f,
+                "From a link-local address to a group, with hop limit 1, it always passes"
+            )?;
         }
         Ok(())
     }

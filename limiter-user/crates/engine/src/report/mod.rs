@@ -13,7 +13,7 @@ mod tally;
 pub use bans::{BanList, ListedBan, first_of};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded, Reset, RuleChange};
-pub use explanation::{Cause, Explanation, Fate, MetRule, Standing};
+pub use explanation::{Cause, Explanation, Fate, MetRule, RuleState};
 pub use outcomes::OutcomeTally;
 pub use probe::Probe;
 pub use tally::{RuleTally, Tally, growth, standing};

@@ -1,6 +1,6 @@
 //! How many packets were rejected, redirected and marked.
 
-use limiter_common::outcome::Outcomes;
+use limiter_common::abi::Outcomes;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

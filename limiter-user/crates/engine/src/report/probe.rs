@@ -5,10 +5,9 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
-use limiter_common::{
+use limiter_common::abi::{
+    Inner, Packet, PeerState, Socket,
     kind::{Kind, Transport},
-    layout::{Socket, Standing},
-    packet::{Inner, Packet},
 };
 use limiter_policy::{Payload, TcpFlags, describe_protocol};
 use serde::{Deserialize, Serialize};
@@ -62,11 +61,11 @@ impl Probe {
         }
     }
 
-    pub fn standing(&self, known: bool) -> Standing {
+    pub fn standing(&self, known: bool) -> PeerState {
         let socket = self.connected.map_or(Socket::Open, |connected| {
             if connected { Socket::Connected } else { Socket::None }
         });
-        Standing { socket, known }
+        PeerState { socket, known }
     }
 
     fn destination(&self) -> IpAddr {
@@ -76,7 +75,12 @@ impl Probe {
         })
     }
 
-    /// Whether it would pass unjudged if it came from the link itself.
+    /// Returns whether the packet is an MLD query, which is exempt if it comes from the link itself.
+    pub fn is_mld_query(&self) -> bool {
+        self.from.is_ipv6() && self.icmp_type == Some(130)
+    }
+
+    /// Returns whether the packet is neighbour discovery, which is exempt if it comes from the link itself.
     pub fn is_neighbour_discovery(&self) -> bool {
         self.from.is_ipv6() && matches!(self.icmp_type, Some(133..=137))
     }

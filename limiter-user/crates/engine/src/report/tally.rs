@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use limiter_common::layout::{Counters, RuleCounts, Switches, Totals};
+use limiter_common::abi::{Counters, RuleCounts, Switches, Totals};
 use limiter_policy::{Mode, RuleName};
 use serde::{Deserialize, Serialize};
 

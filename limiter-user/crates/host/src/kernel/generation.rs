@@ -9,11 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use aya::programs::ProgramInfo;
-use limiter_common::{
-    layout::{Meters, Switches},
-    term::Schedule,
-    trie::Node,
-};
+use limiter_common::abi::{Meters, Schedule, Switches, trie::Node};
 use limiter_engine::compile::{Classifier, Manifest, Metering, Moment, Terms, Varies};
 
 use super::{Words, document, map::Map, pins::make_dir, program::Program, schedules, sys};
@@ -43,6 +39,7 @@ impl Generation {
         program.nodes.pin(&staging.join("nodes"))?;
         program.meters.pin(&staging.join("meters"))?;
         program.schedules.pin(&staging.join("schedules"))?;
+        program.samples.pin(&staging.join("samples"))?;
         program.switches.pin(&staging.join("switches"))?;
         if let Some((array, successor)) = &program.successor {
             // The kernel empties a program array that nobody holds, even while a program uses it.
@@ -138,7 +135,7 @@ impl Generation {
     pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
         match self.manifest.rule(rule) {
             Some(rule) if rule.varies.as_ref().is_some_and(Varies::takes_terms) => {
-                Ok(Some(Terms::of(&schedules::current(self.schedules()?, rule.seat()))))
+                Ok(Some(Terms::of(&schedules::current(self.schedules()?, rule.rule_index()))))
             }
             _ => Ok(None),
         }
@@ -148,7 +145,7 @@ impl Generation {
     pub fn turn_calendars(&self, at: Moment) -> Result<()> {
         let rules = self.manifest.rules.iter();
         for quota in rules.filter(|rule| matches!(rule.varies, Some(Varies::Calendar(_)))) {
-            if schedules::current(self.schedules()?, quota.seat()).ends <= at.now {
+            if schedules::current(self.schedules()?, quota.rule_index()).ends <= at.now {
                 schedules::write(self.schedules()?, &self.metering()?.turn(&self.manifest, at));
             }
         }

@@ -1,175 +1,240 @@
-//! Puts a policy in force. Start-up, adoption and reload are all this one path.
+//! Puts a policy in force. Start-up, adoption, reload and upgrade all take this one path.
 //!
-//! The process may die between any two steps. Every interface then runs one whole policy, and the
-//! next call finishes what is left.
+//! An install commits once every wanted interface runs the new program under a pinned link. A failure
+//! before that is undone and returned as an error. A failure after it is only logged, since the new
+//! policy is in force and the caller must treat it so.
+//!
+//! The process may also die between any two steps. Every interface then runs one whole policy, and the
+//! next install finishes what is left.
 
-use std::path::PathBuf;
+use std::{cell::Cell, path::PathBuf};
 
-use anyhow::{Context, Result};
-use limiter_common::layout::Switches;
+use anyhow::{Context, Result, bail, ensure};
+use limiter_common::abi::Switches;
 use limiter_engine::compile::{
     BanTable, Compiled, Manifest, Metering, Moment, TableSize, Usages, Varies,
 };
+use tracing::warn;
 
 use super::{
-    Generation, Interface, KernelLog, Link, Pins, State, XdpMode, exits,
+    Generation, Interface, KernelLog, Link, Pins, State, XdpMode, document, exits,
     pins::{live_among, make_dir},
     program::Program,
-    schedules,
+    schedules, upgrade,
 };
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub interfaces: Vec<Interface>,
-    /// Interfaces that are gone for now. Their links stay pinned, so that `status` can say so.
+    /// The interfaces that are gone for now. Their links stay pinned, so that `status` can say so.
     pub awaited: Vec<String>,
     pub mode: XdpMode,
     /// The pin of an XDP program that is handed every packet that passes.
     pub before: Option<PathBuf>,
-    /// Drop nothing at all.
+    /// Whether to drop nothing at all.
     pub shadow: bool,
-    /// The policy stops dropping at this time, unless it has been confirmed.
+    /// The time at which the policy stops dropping, unless it has been confirmed.
     pub deadline: Option<u64>,
-    /// Whether there is then a policy to go back to, for the next daemon to know.
+    /// Whether there is a policy to roll back to at the deadline. The next daemon reads this.
     pub fallback: bool,
-    /// A fleet's limit that is new admits nothing before this time, unless it is given a lease.
+    /// The time before which a new fleet limit admits nothing, unless it is given a lease.
     pub closed_until: Option<u64>,
-    /// This, `bans` and `quotas` are heeded only where nothing is pinned yet.
+    /// `table_size`, `bans` and `quotas` apply only if nothing is pinned yet.
     pub table_size: TableSize,
     pub bans: BanTable,
     pub quotas: Usages,
-    /// Starts the program's clock at this time and leaves it to the caller to move, by writing
-    /// [`Switches::scripted_now`]. Salts are then seeded, as the model's are.
+    /// For tests: the program's clock starts at this time, and moves only when the caller writes
+    /// [`Switches::scripted_now`]. The salts are then seeded, as the model's are.
     pub scripted_now: Option<u64>,
+    /// For tests: the steps with these numbers fail. The first step is number zero.
+    pub failing_steps: Vec<usize>,
+}
+
+impl Settings {
+    fn now(&self) -> u64 {
+        self.scripted_now.unwrap_or_else(super::now)
+    }
 }
 
 pub struct Installed {
     pub generation: Generation,
     pub state: State,
-    /// What was in force before.
+    /// The policy that was in force before.
     pub replaced: Option<Manifest>,
     pub log: KernelLog,
+    /// The number of steps that were tried.
+    pub steps: usize,
 }
 
-/// Attaches to all of the interfaces or changes nothing. The caller has claimed `pins`.
+/// Attaches a policy to all of the interfaces, or changes nothing. The caller has claimed `pins`.
 pub fn install(pins: &Pins, compiled: &Compiled, settings: &Settings) -> Result<Installed> {
     let mut earlier = pins.generations()?;
     let links = pins.links()?;
     let live = live_among(&earlier, &links).map(|index| earlier.remove(index));
-    // What a reload pinned before it was cut short, and no interface runs, holds nothing of use.
-    let (mut earlier, idle): (Vec<_>, Vec<_>) = earlier
-        .into_iter()
-        .partition(|old| links.iter().any(|link| link.program == old.program_id));
+    // An interrupted reload may have pinned a generation that no interface runs.
+    let (mut earlier, idle): (Vec<_>, Vec<_>) =
+        earlier.into_iter().partition(|old| is_attached(old, &links));
     idle.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
     earlier.extend(live);
     if earlier.is_empty() && pins.layout_dir().exists() {
         std::fs::remove_dir_all(pins.layout_dir())?;
     }
 
-    let installed = Change { pins, compiled, settings, earlier: &earlier }.make(links);
+    let install = Install { pins, compiled, settings, earlier: &earlier, steps: Cell::new(0) };
+    let installed = install.run(links);
     if installed.is_err() && earlier.is_empty() {
         pins.remove()?;
     }
     installed
 }
 
-struct Change<'a> {
+fn is_attached(generation: &Generation, links: &[Link]) -> bool {
+    links.iter().any(|link| link.program == generation.program_id)
+}
+
+struct Install<'a> {
     pins: &'a Pins,
     compiled: &'a Compiled,
     settings: &'a Settings,
-    /// The policies that may still be running. The live one is last.
+    /// The generations that may still be running. The live one is last.
     earlier: &'a [Generation],
+    steps: Cell<usize>,
 }
 
-impl Change<'_> {
-    fn moment(&self) -> Moment {
-        self.settings.scripted_now.map_or_else(super::moment, Moment::unix)
+/// The links of an install, by what happens to them.
+struct Links {
+    /// These move to the new program.
+    kept: Vec<Link>,
+    /// This install creates these.
+    added: Vec<Link>,
+    /// These are detached.
+    unwanted: Vec<Link>,
+}
+
+impl Install<'_> {
+    fn run(&self, links: Vec<Link>) -> Result<Installed> {
+        let mut links = self.sort_links(links)?;
+        let (manifest, state_dir) = (self.plan()?, self.pins.state_dir());
+        let (scripted, before) =
+            (self.settings.scripted_now.is_some(), self.settings.before.as_deref());
+        let program =
+            self.step(|| Program::load(self.compiled, &manifest, &state_dir, scripted, before))?;
+        let mut state = State::open(&state_dir)?;
+        self.step(|| self.prepare(&state, &program, &manifest))?;
+        self.step(|| self.reserve_numbers(&manifest))?;
+        let mut generation =
+            self.step(|| Generation::pin(&self.pins.layout_dir(), &program, &manifest))?;
+
+        if let Err(error) = self.attach(&generation, &mut links) {
+            let Err(stuck) = self.move_back(&generation, &links) else {
+                links.added.into_iter().for_each(|link| drop(link.remove()));
+                Generation::unpin(generation.directory())?;
+                return Err(error);
+            };
+            warn!(
+                "the new policy is in force on only some interfaces ({error:#}), and cannot be taken back ({stuck:#}); reload again"
+            );
+        }
+        for link in links.unwanted {
+            self.after_commit("detach from an interface that is no longer wanted", || {
+                link.remove()
+            });
+        }
+        self.after_commit("adjust the buckets to it", || self.adjust_buckets(&state, &generation));
+        self.after_commit("clear away the earlier one", || {
+            self.retire_earlier(&state, &manifest)?;
+            self.step(|| upgrade::finish(self.pins))?;
+            if self.pins.state_dir() != state_dir {
+                (generation, state) = self.pins.live()?;
+            }
+            Ok(())
+        });
+        let replaced = self.earlier.last().map(|live| live.manifest.clone());
+        Ok(Installed { generation, state, log: program.log, replaced, steps: self.steps.get() })
     }
 
-    fn now(&self) -> u64 {
-        self.settings.scripted_now.unwrap_or_else(super::now)
+    /// Runs one step that can fail, unless a test has asked for it to fail.
+    fn step<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let number = self.steps.replace(self.steps.get() + 1);
+        ensure!(!self.settings.failing_steps.contains(&number), "step {number} was made to fail");
+        work()
+    }
+
+    fn after_commit(&self, purpose: &str, work: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.step(work) {
+            warn!("the new policy is in force, but limiter could not {purpose}: {error:#}");
+        }
+    }
+
+    fn moment(&self) -> Moment {
+        self.settings.scripted_now.map_or_else(super::moment, Moment::unix)
     }
 
     fn manifests(&self) -> Vec<&Manifest> {
         self.earlier.iter().map(|old| &old.manifest).collect()
     }
 
-    fn make(&self, links: Vec<Link>) -> Result<Installed> {
-        let manifest = self.plan()?;
-        let program = Program::load(
-            self.compiled,
-            &manifest,
-            &self.pins.state_dir(),
-            self.settings.scripted_now.is_some(),
-            self.settings.before.as_deref(),
-        )?;
-        let state = State::open(&self.pins.state_dir())?;
-        self.prepare(&state, &program, &manifest)?;
-        let generation = Generation::pin(&self.pins.layout_dir(), &program, &manifest)?;
-        if let Err(error) = self.swap(&generation, links) {
-            Generation::unpin(generation.directory())?;
-            return Err(error);
-        }
-        self.settle(&state, &generation)?;
-        Ok(Installed {
-            generation,
-            state,
-            log: program.log,
-            replaced: self.earlier.last().map(|live| live.manifest.clone()),
-        })
-    }
-
+    /// Gives each rule its counters and buckets.
     fn plan(&self) -> Result<Manifest> {
         let live = self.earlier.last().map(|live| &live.manifest);
         let mut seeded = fastrand::Rng::with_seed(live.map_or(0, |live| live.generation.into()));
-        let secret = |name: &_| match (self.settings.quotas.get(name), self.settings.scripted_now) {
+        let salt = |name: &_| match (self.settings.quotas.get(name), self.settings.scripted_now) {
             (Some(saved), _) if live.is_none() => saved.salt,
             (_, Some(_)) => seeded.u64(..),
             (_, None) => getrandom::u64().expect("Linux has getrandom"),
         };
         let table_size = live.map_or(self.settings.table_size, |live| live.table_size);
-        Manifest::plan(self.compiled, live, &self.manifests(), table_size, secret)
+        let path = self.reserved_numbers();
+        let reserved: Option<Manifest> =
+            path.exists().then(|| document::read(&path)).transpose()?;
+        let taken: Vec<_> = self.manifests().into_iter().chain(&reserved).collect();
+        Manifest::plan(self.compiled, live, &taken, table_size, salt)
             .context("interrupted reloads have left too many rules loaded; run the policy that is in force once more")
     }
 
-    /// Readies all that the new program will touch. No running program uses any of it.
+    /// Records the generation's number and its rules' ids as used. Its program may run for a moment
+    /// and write entries under those ids, even if this install then fails.
+    fn reserve_numbers(&self, &Manifest { generation, last_id, .. }: &Manifest) -> Result<()> {
+        document::write(
+            &self.reserved_numbers(),
+            &Manifest { generation, last_id, ..Manifest::default() },
+        )
+    }
+
+    fn reserved_numbers(&self) -> PathBuf {
+        self.pins.layout_dir().join("reserved")
+    }
+
+    /// Fills in all that the new program will read. No running program uses any of it.
     fn prepare(&self, state: &State, program: &Program, manifest: &Manifest) -> Result<()> {
         let live = self.earlier.last();
         let before = |name: &str| live.and_then(|live| live.manifest.rule(name));
         manifest
             .written()
             .filter(|rule| before(rule.name.as_str()).is_none_or(|before| before.slot != rule.slot))
-            .for_each(|rule| state.clear(rule.slot));
+            .for_each(|rule| state.counters.clear(rule.slot));
         let is_new = |id| live.is_none_or(|live| live.manifest.limit(id).is_none());
-        state.shelve(
-            &manifest
-                .limits()
-                .map(|(_, buckets)| buckets)
-                .filter(|buckets| is_new(buckets.id))
-                .collect::<Vec<_>>(),
-        )?;
+        let limits = manifest.limits().map(|(_, buckets)| buckets);
+        state.create_cells(&Vec::from_iter(limits.filter(|buckets| is_new(buckets.id))))?;
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
-        let banning = state.restore_bans(&self.settings.bans, self.now())?;
         let when = |wanted: bool, bit| if wanted { bit } else { 0 };
         let Settings { shadow, deadline, .. } = *self.settings;
         let switches = Switches {
             off: old.off & Switches::DISABLED
                 | when(shadow, Switches::SHADOW)
                 | when(deadline.is_some(), Switches::UNCONFIRMED),
-            banning,
+            banning: state.restore_bans(&self.settings.bans, self.settings.now())?,
             deadline: deadline.unwrap_or(0),
             fallback: self.settings.fallback.into(),
-            scripted_now: self.now(),
-            exits: exits::find(manifest),
+            scripted_now: self.settings.now(),
+            redirect_targets: exits::find(manifest),
             ..Switches::default()
         };
-        program.switches.set(
-            0,
-            &manifest.mute(switches, |rule| {
-                before(rule.name.as_str()).is_some_and(|rule| rule.is_disabled(&old))
-            }),
-        )?;
+        let was_disabled = |name: &str| before(name).is_some_and(|rule| rule.is_disabled(&old));
+        program
+            .switches
+            .set(0, &manifest.mute(switches, |rule| was_disabled(rule.name.as_str())))?;
 
         let old = live.map(|live| anyhow::Ok((&live.manifest, live.metering()?))).transpose()?;
         let old = old.as_ref().map(|(manifest, metering)| (*manifest, metering));
@@ -199,63 +264,92 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// What can fail goes first, and is undone by dropping it: new links are not pinned until the
-    /// old ones have been moved over.
-    fn swap(&self, generation: &Generation, links: Vec<Link>) -> Result<()> {
-        let Settings { interfaces, awaited, mode, .. } = self.settings;
-        let wanted =
-            |link: &Link| interfaces.iter().find(|interface| link.index == Some(interface.index));
-        let (mut kept, unwanted): (Vec<_>, Vec<_>) = links
-            .into_iter()
-            .partition(|link| wanted(link).is_some() || awaited.contains(&link.interface));
-        if let Some(link) = kept.iter().find(|link| link.mode != *mode) {
+    fn wanted_interface(&self, link: &Link) -> Option<&Interface> {
+        self.settings.interfaces.iter().find(|interface| link.index == Some(interface.index))
+    }
+
+    fn sort_links(&self, links: Vec<Link>) -> Result<Links> {
+        let (kept, unwanted): (Vec<_>, Vec<_>) = links.into_iter().partition(|link| {
+            self.wanted_interface(link).is_some() || self.settings.awaited.contains(&link.interface)
+        });
+        if let Some(link) = kept.iter().find(|link| link.mode != self.settings.mode) {
             let (interface, mode) = (&link.interface, link.mode.name());
-            anyhow::bail!(
+            bail!(
                 "{interface} is guarded in {mode} mode, which cannot change without a gap; pass --xdp-mode {mode}, or run `limiter detach` first"
             );
         }
-        let bare = interfaces
-            .iter()
-            .filter(|interface| kept.iter().all(|link| link.index != Some(interface.index)));
-        let fresh = bare
-            .map(|interface| Link::attach(generation.program(), interface, *mode))
-            .collect::<Result<Vec<_>>>()?;
-
-        if let Err(error) = kept.iter().try_for_each(|link| link.update(generation.program())) {
-            for link in &kept {
-                self.earlier
-                    .iter()
-                    .filter(|old| old.program_id == link.program)
-                    .try_for_each(|old| link.update(old.program()))?;
-            }
-            return Err(error);
-        }
-        unwanted.into_iter().try_for_each(Link::remove)?;
-        make_dir(&self.pins.links_dir())?;
-        for link in &mut kept {
-            if let Some(interface) = wanted(link) {
-                link.interface = interface.name.clone();
-            }
-        }
-        kept.into_iter().chain(fresh).try_for_each(|mut link| link.pin(&self.pins.links_dir()))
+        Ok(Links { kept, added: Vec::new(), unwanted })
     }
 
-    /// Clears up after the earlier programs, which no interface runs any more.
-    fn settle(&self, state: &State, generation: &Generation) -> Result<()> {
-        let manifest = &generation.manifest;
-        let mut metering = generation.metering()?;
+    /// Puts the new program on every wanted interface, and pins the links. Attaching to a new interface
+    /// is the step most likely to fail, so it goes first.
+    fn attach(
+        &self,
+        generation: &Generation,
+        Links { kept, added, unwanted }: &mut Links,
+    ) -> Result<()> {
+        let Settings { interfaces, mode, .. } = self.settings;
+        for interface in interfaces {
+            if kept.iter().all(|link| link.index != Some(interface.index)) {
+                added.push(self.step(|| Link::attach(generation.program(), interface, *mode))?);
+            }
+        }
+        for link in kept.iter_mut() {
+            self.step(|| link.update(generation.program()))?;
+        }
+        // A link is pinned under its interface's name, which may have passed to another interface.
+        let is_reused = |link: &mut Link| interfaces.iter().any(|it| it.name == link.interface);
+        for link in unwanted.extract_if(.., is_reused) {
+            self.step(|| link.remove())?;
+        }
+        make_dir(&self.pins.links_dir())?;
+        for link in kept.iter_mut().chain(added) {
+            if let Some(interface) = self.wanted_interface(link) {
+                link.interface = interface.name.clone();
+            }
+            self.step(|| link.pin(&self.pins.links_dir()))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each kept link that has moved to `generation` the program that it had before.
+    fn move_back(&self, generation: &Generation, links: &Links) -> Result<()> {
+        let now = self.pins.links()?;
+        let moved = now.iter().filter(|link| link.program == generation.program_id);
+        for link in moved {
+            let before = links.kept.iter().find(|before| before.index == link.index);
+            let had = |old: &&Generation| before.is_some_and(|it| it.program == old.program_id);
+            if let Some(old) = self.earlier.iter().find(had) {
+                self.step(|| link.update(old.program()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes up for the time in which both programs ran, and caps the TATs at any smaller burst.
+    fn adjust_buckets(&self, state: &State, generation: &Generation) -> Result<()> {
+        let (manifest, mut metering) = (&generation.manifest, generation.metering()?);
         if let Some(live) = self.earlier.last() {
-            metering.catch_up(manifest, (&live.manifest, &live.metering()?), self.now());
+            metering.catch_up(manifest, (&live.manifest, &live.metering()?), self.settings.now());
             generation.set_meters(&metering.meters)?;
         }
-        state.cap(&metering.caps(manifest, &self.manifests(), self.now()), || self.now())?;
-        self.earlier.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
-        // Shelves filled by a reload that was cut short are the first to be filled again.
-        let retired = self
-            .earlier
-            .iter()
-            .flat_map(|old| old.manifest.limits())
-            .filter(|(_, old)| manifest.limit(old.id).is_none());
-        state.unshelve(&retired.map(|(_, old)| old.shelf).collect::<Vec<_>>())
+        let settings = self.settings;
+        state.cap(&metering.caps(manifest, &self.manifests(), self.settings.now()), || {
+            settings.now()
+        })
+    }
+
+    /// Unpins the earlier generations, and frees the cells of the limits that `manifest` lacks.
+    fn retire_earlier(&self, state: &State, manifest: &Manifest) -> Result<()> {
+        let links = self.pins.links()?;
+        ensure!(
+            !self.earlier.iter().any(|old| is_attached(old, &links)),
+            "an interface still runs it"
+        );
+        self.earlier.iter().try_for_each(|old| self.step(|| Generation::unpin(old.directory())))?;
+        // Cells that an interrupted reload left behind stay, since the next new limits replace them.
+        let limits = self.earlier.iter().flat_map(|old| old.manifest.limits());
+        let retired = limits.filter(|(_, old)| manifest.limit(old.id).is_none());
+        self.step(|| state.remove_cells(&Vec::from_iter(retired.map(|(_, old)| old.cell_array))))
     }
 }

@@ -4,11 +4,12 @@
 //!
 //! ```text
 //! PIN_DIR/links/native-eth0        one per interface
-//! PIN_DIR/layout-1/state/…         buckets, cells and counters, which every policy shares
-//! PIN_DIR/layout-1/policy-7/…      a program, its tables and its manifest
+//! PIN_DIR/layout-2/state/…         buckets, cells and counters, which every policy shares
+//! PIN_DIR/layout-2/policy-7/…      a program, with its tables, samples and manifest
 //! ```
 
 mod bans;
+mod counters;
 mod document;
 mod exits;
 mod generation;
@@ -20,10 +21,12 @@ pub(crate) mod netlink;
 mod pins;
 mod privilege;
 mod program;
+mod samples;
 mod schedules;
 mod state;
 mod successor;
 mod sys;
+mod upgrade;
 mod version;
 
 pub(crate) use bans::{BanWriter, Written};
@@ -36,6 +39,7 @@ pub use pins::{DEFAULT_PIN_DIR, Footing, Pins};
 pub(crate) use privilege::missing_capabilities;
 pub use privilege::require_privilege;
 pub use program::KernelLog;
+pub use samples::SampleReader;
 pub use state::State;
 pub(crate) use version::Softirqs;
 pub use version::Version;

@@ -8,14 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use limiter_common::layout::{self, Switches};
+use limiter_common::abi::{self, Switches};
 use limiter_engine::compile::Manifest;
 use nix::{
     mount::{MsFlags, mount},
     sys::statfs::{BPF_FS_MAGIC, statfs},
 };
 
-use super::{Generation, Interface, Link, State, XdpMode};
+use super::{Generation, Interface, Link, State, XdpMode, upgrade};
 
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
 const BPFFS: &str = "/sys/fs/bpf";
@@ -53,8 +53,14 @@ impl Pins {
         self.root.join("links")
     }
 
+    /// Returns the directory that holds the maps: the previous layout's until an upgrade has renamed it.
     pub(super) fn layout_dir(&self) -> PathBuf {
-        self.root.join(format!("layout-{}", layout::VERSION))
+        let previous = self.root.join(upgrade::LAYOUT_1);
+        if previous.exists() { previous } else { self.current_layout_dir() }
+    }
+
+    pub(super) fn current_layout_dir(&self) -> PathBuf {
+        self.root.join(format!("layout-{}", abi::LAYOUT_VERSION))
     }
 
     pub(super) fn state_dir(&self) -> PathBuf {
@@ -129,15 +135,16 @@ impl Pins {
     /// Every pinned policy, oldest first. There are several only during a reload, or after one
     /// was cut short.
     pub fn generations(&self) -> Result<Vec<Generation>> {
-        if let Some(other) = self.layouts()?.into_iter().find(|path| *path != self.layout_dir()) {
+        let directory = self.layout_dir();
+        if let Some(other) = self.layouts()?.into_iter().find(|path| *path != directory) {
             bail!(
                 "{} holds maps of another layout than this version's (layout-{}); use the version of limiter \
-                 that made them, or run `limiter detach` and start afresh",
+                 that made them, or run `limiter detach` and start again",
                 other.display(),
-                layout::VERSION
+                abi::LAYOUT_VERSION
             );
         }
-        let mut generations = children(&self.layout_dir(), "policy-")?
+        let mut generations = children(&directory, "policy-")?
             .iter()
             .map(|path| Generation::open(path))
             .collect::<Result<Vec<_>>>()?;

@@ -13,10 +13,8 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
-use limiter_common::{
-    layout::{Field, Meters, Roll, Switches, Table, Tables},
-    term::Schedule,
-    trie::Node,
+use limiter_common::abi::{
+    ClientTable, Feature, Meters, SampleRing, Schedule, Switches, Table, Tables, trie::Node,
 };
 use limiter_engine::compile::{Compiled, Manifest};
 
@@ -32,6 +30,7 @@ pub struct Program {
     pub meters: Map<u32, Meters>,
     pub schedules: Map<u32, Schedule>,
     pub switches: Map<u32, Switches>,
+    pub samples: Map<u32, SampleRing>,
     pub log: KernelLog,
     /// The array through which it hands packets on, and the program that takes them.
     pub successor: Option<(Map<u32, u32>, Successor)>,
@@ -73,9 +72,9 @@ impl Program {
     ) -> Result<(Self, Map<u32, u32>)> {
         Version::running().require()?;
         make_dir(state_dir)?;
-        let scripted = u32::from(scripted);
+        let (scripted, cpus) = (u32::from(scripted), super::possible_cpus()?);
         let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
-        let last_scheduled = scheduled.map(|rule| rule.seat() as u32).max();
+        let last_scheduled = scheduled.map(|rule| rule.rule_index() as u32).max();
         let mut loader = EbpfLoader::new();
         // A trace of every step makes a refusal ten times slower, and the reason needs none.
         let traced = tracing::enabled!(tracing::Level::DEBUG);
@@ -86,19 +85,23 @@ impl Program {
                 VerifierLogLevel::STATS
             })
             .btf(None)
-            .override_global("FIELDS", &compiled.fields, true)
+            .override_global("FEATURES", &compiled.fields, true)
             .override_global("SCRIPTED", &scripted, true)
             .map_max_entries("SOURCES", manifest.table_size.entries(Table::Sources))
             .map_max_entries("SERVICES", manifest.table_size.entries(Table::Services))
             .map_max_entries("OFFENDERS", manifest.table_size.entries(Table::Offenders))
-            .map_max_entries("CPUS", super::possible_cpus()?)
+            .map_max_entries("COUNTERS", cpus + 1)
+            .map_max_entries("PER_CPU", cpus)
+            .map_max_entries("SAMPLES", cpus)
             .map_max_entries("SCHEDULES", last_scheduled.unwrap_or(0) + 1)
             .map_max_entries("NODES", compiled.nodes.len() as u32);
         for name in State::MAPS {
             loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
         }
-        if compiled.fields & Field::Learning as u32 != 0 {
-            for (name, roll) in [("KNOWN", Roll::Known), ("CANDIDATES", Roll::Candidates)] {
+        if compiled.fields & Feature::Learning as u32 != 0 {
+            for (name, roll) in
+                [("KNOWN", ClientTable::Known), ("CANDIDATES", ClientTable::Candidates)]
+            {
                 loader
                     .map_max_entries(name, manifest.table_size.clients(roll))
                     .map_pin_path(name, state_dir.join(name.to_lowercase()));
@@ -123,6 +126,7 @@ impl Program {
             schedules: take(&mut object, "SCHEDULES")?,
             log: EbpfLogger::init(&mut object)?,
             switches: take(&mut object, ".bss.switches")?,
+            samples: take(&mut object, "SAMPLES")?,
             successor: None,
         };
         program.tables.set(0, &compiled.tables(manifest))?;
@@ -132,7 +136,7 @@ impl Program {
 }
 
 fn leanest_for(fields: u32) -> &'static str {
-    let programs = [("limiter", Field::COMMON), ("limiter_headers", Field::HEADERS)];
+    let programs = [("limiter", Feature::COMMON), ("limiter_headers", Feature::HEADERS)];
     programs
         .into_iter()
         .find(|(_, built_for)| fields & !built_for == 0)

@@ -1,36 +1,36 @@
-//! The maps that outlive policies: buckets, cells, bans, counters and samples.
+//! The pinned maps that outlive policies: buckets, cells, bans, known clients and counters.
 
 use std::{
-    mem::offset_of,
     os::fd::{AsFd, AsRawFd},
     path::{Path, PathBuf},
     thread,
 };
 
 use anyhow::{Context, Result};
-use limiter_common::{
-    layout::{Count, Counters, Cpu, Entry, RuleCounts, Table, Totals},
-    sample::{RING, Sample, Samples},
-};
+use limiter_common::abi::{DeviceBoundPorts, Entry, RuleCounts, Table, Totals};
 use limiter_engine::compile::{Buckets, Cap};
 
-use super::map::{INNER, MMAPABLE, Map, Words};
+use super::{
+    counters::AllCounters,
+    map::{INNER, MMAPABLE, Map, Words},
+};
 
 pub struct State {
     tables: [Map<u64, Entry>; 3],
-    /// Takes an array's descriptor.
-    shelves: Map<u32, u32>,
+    /// The values are the file descriptors of the arrays.
+    cell_arrays: Map<u32, u32>,
     pub(super) ban_trie: Map<u32, u32>,
-    /// Pinned only once a policy has had a reserve.
+    /// This is pinned only once a policy has had a reserve.
     known: Option<Map<u64, u64>>,
-    cpus: Words,
+    pub(super) counters: AllCounters,
+    reader: std::sync::Mutex<Option<super::SampleReader>>,
     pub(super) directory: PathBuf,
 }
 
 impl State {
     /// The program's names for these maps. Their pins are the same in lower case.
-    pub(super) const MAPS: [&str; 6] =
-        ["SOURCES", "SERVICES", "OFFENDERS", "BANS", "CELLS", "CPUS"];
+    pub(super) const MAPS: [&str; 7] =
+        ["SOURCES", "SERVICES", "OFFENDERS", "BANS", "CELLS", "COUNTERS", "BOUND_PORTS"];
 
     pub(super) fn open(directory: &Path) -> Result<Self> {
         let optional = |name| {
@@ -47,45 +47,31 @@ impl State {
                 Map::open(&directory.join("services"))?,
                 Map::open(&directory.join("offenders"))?,
             ],
-            shelves: Map::open(&directory.join("cells"))?,
+            cell_arrays: Map::open(&directory.join("cells"))?,
             ban_trie: Map::open(&directory.join("bans"))?,
             directory: directory.into(),
-            cpus: Map::<u32, Cpu>::open(&directory.join("cpus"))?.words()?,
+            counters: AllCounters::open(directory)?,
+            reader: Default::default(),
         })
     }
 
-    /// Where each CPU keeps the counter that lies `offset` bytes into [`Counters`].
-    fn counters(&self, offset: usize) -> impl Iterator<Item = usize> {
-        (offset_of!(Cpu, counters) + offset..size_of_val(&*self.cpus)).step_by(size_of::<Cpu>())
-    }
-
-    fn sum<T: bytemuck::Pod>(&self, offset: usize) -> T {
-        let mut sum = T::zeroed();
-        for part in self.counters(offset).map(|offset| self.cpus.read::<T>(offset)) {
-            let parts: &[Count] = bytemuck::cast_slice(std::slice::from_ref(&part));
-            for (sum, part) in bytemuck::cast_slice_mut::<T, Count>(std::slice::from_mut(&mut sum))
-                .iter_mut()
-                .zip(parts)
-            {
-                sum.packets = sum.packets.wrapping_add(part.packets);
-                sum.bytes = sum.bytes.wrapping_add(part.bytes);
-            }
-        }
-        sum
-    }
-
     pub fn totals(&self) -> Totals {
-        self.sum(offset_of!(Counters, totals))
+        self.counters.totals()
     }
 
     pub fn counts(&self, slot: u32) -> RuleCounts {
-        self.sum(slot_offset(slot))
+        self.counters.of_slot(slot)
     }
 
-    /// Zeroes a slot that no loaded program uses.
-    pub(super) fn clear(&self, slot: u32) {
-        self.counters(slot_offset(slot))
-            .for_each(|offset| self.cpus.write(offset, &[RuleCounts::default()]));
+    /// Tells the program which ports have sockets that its socket lookup cannot see.
+    pub fn set_device_bound_ports(&self, tcp: &[u16], udp: &[u16]) -> Result<()> {
+        let mut bitmaps: DeviceBoundPorts = bytemuck::zeroed();
+        for (bitmap, ports) in bitmaps.chunks_mut((1 << 16) / 64).zip([tcp, udp]) {
+            ports.iter().for_each(|port| bitmap[usize::from(port / 64)] |= 1 << (port % 64));
+        }
+        let map = Map::<u32, DeviceBoundPorts>::open(&self.directory.join("bound_ports"))?;
+        map.words()?.write(0, &bitmaps);
+        Ok(())
     }
 
     pub fn capacity(&self, table: Table) -> u32 {
@@ -117,61 +103,42 @@ impl State {
         Ok(self.tables[table as usize].remove(key)?)
     }
 
-    /// The samples written since `cursor`, as far as the rings still hold them. An empty cursor
-    /// starts at the present.
-    pub fn samples(&self, cursor: &mut Vec<u64>) -> Vec<Sample> {
-        let mut samples = Vec::new();
-        for (cpu, base) in (offset_of!(Cpu, samples)..size_of_val(&*self.cpus))
-            .step_by(size_of::<Cpu>())
-            .enumerate()
-        {
-            let written = || self.cpus.read::<u64>(base + offset_of!(Samples, written));
-            let end = written();
-            if cursor.len() <= cpu {
-                cursor.push(end);
-            }
-            for index in cursor[cpu].max(end.saturating_sub(RING as u64))..end {
-                let sample = self.cpus.read(
-                    base + offset_of!(Samples, ring) + index as usize % RING * size_of::<Sample>(),
-                );
-                // Unless the CPU has come round to its place again meanwhile.
-                if written() < index + RING as u64 {
-                    samples.push(sample);
-                }
-            }
-            cursor[cpu] = end;
-        }
-        samples
+    // TEMPORARY
+    #[deprecated]
+    pub fn samples(&self, _: &mut Vec<u64>) -> Vec<limiter_common::abi::Sample> {
+        let pins = super::Pins::at(self.directory.ancestors().nth(2).unwrap());
+        let mut reader = self.reader.lock().unwrap();
+        reader.get_or_insert_with(|| pins.sample_reader().unwrap()).read()
     }
 
     /// Gives each of these limits empty cells.
-    pub(super) fn shelve(&self, limits: &[&Buckets]) -> Result<()> {
+    pub(super) fn create_cells(&self, limits: &[&Buckets]) -> Result<()> {
         together(limits, |buckets| {
             let cells = Map::<u32, u64>::array("limiter_cells", buckets.cells, INNER | MMAPABLE)?;
-            cells.pin(&self.clear_pin(buckets.shelf)?)?;
-            Ok(self.shelves.set(buckets.shelf, &(cells.as_fd().as_raw_fd() as u32))?)
+            cells.pin(&self.clear_pin(buckets.cell_array)?)?;
+            Ok(self.cell_arrays.set(buckets.cell_array, &(cells.as_fd().as_raw_fd() as u32))?)
         })
         .context("cannot allocate the limits' cells; use fewer limits or a smaller --table-size")
     }
 
-    pub(super) fn unshelve(&self, shelves: &[u32]) -> Result<()> {
-        together(shelves, |&shelf| {
-            self.clear_pin(shelf)?;
-            Ok(self.shelves.remove(shelf).map(drop)?)
+    pub(super) fn remove_cells(&self, cell_arrays: &[u32]) -> Result<()> {
+        together(cell_arrays, |&cell_array| {
+            self.clear_pin(cell_array)?;
+            Ok(self.cell_arrays.remove(cell_array).map(drop)?)
         })
     }
 
     pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
-        Ok(Map::<u32, u64>::open(&self.pin_of(buckets.shelf))?.words()?)
+        Ok(Map::<u32, u64>::open(&self.pin_of(buckets.cell_array))?.words()?)
     }
 
-    /// A shelf gives back only its array's id, and opening that would take `CAP_SYS_ADMIN`.
-    fn pin_of(&self, shelf: u32) -> PathBuf {
-        self.directory.join(format!("cells-{shelf}"))
+    /// A cell_array gives back only its array's id, and opening that would take `CAP_SYS_ADMIN`.
+    fn pin_of(&self, cell_array: u32) -> PathBuf {
+        self.directory.join(format!("cells-{cell_array}"))
     }
 
-    fn clear_pin(&self, shelf: u32) -> Result<PathBuf> {
-        let path = self.pin_of(shelf);
+    fn clear_pin(&self, cell_array: u32) -> Result<PathBuf> {
+        let path = self.pin_of(cell_array);
         if path.exists() {
             std::fs::remove_file(&path)?;
         }
@@ -189,7 +156,7 @@ impl State {
             let mut over = Vec::new();
             table.scan(|&key, entry| {
                 if caps.iter().any(|(buckets, cap)| {
-                    buckets.id == entry.rule && cap.exceeded_by(entry.word, &now)
+                    buckets.id == entry.rule && cap.exceeded_by(entry.tat, &now)
                 }) {
                     over.push(key);
                 }
@@ -198,10 +165,6 @@ impl State {
         }
         Ok(())
     }
-}
-
-fn slot_offset(slot: u32) -> usize {
-    offset_of!(Counters, rules) + slot as usize * size_of::<RuleCounts>()
 }
 
 /// Each write to a map of maps waits out an RCU grace period. Threads wait it out together.

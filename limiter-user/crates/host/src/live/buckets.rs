@@ -6,12 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use limiter_common::{
-    algorithm::MAX_LANES,
-    bucket::Meter,
-    layout::{Entry, Rule, Table, UNSET, Who},
-    packet::Packet,
-};
+use limiter_common::abi::{Entry, MAX_SUB_BUCKETS, Meter, Packet, Rule, Table, UNSET};
 use limiter_engine::{
     compile::{Buckets, Metering, Placed},
     report::{Balance, BucketList, Key, ListedBucket},
@@ -46,14 +41,12 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
     let (mut emptiest, mut found) = (BTreeMap::new(), 0);
     let mut visit = |key: u64, entry: &Entry| {
         let Some(&(rule, ref lanes)) = limits.get(&entry.rule) else { return };
-        let (Entry { who, .. }, buckets) = (entry, lanes.buckets);
+        let (who, buckets) = (&entry.flow_key, lanes.buckets);
         if selection.address.is_some_and(|prefix| !Key::new(buckets, who).touches(prefix)) {
             return;
         }
-        let Who { source, destination, ends } = *who;
-        let packet = Packet { source, destination, ends, ..Packet::default() };
         // Only a reload that has just retired the rule takes its cells away.
-        let Ok(Held { words, first }) = lanes.of(&packet, Some((key, entry))) else { return };
+        let Ok(Held { words, first }) = lanes.of(&who.packet(), Some((key, entry))) else { return };
         if first != Some(key) {
             return;
         }
@@ -86,7 +79,7 @@ pub(super) struct Lanes<'a> {
 #[derive(Default)]
 pub(super) struct Held {
     /// Each lane's entry's, or its cell's until it has one.
-    pub words: [u64; MAX_LANES as usize],
+    pub words: [u64; MAX_SUB_BUCKETS as usize],
     /// The entry that stands for them all.
     first: Option<u64>,
 }
@@ -98,23 +91,23 @@ impl<'a> Lanes<'a> {
         rule: &Placed,
         buckets: &'a Buckets,
     ) -> Self {
-        let meter = &metering.meters[rule.seat()];
+        let meter = &metering.meters[rule.rule_index()];
         Self { state, buckets, rule: rule.entry(), meter, cells: OnceCell::new() }
     }
 
     /// `at_hand` is an entry that needs no looking up.
     pub fn of(&self, packet: &Packet, at_hand: Option<(u64, &Entry)>) -> Result<Held> {
         let Self { state, rule, meter, .. } = self;
-        let (base, mut held) = (rule.key(packet), Held::default());
-        for lane in 0..meter.lanes() {
-            let key = Rule::lane_key(base, lane);
+        let (base, mut held) = (rule.hash(packet), Held::default());
+        for lane in 0..meter.sub_buckets {
+            let key = Rule::sub_bucket_hash(base, lane);
             let entry = match at_hand {
                 Some((its_key, entry)) if its_key == key => Some(*entry),
                 _ => state.entry(rule.table(), key)?,
             };
             held.first = held.first.or(entry.map(|_| key));
-            held.words[lane as usize] = match entry.map_or(UNSET, |entry| entry.word) {
-                UNSET => self.cell(rule.lane_cell(meter, rule.cell(base, packet), lane))?,
+            held.words[lane as usize] = match entry.map_or(UNSET, |entry| entry.tat) {
+                UNSET => self.cell(rule.sub_bucket_cell(meter, rule.cell(base, packet), lane))?,
                 word => word,
             };
         }

@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
+use limiter_common::classify::translate_nat64;
 use limiter_common::{
-    known,
-    layout::{Rule, Table},
+    abi::{Rule, Table},
+    admit::known,
 };
 use limiter_engine::{
     explain::{Account, Snapshot},
@@ -22,22 +23,24 @@ pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
     let (generation, state) = pins.live()?;
     let to = probe.to.or_else(|| own_address(pins, probe.from));
     let metering = generation.metering()?;
+    let (classifier, mut packet) = (generation.classifier()?, probe.packet());
+    translate_nat64(&classifier, &mut packet);
     let snapshot = Snapshot {
         manifest: &generation.manifest,
-        classifier: &generation.classifier()?,
+        classifier: &classifier,
         metering: &metering,
         switches: generation.switches()?,
         bans: &state.bans()?.unwrap_or_default(),
         now: kernel::now(),
         learned: state
-            .last_seen(known::key(&probe.packet()))?
+            .last_seen(known::key(&packet))?
             .is_some_and(|seen| kernel::now() < seen + known::MEMORY_NS),
     };
     snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
-        let ban = state.entry(Table::Offenders, Rule::ban_key(rule.entry().key(packet)))?;
+        let ban = state.entry(Table::Offenders, Rule::ban_hash(rule.entry().hash(packet)))?;
         Ok(Account {
             words: Lanes::new(&state, &metering, rule, buckets).of(packet, None)?.words,
-            banned_until: ban.map_or(0, |ban| ban.word),
+            banned_until: ban.map_or(0, |ban| ban.tat),
         })
     })
 }

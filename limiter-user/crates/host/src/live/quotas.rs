@@ -1,7 +1,7 @@
 //! How much of each quota has been used.
 
 use anyhow::Result;
-use limiter_common::packet::Packet;
+use limiter_common::abi::Packet;
 use limiter_engine::{
     compile::{Buckets, Placed, Usage, Varies},
     report::Key,
@@ -40,9 +40,9 @@ impl Quota<'_> {
     pub fn keys(&self, state: &State, wanted: impl Fn(u32) -> bool) -> Result<Vec<Key>> {
         let (rule, mut keys) = (self.rule.entry(), Vec::new());
         state.entries(rule.table(), |key, entry| {
-            let packet = Packet { ends: entry.who.ends, ..Packet::default() };
+            let packet = Packet { ends: entry.flow_key.ends, ..Packet::default() };
             if entry.rule == rule.id && wanted(rule.cell(key, &packet)) {
-                keys.push(Key::new(self.buckets, &entry.who));
+                keys.push(Key::new(self.buckets, &entry.flow_key));
             }
         })?;
         Ok(keys)

@@ -7,22 +7,18 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
-use limiter_common::{
-    decide::{Action, Reason},
-    sample::{SNAP, Sample},
-};
+use limiter_common::abi::{Action, Reason, SNAP_LEN, Sample};
 use limiter_engine::capture::{Direction, Record};
 use limiter_policy::{RuleName, printable};
 
-use crate::kernel::{self, Pins, State};
+use crate::kernel::{self, Pins, SampleReader};
 
 /// How long the names are trusted. It takes two reloads to give a slot to another rule.
 const FRESH: Duration = Duration::from_millis(250);
 
 pub struct Refusals {
     pins: Pins,
-    state: State,
-    cursor: Vec<u64>,
+    reader: SampleReader,
     /// By slot. A rule that is gone stays, for the samples that it left behind.
     rules: HashMap<u32, RuleName>,
     interfaces: HashMap<u32, String>,
@@ -41,10 +37,9 @@ pub struct Refusal {
 impl Refusals {
     /// Starts at the present.
     pub fn follow(pins: Pins) -> Result<Self> {
-        let (state, mut cursor) = (pins.live()?.1, Vec::new());
-        state.samples(&mut cursor);
+        let reader = pins.sample_reader()?;
         let (rules, interfaces) = Default::default();
-        let mut refusals = Self { pins, state, cursor, rules, interfaces, named: Instant::now() };
+        let mut refusals = Self { pins, reader, rules, interfaces, named: Instant::now() };
         refusals.learn_names().map(|()| refusals)
     }
 
@@ -54,7 +49,7 @@ impl Refusals {
 
     /// Those since the last call, oldest first.
     pub fn take(&mut self) -> Result<Vec<Refusal>> {
-        let mut samples = self.state.samples(&mut self.cursor);
+        let mut samples = self.reader.read();
         samples.retain(|sample| sample.captured > 0);
         samples.sort_by_key(|sample| sample.time);
         let mut slots = samples.iter().filter_map(|sample| sample.verdict().reason.slot());
@@ -66,11 +61,11 @@ impl Refusals {
     }
 
     fn learn_names(&mut self) -> Result<()> {
-        let (generation, state) = self.pins.live()?;
+        let (generation, _) = self.pins.live()?;
         self.rules.extend(generation.manifest.written().map(|rule| (rule.slot, rule.name.clone())));
         let links = self.pins.links()?.into_iter();
         self.interfaces.extend(links.filter_map(|link| Some((link.index?, link.interface))));
-        (self.state, self.named) = (state, Instant::now());
+        self.named = Instant::now();
         Ok(())
     }
 
@@ -106,7 +101,7 @@ impl Refusal {
             stamp: self.stamp,
             length: self.sample.packet.length,
             direction: Some(Direction::Received),
-            bytes: &self.sample.head[..SNAP.min(self.sample.captured as usize)],
+            bytes: &self.sample.head[..SNAP_LEN.min(self.sample.captured as usize)],
         }
     }
 }

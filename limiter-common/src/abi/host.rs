@@ -1,0 +1,104 @@
+//! What the data path needs from wherever it runs: the kernel, the model, or `explain`.
+
+use core::ops::Deref;
+
+use super::{
+    Address, Atomic64, Bucket, ClientTable, Entry, ExpiringMeter, Feature, LimitList, Meters,
+    Packet, Scratch, Socket, Switches, Table, Tables, Verdict, trie::Node,
+};
+
+/// The maps of the compiled policy, which are enough to classify a packet.
+pub trait Rules {
+    /// The set of features for which `uses` can return true in this build.
+    const BUILT_FOR: u32 = u32::MAX;
+
+    fn uses(&self, feature: Feature) -> bool;
+    fn tables(&self) -> &Tables;
+    /// Returns a node of the policy's tries.
+    fn node(&self, index: u32) -> Option<impl Deref<Target = Node>>;
+}
+
+/// The maps that change while a policy is in force.
+pub trait Maps {
+    fn switches(&self) -> &Switches;
+    fn meters(&self) -> &Meters;
+
+    /// Returns the meter of a limit that is [`RuleFlags::SCHEDULED`](super::RuleFlags::SCHEDULED).
+    fn expiring_meter(&self, rule_index: usize) -> Option<&ExpiringMeter>;
+
+    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket>;
+
+    /// Inserts an entry unless the key has one. This may evict any other entry, and it may fail.
+    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry);
+
+    fn cell(&self, cell_array: u32, index: u32) -> Option<&Atomic64>;
+
+    /// Returns the time at which the manual ban on an address ends, or zero if it has none.
+    fn ban_deadline(&self, family: usize, address: &Address) -> u64;
+
+    fn client(&self, table: ClientTable, key: u64) -> Option<&Atomic64>;
+
+    /// Inserts a client unless it is there. This may evict any other client, and it may fail.
+    fn insert_client(&self, table: ClientTable, key: u64, value: u64);
+
+    /// Returns the time until which the host counts as overloaded, and learns no clients.
+    fn overloaded_until(&self) -> &Atomic64;
+
+    /// Returns whether one thread has the maps to itself, and so needs no `compare_exchange`.
+    #[inline(always)]
+    fn is_single_threaded(&self) -> bool {
+        false
+    }
+}
+
+/// The facts that the XDP program gets from BPF helpers.
+pub trait Helpers {
+    /// Returns the time in monotonic nanoseconds.
+    fn now(&self) -> u64;
+
+    /// Returns a number that changes every few milliseconds, and costs next to nothing to read.
+    fn tick(&self) -> u64;
+
+    fn socket(&self, packet: &Packet) -> Socket;
+
+    fn syn_cookie(&self, syn: &Packet) -> SynCookie;
+}
+
+/// The network stack's answer to a request for a SYN cookie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct SynCookie(pub i64);
+
+impl SynCookie {
+    /// The SYN must not be answered, or its listener gives no cookies.
+    pub const NONE: Self = Self(-1);
+    /// The SYN reuses the addresses and ports of a socket in TIME_WAIT. That socket would get the ACK
+    /// of a cookie and refuse it, so only the stack can open this connection.
+    pub const TIME_WAIT: Self = Self(-2);
+
+    /// Returns the cookie in the lower half, and the MSS that it encodes in the upper half.
+    #[inline(always)]
+    pub fn value(self) -> Option<u64> {
+        u64::try_from(self.0).ok()
+    }
+}
+
+/// Watches the decision, and cannot change it.
+pub trait Observer {
+    /// This is called before a packet is charged to the limits of one [`list`](super::list).
+    #[inline(always)]
+    fn on_charge(&self, _list: usize, _limits: &LimitList) {}
+
+    /// This is called when a limit bans a packet's key.
+    #[inline(always)]
+    fn on_ban(&self, _packet: &Packet) {}
+
+    /// This is called once a verdict has been counted.
+    #[inline(always)]
+    fn on_verdict(&self, _scratch: &mut Scratch, _verdict: Verdict) {}
+}
+
+/// A place where the whole decision can run.
+pub trait Host: Rules + Maps + Helpers + Observer + Sized {}
+
+impl<T: Rules + Maps + Helpers + Observer> Host for T {}

@@ -1,0 +1,53 @@
+//! What the maps hold, and the traits through which the data path reaches them.
+//!
+//! The types fall into three groups, by how long their memory lives.
+//!
+//! | Files | Lifetime | What a change needs |
+//! |---|---|---|
+//! | `state.rs`, `counters.rs`, `meter.rs`, `trie.rs` | They are pinned, and the next release reads them. | A new [`LAYOUT_VERSION`] and a migration. `tests.rs` fixes their sizes and offsets. |
+//! | `tables.rs`, `sample.rs` | They live as long as one program, and its own release reads them. | Nothing. |
+//! | `scratch.rs`, `packet.rs` | They are private to one program on one CPU. | Nothing. |
+
+mod atomic;
+mod counters;
+mod feature;
+mod host;
+pub mod kind;
+mod meter;
+mod packet;
+mod sample;
+mod scratch;
+mod state;
+mod tables;
+#[cfg(test)]
+mod tests;
+pub mod trie;
+mod verdict;
+
+pub use atomic::Atomic64;
+pub use counters::*;
+pub use feature::Feature;
+pub use host::*;
+pub use meter::*;
+pub use packet::*;
+pub use sample::*;
+pub use scratch::*;
+pub use state::*;
+pub use tables::*;
+pub use verdict::*;
+
+/// The version of the pinned state. It is part of the name of the directory that holds the pins.
+pub const LAYOUT_VERSION: u32 = 2;
+
+/// The most rules in one policy.
+pub const MAX_RULES: usize = 1024;
+/// The most limits that one packet may match.
+pub const MAX_LIMITS: usize = 8;
+/// The number of counter slots, and of cell arrays. During a reload two policies need theirs at once.
+pub const SLOTS: usize = 2 * MAX_RULES;
+/// The length of a [`RuleSet`].
+pub const RULE_SET_LEN: usize = MAX_RULES / 64;
+
+/// A bit vector with one bit for each rule: allows first, then denies, then limits from the narrowest
+/// key to the widest.
+pub type RuleSet = [u64; RULE_SET_LEN];

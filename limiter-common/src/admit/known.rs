@@ -1,0 +1,127 @@
+//! Keeps track of known clients, for which a limit's reserve is held.
+//!
+//! A client is known if the policy lists it, if it has completed a TCP handshake, or if it kept sending
+//! while there was room. Nothing is learned during overload, so a flood can neither become known nor
+//! evict the clients that are.
+
+use crate::{
+    abi::{
+        ClientTable, Feature, Host, Packet, Scratch, Socket,
+        kind::{ACK, RST, SYN},
+    },
+    classify::is_listed_client,
+};
+
+const SECOND: u64 = 1_000_000_000;
+/// A client is forgotten this long after it was last seen.
+pub const MEMORY_NS: u64 = 86_400 * SECOND;
+/// The host counts as overloaded for this long after a limit with a reserve refuses a packet.
+const OVERLOAD_NS: u64 = 2 * SECOND;
+/// A client becomes known after this many packets, each between the two gaps below after the last.
+const SIGHTINGS: u64 = 3;
+const SHORTEST_GAP_NS: u64 = SECOND;
+const LONGEST_GAP_NS: u64 = 600 * SECOND;
+
+/// Returns a client's key in the [`ClientTable`]s: an IPv6 /64, or an IPv4 address behind a multicast
+/// prefix, which no IPv6 source has.
+#[inline(always)]
+pub fn key(packet: &Packet) -> u64 {
+    if packet.family() == 1 { packet.source[0] } else { 0xff << 56 | packet.source[0] >> 32 }
+}
+
+#[inline(always)]
+pub fn is_known(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    is_listed_client(host, packet) || host.uses(Feature::Learning) && is_learned(host, packet, now)
+}
+
+/// Returns whether no limit may ban this client. A reserve that is only in shadow protects nobody.
+#[inline(always)]
+pub(super) fn skips_bans(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    is_listed_client(host, packet)
+        || host.uses(Feature::KnownClientsSkipBans) && is_learned(host, packet, now)
+}
+
+#[inline(always)]
+fn is_learned(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    host.client(ClientTable::Known, key(packet))
+        .is_some_and(|last_seen| now < last_seen.load().wrapping_add(MEMORY_NS))
+}
+
+/// Stops learning for a while. This writes ten times a second at most, so that the CPUs under a flood
+/// share the cache line only to read it.
+#[inline(always)]
+pub(super) fn note_overload(host: &impl Host, now: u64) {
+    let until = now.wrapping_add(OVERLOAD_NS);
+    if host.overloaded_until().load() < until.wrapping_sub(SECOND / 10) {
+        host.overloaded_until().store(until);
+    }
+}
+
+/// Makes the source known if the packet belongs to an established TCP connection.
+#[inline(always)]
+pub fn learn_from_handshake(host: &impl Host, scratch: &mut Scratch) {
+    if scratch.packet.tcp_flags().is_none_or(|flags| flags & (SYN | RST | ACK) != ACK) {
+        return;
+    }
+    let now = scratch.coarse_now(host);
+    if !refresh_known_client(host, &scratch.packet, now)
+        && may_learn(host, now)
+        && host.socket(&scratch.packet) == Socket::Established
+    {
+        add_known_client(host, scratch, now);
+    }
+}
+
+/// Counts a sighting of the source, whose packet a limit with a reserve has admitted.
+#[inline(always)]
+pub fn learn_from_traffic(host: &impl Host, scratch: &mut Scratch) {
+    let now = scratch.coarse_now(host);
+    if refresh_known_client(host, &scratch.packet, now) || !may_learn(host, now) {
+        return;
+    }
+    // A candidate's value is the time of its last sighting, with their count in the two lowest bits.
+    let (key, time) = (key(&scratch.packet), now & !3);
+    let Some(candidate) = host.client(ClientTable::Candidates, key) else {
+        if scratch.may_insert(now) {
+            host.insert_client(ClientTable::Candidates, key, time | 1);
+        }
+        return;
+    };
+    let last = candidate.load();
+    let gap = time.saturating_sub(last & !3);
+    if gap >= SHORTEST_GAP_NS {
+        let sightings = if gap > LONGEST_GAP_NS { 1 } else { (last & 3) + 1 };
+        if sightings >= SIGHTINGS {
+            add_known_client(host, scratch, now);
+        } else {
+            candidate.store(time | sightings);
+        }
+    }
+}
+
+/// Extends a known client's expiry. Returns false if the source is not known.
+#[inline(always)]
+fn refresh_known_client(host: &impl Host, packet: &Packet, now: u64) -> bool {
+    let Some(last_seen) = host.client(ClientTable::Known, key(packet)) else { return false };
+    let age = now.saturating_sub(last_seen.load());
+    // A write for every packet would make the client's CPUs fight over the cache line.
+    if (LONGEST_GAP_NS..MEMORY_NS).contains(&age) {
+        last_seen.store(now);
+    }
+    age < MEMORY_NS
+}
+
+#[inline(always)]
+fn may_learn(host: &impl Host, now: u64) -> bool {
+    now >= host.overloaded_until().load()
+}
+
+#[inline(always)]
+fn add_known_client(host: &impl Host, scratch: &mut Scratch, now: u64) {
+    let key = key(&scratch.packet);
+    match host.client(ClientTable::Known, key) {
+        Some(last_seen) => last_seen.store(now),
+        None if scratch.may_insert(now) => host.insert_client(ClientTable::Known, key, now),
+        None => {}
+    }
+}

@@ -1,0 +1,93 @@
+//! Handles a limit that has no room: records it, perhaps bans the key, and fills the drop cache.
+
+use super::{LimitExceeded, ban, known};
+use crate::{
+    abi::{
+        BucketCharge, Feature, Host, MatchedRules, Meter, Refusal, Rule, RuleFlags, Scratch, UNSET,
+        list,
+    },
+    meter::{LONGEST_WAIT_NS, Shortfall},
+    verifier::at,
+};
+
+#[inline(always)]
+pub(super) fn record(
+    host: &impl Host,
+    scratch: &mut Scratch,
+    matched: &mut MatchedRules,
+    list: usize,
+    LimitExceeded { position, shortfall, banned_until, raced }: LimitExceeded,
+) {
+    let rule_index = matched.limits[list].rule_index(position);
+    let (rule, meter) = (at(&host.tables().rules, rule_index), at(host.meters(), rule_index));
+    let flags = if banned_until != 0 { rule.flags | RuleFlags::BANNED } else { rule.flags };
+    scratch.refusal = Refusal { slot: rule.slot, flags, raced: raced.into() };
+    if host.uses(Feature::Learning) && rule.is(RuleFlags::RESERVES) {
+        known::note_overload(host, scratch.time);
+    }
+    let pending = at(&scratch.charges, position);
+    if is_foreign(shortfall, meter, pending) && reset_to_cell(host, rule, pending) {
+        return;
+    }
+
+    let until = if banned_until != 0 {
+        banned_until
+    } else if ban::can_ban(host, rule) {
+        // Each refusal of such a limit counts towards a ban, so the drop cache may skip none.
+        return ban_if_guilty(host, scratch, rule, meter, position);
+    } else if is_prepared(host, rule) && pending.no_room_until != 0 {
+        pending.no_room_until
+    } else {
+        pending.now.wrapping_add(meter.wait(shortfall))
+    };
+    if list == list::ENFORCED {
+        let until = until.min(pending.now.wrapping_add(LONGEST_WAIT_NS));
+        matched.drop_cache.fill(rule, flags, &scratch.packet, until);
+    }
+}
+
+#[inline(always)]
+fn is_prepared(host: &impl Host, rule: &Rule) -> bool {
+    host.uses(Feature::PreparedCharges) && rule.is(RuleFlags::PREPARED)
+}
+
+/// Returns whether a shortfall points to a TAT that is more than two bursts ahead, where no charge
+/// under this limit puts it.
+///
+/// An LRU map hands an evicted element to the next key at once. A CPU that looked up the old key may
+/// then write its TAT into the new key's entry. Each limit has its own virtual time, so that TAT may be
+/// years ahead, and would shut the new key out for good.
+#[inline(always)]
+fn is_foreign(Shortfall(quanta): Shortfall, meter: &Meter, pending: &BucketCharge) -> bool {
+    quanta > pending.charge.increment.wrapping_add(meter.burst)
+}
+
+/// Lowers an entry's TAT to its cell's, and returns whether it was higher. A cell is never reused, and
+/// holds all that the key has really spent, so this creates no credit.
+#[inline(always)]
+fn reset_to_cell(host: &impl Host, rule: &Rule, pending: &BucketCharge) -> bool {
+    let Some(bucket) = host.bucket(rule.table(), pending.hash) else { return false };
+    let tat = bucket.tat.load();
+    let cell_tat = host.cell(rule.cell_array, pending.cell as u32).map_or(tat, |cell| cell.load());
+    tat > cell_tat && bucket.tat.compare_exchange(tat, cell_tat).is_ok()
+}
+
+/// Bans a key whose own packets have used up the limit, unless it is a known client.
+#[inline(always)]
+fn ban_if_guilty(
+    host: &impl Host,
+    scratch: &mut Scratch,
+    rule: &Rule,
+    meter: &Meter,
+    position: usize,
+) {
+    let pending = at(&scratch.charges, position);
+    let Some((own_tat, shortfall)) = ban::charge_own_tat(host, pending) else { return };
+    if is_foreign(shortfall, meter, pending) {
+        own_tat.store(UNSET);
+    } else if !(is_prepared(host, rule) && pending.inherited_debt != 0)
+        && !known::skips_bans(host, &scratch.packet, pending.now)
+    {
+        ban::start_ban(host, scratch, rule, position);
+    }
+}

@@ -1,0 +1,215 @@
+//! Finds the rules that a packet matches, by bit-vector classification.
+//!
+//! [`classify`] looks up one row of rule bits for each field of the packet. The rows together are the
+//! packet's class. [`match_rules`] takes their AND and sorts the rules that remain, which each CPU does
+//! only for a class that is missing from its cache.
+
+mod nat64;
+pub mod trie;
+
+pub use nat64::translate_nat64;
+
+use crate::{
+    abi::{
+        Address, Class, FROM_ROOT, Feature, Filter, Host, KNOWN_ROOT, Lookups, MATCH_CACHE_BITS,
+        MAX_LIMITS, MatchedRules, PAYLOAD_ROOT, Packet, PeerState, RULE_SET_LEN, RuleFlags,
+        RuleSet, Rules, TO_ROOT, Tables, address_of, list, rule_index,
+    },
+    verifier::{at, at_mut, opaque, reload_pointer},
+};
+
+/// The steps of this module that the XDP program calls as global subprograms. The verifier checks such
+/// a function once, however many paths lead to it. User space keeps these default bodies.
+pub trait Subprograms: Host {
+    #[inline]
+    fn match_rules(&self, matched: &mut MatchedRules) {
+        match_rules(self, &self.switches().muted, matched);
+    }
+}
+
+/// The number of bits that a row's offset, with its [`Lookups`], takes in a [`Class`].
+const ROW_BITS: u32 = 20;
+
+/// Where a field's row lies in a [`Class`]: the index of a `u64`, and a shift within it.
+#[derive(Clone, Copy)]
+struct Place(usize, u32);
+
+const KIND: Place = Place(0, 0);
+const PORT: Place = Place(0, ROW_BITS);
+const FROM: Place = Place(0, 2 * ROW_BITS);
+const SOURCE_PORT: Place = Place(1, 0);
+const LENGTH: Place = Place(1, ROW_BITS);
+const TO: Place = Place(1, 2 * ROW_BITS);
+const PAYLOAD: Place = Place(2, 0);
+const PEER_STATE: Place = Place(2, ROW_BITS);
+
+/// Returns the packet's class, or `None` if its kind or its port already rules out every rule.
+///
+/// `peer_state` is called last, with the lookups that some remaining rule needs.
+#[inline(always)]
+pub fn classify(
+    rules: &impl Rules,
+    packet: &Packet,
+    peer_state: impl FnOnce(Lookups) -> PeerState,
+) -> Option<Class> {
+    let tables = rules.tables();
+    let kind = *at(&tables.kinds, packet.kind.0 as usize);
+    let port = tables.ports[usize::from(packet.port())];
+    if kind == 0 || port == 0 {
+        return None;
+    }
+    let mut class = [u64::from(kind) << KIND.1 | u64::from(port) << PORT.1, 0, 0];
+    let mut lookups = Lookups::from_bits_retain(kind & port);
+    if !lookups.contains(Lookups::OTHER_FIELDS) {
+        return Some(class);
+    }
+    let mut put = |Place(part, shift), row: u32| {
+        class[part] |= u64::from(row) << shift;
+        lookups &= Lookups::from_bits_retain(row);
+    };
+    if rules.uses(Feature::From) {
+        put(FROM, find(rules, FROM_ROOT + packet.family() as u32, &packet.source));
+    }
+    if rules.uses(Feature::SourcePort) {
+        put(SOURCE_PORT, tables.source_ports[usize::from(packet.source_port())]);
+    }
+    if rules.uses(Feature::Length) {
+        put(LENGTH, *at(&tables.lengths, packet.length.min(0xffff) as usize));
+    }
+    if rules.uses(Feature::To) {
+        put(TO, find(rules, TO_ROOT + packet.header_family() as u32, &packet.destination));
+    }
+    // A packet that is not UDP has a stale payload, but its kind already excludes the rules that look.
+    if rules.uses(Feature::Payload) {
+        let root = PAYLOAD_ROOT + packet.inner.payload_length;
+        put(PAYLOAD, find(rules, root, &address_of(&packet.inner.payload)));
+    }
+    if rules.uses(Feature::PeerState) {
+        let row = *at(&tables.peer_states, peer_state(lookups).index());
+        class[PEER_STATE.0] |= u64::from(row) << PEER_STATE.1;
+    }
+    Some(class)
+}
+
+/// Returns whether the policy lists the packet's source as a known client.
+#[inline(always)]
+pub(crate) fn is_listed_client(rules: &impl Rules, packet: &Packet) -> bool {
+    rules.uses(Feature::ListedClients)
+        && find(rules, KNOWN_ROOT + packet.family() as u32, &packet.source) != 0
+}
+
+#[inline(always)]
+fn find(rules: &impl Rules, root: u32, address: &Address) -> u32 {
+    trie::find(root, address, |index| rules.node(index))
+}
+
+/// Returns the index of a class in the match cache.
+#[inline(always)]
+pub(crate) fn cache_index(class: &Class) -> usize {
+    let hash = (class[0] ^ class[1] << 10 ^ class[2] << 5).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (hash >> (64 - MATCH_CACHE_BITS)) as usize
+}
+
+/// Makes an element of the match cache hold the rules of `class`, unless it does already.
+#[inline(always)]
+pub(crate) fn refresh<H: Subprograms>(host: &H, cached: &mut MatchedRules, class: Class) {
+    let epoch = host.switches().epoch;
+    // The leanest build uses only the first part of a class.
+    if cached.class[0] != class[0]
+        || cached.epoch != epoch
+        || H::BUILT_FOR != Feature::COMMON
+            && (cached.class[1] != class[1] || cached.class[2] != class[2])
+    {
+        (cached.class, cached.epoch) = (class, epoch);
+        host.match_rules(cached);
+    }
+}
+
+/// Fills in `matched` from its `class`.
+#[inline(always)]
+pub fn match_rules(rules: &impl Rules, muted: &RuleSet, matched: &mut MatchedRules) {
+    let tables = rules.tables();
+    let first_slot = |chunk, bits| at(&tables.rules, rule_index(chunk, bits)).slot;
+    (matched.filter, matched.slot_count, matched.drop_cache.until) = (Filter::None, 0, 0);
+    matched.flags = RuleFlags::empty();
+    matched.limits.iter_mut().for_each(|limits| limits.len = 0);
+
+    // Each turn takes 64 rules. Allows come first and denies next, so the first filter decides.
+    for chunk in 0..RULE_SET_LEN {
+        if chunk >= opaque(tables.row_len as usize) {
+            return;
+        }
+        let matched = reload_pointer(matched);
+        let (mut bits, muted) = (intersect_rows(rules, &matched.class, chunk), *at(muted, chunk));
+        let filters = bits & at(&tables.filters, chunk);
+        if filters & !muted != 0 {
+            let allowed = filters & at(&tables.allows, chunk) != 0;
+            matched.filter = if allowed { Filter::Allowed } else { Filter::Denied };
+            matched.filter_slot = first_slot(chunk, filters & !muted);
+            (matched.slot_count, matched.slots[0]) = (1, matched.filter_slot as u16);
+            return;
+        }
+        if filters != 0 && matched.filter == Filter::None {
+            (matched.filter, matched.filter_slot) = (Filter::MutedDeny, first_slot(chunk, filters));
+        }
+        bits &= !filters;
+        for _ in 0..MAX_LIMITS {
+            if bits == 0 {
+                break;
+            }
+            let (matched, others) = (reload_pointer(matched), bits & (bits - 1));
+            add_limit(matched, tables, rule_index(chunk, bits), (bits ^ others) & muted != 0);
+            bits = others;
+        }
+    }
+}
+
+/// Returns 64 bits of the AND of a class's rows.
+#[inline(always)]
+fn intersect_rows(rules: &impl Rules, class: &Class, chunk: usize) -> u64 {
+    const { assert!(Lookups::all().bits() < 1 << ROW_BITS) };
+    // The mask in `at` strips the lookup bits and the neighbouring rows from the offset.
+    let row =
+        |Place(part, shift)| *at(&rules.tables().rows, (class[part] >> shift) as usize + chunk);
+    let optional = |feature, place| if rules.uses(feature) { row(place) } else { u64::MAX };
+    let other_fields = optional(Feature::From, FROM)
+        & optional(Feature::SourcePort, SOURCE_PORT)
+        & optional(Feature::Length, LENGTH)
+        & optional(Feature::To, TO)
+        & optional(Feature::Payload, PAYLOAD)
+        & optional(Feature::PeerState, PEER_STATE);
+    // If `classify` skipped the other fields, they count as all ones. This is arithmetic so that the
+    // verifier has no branch to follow.
+    let lookups = (class[0] & class[0] >> ROW_BITS) as usize;
+    let looked_up = opaque(lookups / Lookups::OTHER_FIELDS.bits() as usize % 2) as u64;
+    row(KIND) & row(PORT) & (other_fields | looked_up.wrapping_sub(1))
+}
+
+/// Appends a matched limit to the lists that it belongs in.
+#[inline(always)]
+fn add_limit(matched: &mut MatchedRules, tables: &Tables, rule_index: usize, muted: bool) {
+    let rule = at(&tables.rules, rule_index);
+    matched.flags |= rule.flags;
+    if !rule.is(RuleFlags::PART) {
+        *at_mut(&mut matched.slots, matched.slot_count as usize) = rule.slot as u16;
+        matched.slot_count = matched.slot_count.wrapping_add(1);
+    }
+    let mut push = |list: usize| {
+        let limits = &mut matched.limits[list];
+        *at_mut(&mut limits.rule_indexes, limits.len as usize) = rule_index as u16;
+        limits.len = limits.len.wrapping_add(1);
+    };
+    if !rule.is(RuleFlags::REPLIES) {
+        // This is arithmetic, since each branch here multiplies the verifier's work.
+        const MARKS: usize = RuleFlags::MARKS.bits() as usize;
+        let marks = opaque(rule.flags.bits() as usize & MARKS) / MARKS % 2;
+        push(marks * list::MARKING + if muted { list::MUTED } else { list::ENFORCED });
+    }
+    // A flood that is challenged must not drain a limit that other traffic shares.
+    if !muted
+        && !rule.is(RuleFlags::CHALLENGES | RuleFlags::MARKS)
+        && rule.is(RuleFlags::REPLIES | RuleFlags::BY_SOURCE | RuleFlags::SYNS)
+    {
+        push(list::CHALLENGED);
+    }
+}

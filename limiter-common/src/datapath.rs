@@ -1,0 +1,197 @@
+//! Takes one parsed frame through the steps of the decision, and returns its verdict.
+
+use crate::{
+    abi::{
+        Counters, DropCache, Feature, Filter, Host, Lookups, MatchedRules, PeerState, PerCpu,
+        Reason, Refusal, RuleFlags, Scratch, Socket, SynCookie, Verdict, list,
+    },
+    act::PacketCounter,
+    admit::{Subprograms, known},
+    classify,
+    parse::{Frame, Unjudged},
+    verifier::{at_mut, opaque, reload_pointer},
+};
+
+/// Stands for no counter slot. A `None` would leave its register unset, and the verifier refuses a
+/// program that copies such a register.
+const NO_SLOT: u32 = u32::MAX;
+
+/// Judges and counts a frame. `parsed` is the result of parsing it into `cpu.scratch.packet`.
+#[inline(always)]
+pub fn decide(
+    host: &impl Subprograms,
+    cpu: &mut PerCpu,
+    counters: &mut Counters,
+    frame: &(impl Frame + ?Sized),
+    parsed: Result<(), Unjudged>,
+) -> Verdict {
+    let Err(unjudged) = parsed else {
+        if cpu.scratch.packet.family() == 1 {
+            classify::translate_nat64(host, &mut cpu.scratch.packet);
+        }
+        return decide_packet(host, reload_pointer(cpu), counters);
+    };
+    let (scratch, length) = (&mut cpu.scratch, frame.length(usize::MAX) as u32);
+    scratch.packet.length = length;
+    let counter = PacketCounter { host, counters, length };
+    match unjudged {
+        Unjudged::Exempt => counter.pass(scratch, Reason::Exempt),
+        Unjudged::Malformed => counter.refuse(scratch, Reason::Malformed),
+    }
+}
+
+/// Applies the manual bans, the allows, the denies and the drop cache, and then the limits.
+#[inline(always)]
+fn decide_packet(host: &impl Subprograms, cpu: &mut PerCpu, counters: &mut Counters) -> Verdict {
+    let PerCpu { scratch, match_cache, .. } = cpu;
+    let mut counter = PacketCounter { host, counters, length: scratch.packet.length };
+    // An allow overrides a ban, so a banned packet is still classified.
+    let banned = host.switches().banning != 0 && host.is_banned(scratch);
+    if host.uses(Feature::Learning) && !banned {
+        host.learn_from_handshake(scratch);
+    }
+
+    let now = if host.uses(Feature::Learning) { scratch.coarse_now(host) } else { 0 };
+    let packet = &scratch.packet;
+    // Without the attribute, the optimiser would make the closure one function for all the full builds.
+    let class = classify::classify(
+        host,
+        packet,
+        #[inline(always)]
+        |lookups| PeerState {
+            socket: if lookups.contains(Lookups::SOCKET) {
+                host.socket(packet)
+            } else {
+                Socket::Open
+            },
+            known: lookups.contains(Lookups::KNOWN_CLIENT) && known::is_known(host, packet, now),
+        },
+    );
+    let Some(class) = class else {
+        return match banned {
+            true => counter.refuse(scratch, Reason::Banned),
+            false => counter.pass(scratch, Reason::Admitted),
+        };
+    };
+    let cache_index = classify::cache_index(&class);
+    if host.uses(Feature::Reject) || host.uses(Feature::Mark) {
+        scratch.cache_index = cache_index as u32;
+    }
+    let matched = at_mut(match_cache, cache_index);
+    classify::refresh(host, matched, class);
+
+    if banned && matched.filter != Filter::Allowed {
+        return counter.refuse(scratch, Reason::Banned);
+    }
+    counter.add_matched(matched);
+
+    let mut challenger = NO_SLOT;
+    if matched.drop_cache.hits(host, scratch) {
+        let DropCache { slot, flags, .. } = matched.drop_cache;
+        if flags.contains(RuleFlags::BANNED) {
+            return counter.refuse(scratch, Reason::BannedBy(slot));
+        }
+        if !challenges(host, flags) {
+            return counter.refuse(scratch, Reason::Limited(slot));
+        }
+        challenger = slot;
+    }
+    match matched.filter {
+        Filter::Allowed => counter.pass(scratch, Reason::Allowed(matched.filter_slot)),
+        Filter::Denied => counter.refuse(scratch, Reason::Denied(matched.filter_slot)),
+        _ => apply_limits(
+            host,
+            reload_pointer(scratch),
+            reload_pointer(matched),
+            counter,
+            challenger,
+        ),
+    }
+}
+
+/// Returns whether a limit with these flags answers the SYNs that it refuses with cookies.
+#[inline(always)]
+fn challenges(host: &impl Host, flags: RuleFlags) -> bool {
+    host.uses(Feature::Challenge)
+        && flags.contains(RuleFlags::CHALLENGES)
+        && !host.switches().are_off(|| host.now())
+}
+
+/// Charges the packet to at most two lists of limits. The first is the enforced limits.
+///
+/// - If they admit it, the second is the muted limits. These act among themselves as they would if they
+///   were enforced, so what they count is what enforcing them would drop.
+/// - If a limit that challenges refuses it, the second is the limits for challenged SYNs, since the SYN
+///   may still become a connection. `challenger` is then that limit's counter slot. The caller sets it
+///   if the drop cache has refused the SYN already, which skips the first list.
+#[inline(always)]
+fn apply_limits(
+    host: &impl Subprograms,
+    scratch: &mut Scratch,
+    matched: &mut MatchedRules,
+    mut counter: PacketCounter<impl Host>,
+    mut challenger: u32,
+) -> Verdict {
+    // The optimiser cannot unroll this loop, so the program holds its body only once.
+    for round in 0..opaque(2) {
+        const { assert!(list::ENFORCED == 0 && list::MUTED == 1) };
+        let list = if challenger != NO_SLOT { list::CHALLENGED } else { opaque(round) % 2 };
+        if host.uses(Feature::Mark) && list == list::MUTED {
+            scratch.may_mark = (matched.flags & RuleFlags::MARKS).bits();
+        }
+        if list == list::MUTED && matched.filter == Filter::MutedDeny {
+            counter.add(matched.filter_slot, |counts| &mut counts.matched);
+            return counter.would_drop(scratch, Reason::Denied(matched.filter_slot));
+        }
+        let limits = &matched.limits[list];
+        if host.uses(Feature::PreparedCharges) && matched.flags.contains(RuleFlags::PREPARED) {
+            host.prepare_charges(scratch, limits);
+        }
+        if limits.len == 0 || host.admit(scratch, matched, list) {
+            if host.uses(Feature::Lease) {
+                counter.add_admitted(&matched.limits[list]);
+            }
+            if challenger == NO_SLOT {
+                continue;
+            }
+            return challenge(host, scratch, counter, challenger);
+        }
+
+        let Refusal { slot, flags, raced } = scratch.refusal;
+        let is_ban = flags.contains(RuleFlags::BANNED);
+        let reason = if is_ban { Reason::BannedBy(slot) } else { Reason::Limited(slot) };
+        if raced != 0 {
+            counter.counters.totals.raced.add(counter.length);
+        }
+        if list == list::MUTED {
+            return counter.would_drop(scratch, reason);
+        }
+        if is_ban || !challenges(host, flags) {
+            return counter.refuse(scratch, reason);
+        }
+        challenger = slot;
+    }
+    if host.uses(Feature::Learning) && matched.flags.contains(RuleFlags::RESERVES) {
+        host.learn_from_traffic(scratch);
+    }
+    counter.pass(scratch, Reason::Admitted)
+}
+
+/// Gets a cookie for a SYN that the limit in `slot` has refused, and that the limits on replies admit.
+#[inline(always)]
+fn challenge(
+    host: &impl Host,
+    scratch: &mut Scratch,
+    counter: PacketCounter<impl Host>,
+    slot: u32,
+) -> Verdict {
+    let cookie = host.syn_cookie(&scratch.packet);
+    if cookie == SynCookie::TIME_WAIT {
+        return counter.pass(scratch, Reason::Admitted);
+    }
+    let Some(cookie) = cookie.value() else {
+        return counter.refuse(scratch, Reason::Limited(slot));
+    };
+    scratch.cookie = cookie;
+    counter.refuse(scratch, Reason::Challenged(slot))
+}

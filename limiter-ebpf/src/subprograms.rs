@@ -1,0 +1,152 @@
+//! Makes the larger steps of the decision global subprograms, which every build of the program shares.
+//!
+//! The verifier checks a global subprogram once, on its own. If these steps were inlined, it would walk
+//! them again for each way of reaching them, and give up on a policy that uses every feature. The stack
+//! would also have to hold all their variables at once.
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::xdp_md;
+use limiter_common::{
+    abi::{LimitList, Maps, MatchedRules, Scratch},
+    admit::{self, known},
+    classify,
+    meter::{self, SubBucket},
+};
+
+use crate::host::{AllFeatures, Kernel};
+
+/// The host for the steps that look at neither the frame nor the sockets.
+const HOST: AllFeatures = Kernel(core::ptr::null_mut());
+
+/// Defines global subprograms. Each takes references and then plain values, and gives a number.
+///
+/// The references become raw pointers, because the verifier takes a global subprogram's pointers to be
+/// possibly null. It wants a check, which the optimiser would remove unless the pointer is opaque.
+macro_rules! global_subprograms {
+    ($(
+        $(#[$doc:meta])*
+        fn $name:ident(
+            $($pointer:ident: *$mutability:tt $target:ty),* $(; $($value:ident: $type:ty),+)?
+        ) $body:block
+    )+) => {$(
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// Each pointer must come from a reference, and a `*mut` one from a mutable reference.
+        #[inline(never)]
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(
+            $($pointer: *$mutability $target,)* $($($value: $type),+)?
+        ) -> u64 {
+            $(
+                let $pointer = limiter_common::verifier::opaque($pointer as usize) as *mut $target;
+                // SAFETY: the caller promises that the pointer comes from such a reference.
+                let Some($pointer) = (unsafe { global_subprograms!(@borrow $mutability $pointer) })
+                else {
+                    return 0;
+                };
+            )*
+            $body
+        }
+    )+};
+    (@borrow mut $pointer:ident) => { $pointer.as_mut() };
+    (@borrow const $pointer:ident) => { $pointer.as_ref() };
+}
+
+pub(crate) use global_subprograms;
+
+global_subprograms! {
+    fn limiter_match_rules(matched: *mut MatchedRules) {
+        classify::match_rules(&HOST, &HOST.switches().muted, matched);
+        0
+    }
+    fn limiter_prepare_charges(scratch: *mut Scratch, limits: *const LimitList) {
+        meter::prepare_charges(&HOST, scratch, limits);
+        0
+    }
+    fn limiter_prepare_charge(scratch: *mut Scratch, limits: *const LimitList; position: usize) {
+        meter::prepare_charge(&HOST, scratch, limits, position);
+        0
+    }
+    fn limiter_borrow(scratch: *mut Scratch, limits: *const LimitList; child: usize) {
+        meter::borrow(&HOST, scratch, limits, child);
+        0
+    }
+    fn limiter_read_tat(scratch: *mut Scratch; sub_bucket: u64, unused_below: u64) {
+        meter::read_tat(&HOST, scratch, SubBucket(sub_bucket), unused_below)
+    }
+    fn limiter_admit(scratch: *mut Scratch, matched: *mut MatchedRules; list: usize) {
+        admit::admit(&HOST, scratch, matched, list).into()
+    }
+    fn limiter_is_banned(scratch: *mut Scratch) {
+        admit::is_banned(&HOST, scratch).into()
+    }
+    fn limiter_learn_from_handshake(scratch: *mut Scratch; context: *mut xdp_md) {
+        known::learn_from_handshake(&AllFeatures::new(context), scratch);
+        0
+    }
+    fn limiter_learn_from_traffic(scratch: *mut Scratch) {
+        known::learn_from_traffic(&HOST, scratch);
+        0
+    }
+}
+
+impl<const FEATURES: u32> classify::Subprograms for Kernel<FEATURES> {
+    #[inline(always)]
+    fn match_rules(&self, matched: &mut MatchedRules) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { limiter_match_rules(matched) };
+    }
+}
+
+impl<const FEATURES: u32> meter::Subprograms for Kernel<FEATURES> {
+    #[inline(always)]
+    fn prepare_charges(&self, scratch: &mut Scratch, limits: &LimitList) {
+        // SAFETY: the pointers come from references.
+        unsafe { limiter_prepare_charges(scratch, limits) };
+    }
+
+    #[inline(always)]
+    fn prepare_charge(&self, scratch: &mut Scratch, limits: &LimitList, position: usize) {
+        // SAFETY: the pointers come from references.
+        unsafe { limiter_prepare_charge(scratch, limits, position) };
+    }
+
+    #[inline(always)]
+    fn borrow(&self, scratch: &mut Scratch, limits: &LimitList, child: usize) {
+        // SAFETY: the pointers come from references.
+        unsafe { limiter_borrow(scratch, limits, child) };
+    }
+
+    #[inline(always)]
+    fn read_tat(&self, scratch: &mut Scratch, sub_bucket: SubBucket, unused_below: u64) -> u64 {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { limiter_read_tat(scratch, sub_bucket.0, unused_below) }
+    }
+}
+
+impl<const FEATURES: u32> admit::Subprograms for Kernel<FEATURES> {
+    #[inline(always)]
+    fn admit(&self, scratch: &mut Scratch, matched: &mut MatchedRules, list: usize) -> bool {
+        // SAFETY: the pointers come from references.
+        unsafe { limiter_admit(scratch, matched, list) != 0 }
+    }
+
+    #[inline(always)]
+    fn is_banned(&self, scratch: &mut Scratch) -> bool {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { limiter_is_banned(scratch) != 0 }
+    }
+
+    #[inline(always)]
+    fn learn_from_handshake(&self, scratch: &mut Scratch) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { limiter_learn_from_handshake(scratch, self.0) };
+    }
+
+    #[inline(always)]
+    fn learn_from_traffic(&self, scratch: &mut Scratch) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { limiter_learn_from_traffic(scratch) };
+    }
+}
