@@ -20,7 +20,6 @@ mod sd_notify;
 mod source;
 mod steering;
 mod tenancy;
-mod trial;
 
 use std::{
     net::SocketAddr,
@@ -117,6 +116,7 @@ async fn serve(options: Options) -> Result<()> {
     let endpoint = options.endpoint.clone();
     let keeper = Keeper::start(options, source, configured)?;
     let overview = keeper.overview.clone();
+    overview.pins.clone().map(kernel::track_bound_ports).transpose()?;
     endpoint.as_ref().map(Endpoint::serve).transpose()?;
     let exporter = exporter.map(|exporter| {
         let (overview, vitals) = (overview.clone(), overview.vitals.clone());

@@ -1,4 +1,4 @@
-//! Where and how the program is attached.
+//! Tests attaching to several interfaces and queues, in native and generic mode.
 
 use std::thread;
 
@@ -22,7 +22,7 @@ fn several_interfaces_share_their_buckets() {
 }
 
 #[test]
-fn every_queue_and_cpu_draws_on_one_bucket() {
+fn every_queue_and_cpu_uses_the_same_bucket() {
     let cpus = cpus().unwrap();
     let host = Instance::with(WireOptions { queues: cpus.len(), ..WireOptions::default() });
     let _daemon = host.enforce(TEN_PER_SOURCE);

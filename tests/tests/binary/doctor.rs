@@ -1,4 +1,4 @@
-//! What limiter and a policy need of a host.
+//! Tests that `doctor` and `run` report what a host lacks.
 
 use limiter_tests::{
     daemon::{Hook, Instance, binary, program_id},
@@ -23,15 +23,16 @@ fn doctor_and_run_name_the_sysctl_that_a_challenge_needs() {
     let host = Instance::new();
     assert!(host.limiter("doctor").success().contains(REMEDY));
     let daemon = host.enforce(&challenge("; port = 443"));
+    daemon.await_log(REMEDY);
     let diagnosis = host.limiter("doctor --policy policy.toml");
-    assert!(daemon.stderr().contains(REMEDY) && diagnosis.stdout.contains(REMEDY));
+    assert!(diagnosis.stdout.contains(REMEDY));
     assert_eq!(diagnosis.status.code(), Some(1));
 
     host.wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
     assert!(!host.limiter("doctor --policy policy.toml").success().contains(REMEDY));
 }
 
-/// The findings of one check, and whether `doctor` was content.
+/// Returns the findings of one check, and whether `doctor` succeeded.
 fn diagnose(host: &Instance, arguments: &str, check: &str) -> (Vec<Value>, bool) {
     let outcome = host.limiter(&format!("doctor --json {arguments}"));
     let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
@@ -45,25 +46,25 @@ fn diagnose(host: &Instance, arguments: &str, check: &str) -> (Vec<Value>, bool)
 #[test]
 fn doctor_tells_its_own_program_from_another_and_touches_nothing() {
     let host = Instance::new();
-    let (driver, content) = diagnose(&host, "--interface host0", "driver");
-    assert!(content && driver[0]["message"] == "host0 (veth) has native XDP", "{driver:?}");
+    let (driver, passed) = diagnose(&host, "--interface host0", "driver");
+    assert!(passed && driver[0]["message"] == "host0 (veth) has native XDP", "{driver:?}");
     assert_eq!((Hook::of(&host.wire.host), host.pinned()), (Hook::Empty, Vec::new()));
 
     let _daemon = host.enforce(TEN_PER_SOURCE);
-    let (own, content) = diagnose(&host, "--interface host0", "xdp");
-    assert!(content && own[0]["message"] == "limiter is on host0", "{own:?}");
+    let (own, passed) = diagnose(&host, "--interface host0", "xdp");
+    assert!(passed && own[0]["message"] == "limiter is on host0", "{own:?}");
 
     let id = program_id(&host.wire.host).unwrap();
-    let (other, content) = diagnose(&Instance::on(host.wire.clone()), "--interface host0", "xdp");
+    let (other, passed) = diagnose(&Instance::on(host.wire.clone()), "--interface host0", "xdp");
     let remedy = other[0]["remedy"].as_str().unwrap();
-    assert!(!content && remedy.contains(&format!("bpftool prog show id {id}")), "{remedy}");
+    assert!(!passed && remedy.contains(&format!("bpftool prog show id {id}")), "{remedy}");
 }
 
 #[test]
 fn doctor_and_run_agree_on_a_device_without_native_xdp() {
     let host = Instance::new();
-    let (driver, content) = diagnose(&host, "--interface lo", "driver");
-    assert!(!content && driver[0]["remedy"].as_str().unwrap().contains("--xdp-mode generic"));
+    let (driver, passed) = diagnose(&host, "--interface lo", "driver");
+    assert!(!passed && driver[0]["remedy"].as_str().unwrap().contains("--xdp-mode generic"));
     assert!(
         host.spawn_daemon(TEN_PER_SOURCE, "--interface lo").wait().failure().contains("generic")
     );
@@ -81,8 +82,8 @@ fn an_old_kernel_is_named_plainly() {
         host.spawn_command(setarch.arg("--uname-2.6").arg(binary()).args(arguments.split(' ')))
             .wait()
     };
-    const PLAINLY: &str = "this is Linux 2.6, and limiter needs 6.1 or later";
-    assert!(on_2_6("doctor").stdout.contains(PLAINLY));
-    assert!(on_2_6("run --interface host0 --policy policy.toml").failure().contains(PLAINLY));
+    const MESSAGE: &str = "this is Linux 2.6, and limiter needs 6.1 or later";
+    assert!(on_2_6("doctor").stdout.contains(MESSAGE));
+    assert!(on_2_6("run --interface host0 --policy policy.toml").failure().contains(MESSAGE));
     assert_eq!(host.pinned(), [""; 0]);
 }

@@ -1,4 +1,4 @@
-//! The lock-out guard, on a host whose gateway, resolvers and SSH client are the test's own.
+//! Tests the lock-out guard, on a host with a made-up gateway, resolvers and SSH client.
 
 use std::{net::UdpSocket, process::Command};
 
@@ -64,8 +64,8 @@ fn cuts(text: &str) -> Vec<&str> {
     text.lines().filter_map(|line| Some(line.split_once(" cuts off ")?.1)).collect()
 }
 
-/// What denying everything would cut off.
-fn lifelines(host: &Instance) -> String {
+/// Returns the flows that a policy which denies everything would cut off.
+fn essential_flows(host: &Instance) -> String {
     host.write("all.toml", DENY_ALL);
     let outcome = limiter(host, "reload --dry-run --policy all.toml");
     assert!(outcome.status.success(), "{outcome:?}");
@@ -114,12 +114,12 @@ fn a_reload_needs_force_and_a_restart_after_it_does_not() {
     limiter(&host, "reload --force").success();
     daemon.stop(Signal::SIGINT).success();
     let daemon = start(&host, DENY_ALL, "");
-    assert!(daemon.stderr().contains("cuts off the gateway"));
+    daemon.await_log("cuts off the gateway");
     assert_eq!(host.send(&udp(), 1), 0);
 }
 
 #[test]
-fn a_policy_runs_in_shadow_and_is_not_proven_by_that() {
+fn running_in_shadow_does_not_excuse_a_later_lock_out() {
     let host = routed_host();
     start(&host, DENY_ALL, "--shadow").stop(Signal::SIGINT).success();
     assert!(limiter(&host, RUN).failure().contains("cuts off the gateway"));
@@ -132,24 +132,24 @@ fn only_what_comes_through_a_guarded_interface_counts() {
     host.add_wire();
     ip(&host, "route add default via 198.18.1.2");
     let _daemon = start(&host, TEN_PER_SOURCE, "");
-    assert_eq!(lifelines(&host), "");
+    assert_eq!(essential_flows(&host), "");
 
     let client = host.wire.host.namespace.run(|| UdpSocket::bind("0.0.0.0:68")).unwrap();
-    assert_eq!(lifelines(&host), "DHCP");
+    assert_eq!(essential_flows(&host), "DHCP");
     drop(client);
 
     ip(&host, "route add default table 7 nexthop via 198.18.1.3 nexthop via 198.18.0.3");
-    assert_eq!(lifelines(&host), "the gateway 198.18.0.3");
+    assert_eq!(essential_flows(&host), "the gateway 198.18.0.3");
     ip(&host, "route flush table 7");
 
     ip(&host, "link add bridge0 up type bridge");
     ip(&host, "link set host0 master bridge0");
     ip(&host, "route add 192.0.2.0/24 dev bridge0");
-    assert_eq!(lifelines(&host), "the resolver 192.0.2.53");
+    assert_eq!(essential_flows(&host), "the resolver 192.0.2.53");
 }
 
 #[test]
-fn a_ban_spares_the_lifelines_unless_forced_or_allowed() {
+fn a_ban_spares_the_essential_flows_unless_forced_or_allowed() {
     let host = routed_host();
     let daemon = start(&host, "[[allow]]\nname = 'dns'\nfrom = '2001:db8::53'", "");
     for (prefix, what) in [

@@ -1,8 +1,11 @@
-//! SYN cookies from XDP.
+//! Tests the SYN cookies that XDP sends for a `challenge` limit.
+
+use std::{io::Read, net::SocketAddr};
 
 use limiter_lab::{
     Flood,
     internet::{ipv4_client, ipv6_client},
+    output_of,
     packet::{DESTINATION_OPTIONS, syn},
     web::Nginx,
 };
@@ -10,7 +13,7 @@ use limiter_tests::daemon::{PATIENCE, wait_until};
 
 use crate::host::{BRIEFLY, Host, bare, clients};
 
-/// After its first SYN, this challenges every other.
+/// A limit that admits one SYN, and challenges all later ones.
 pub const CHALLENGE: &str = r#"
 [[limit]]
 name = "total"
@@ -22,7 +25,7 @@ rate = "1/day"
 action = "challenge"
 "#;
 
-/// A host on which the limit of [`CHALLENGE`] is spent, with `more` added to the policy.
+/// Returns a host that is over the limit of [`CHALLENGE`], with `more` added to the policy.
 pub fn challenging(more: &str) -> (Host, Nginx) {
     let host = Host::enforcing(&format!("{CHALLENGE}{more}"));
     let nginx = host.nginx();
@@ -40,6 +43,33 @@ fn a_tls_request_completes_through_a_challenge() {
     }
     let status = host.status();
     assert_eq!(status.total("challenged"), status.total("dropped"));
+}
+
+#[test]
+fn a_syn_that_reuses_a_time_wait_tuple_gets_through() {
+    let host = Host::enforcing(CHALLENGE);
+    let listener = host.listen(443);
+    assert_eq!(host.flood(&syn().port(443), 10), 9);
+    let sockets = |end: &limiter_lab::End, state: &str| {
+        output_of(end.namespace.command("ss").args(["-Htn", "state", state])).unwrap()
+    };
+    for client in clients(1) {
+        let from = SocketAddr::new(client, 20_000);
+        // The server closes first, which leaves the TIME_WAIT socket on the host.
+        let mut first = host.connect_from(from, 443);
+        drop(listener.accept().unwrap());
+        assert_eq!(first.read(&mut [0]).unwrap(), 0);
+        drop(first);
+        wait_until("only the host remembers the connection", || {
+            sockets(host.near(), "time-wait").contains(&client.to_string())
+                && sockets(host.far(), "all").trim().is_empty()
+        });
+
+        let challenged = host.status().total("challenged");
+        let _second = host.connect_from(from, 443);
+        assert_eq!(listener.accept().unwrap().1.port(), from.port());
+        assert_eq!(host.status().total("challenged"), challenged);
+    }
 }
 
 #[test]
@@ -103,7 +133,7 @@ fn tcpdump_finds_every_answer_well_formed() {
     }
     assert!(!answers.contains("bad cksum"), "{answers}");
 
-    // Whether or not it can answer these, it must not let them by.
+    // SYNs with IP options or extension headers must not pass, whether or not they get a cookie.
     for syn in [v4.ipv4_options(&[1; 8]), v6.extension(DESTINATION_OPTIONS, &[])] {
         assert_eq!(host.flood(&syn, 25), 25);
     }

@@ -1,4 +1,4 @@
-//! Each policy in `examples/` does what its comments say.
+//! Tests that each policy in `examples/` does what its comments say.
 
 use std::{
     fs,
@@ -146,8 +146,8 @@ fn slowed(example: &str) -> Host {
     Host::enforcing(&read(example).replace("/s\"", "/day\"").replace("/min\"", "/day\""))
 }
 
-/// A spoofed flood gets `room` packets through, and the few that even a slowed limit earns in the
-/// course of a test.
+/// Asserts that a spoofed flood gets `room` packets through, plus at most the few that a slowed
+/// limit refills during a test.
 #[track_caller]
 fn assert_admits(room: u64, host: &Host, packet: &Packet) {
     let passed = 3 * room - host.flood(packet, 3 * room);

@@ -1,4 +1,4 @@
-//! A host that faces a make-believe internet, with a policy in force.
+//! A host that enforces a policy, and faces a simulated internet.
 
 use std::{
     net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket},
@@ -26,14 +26,14 @@ pub struct Host {
     instance: Instance,
 }
 
-/// A host that is ready for challenges, and has no limiter yet.
+/// Returns a host that is set up for SYN cookies, and does not run limiter yet.
 pub fn bare() -> Instance {
     let instance = Instance::on(internet::wire().unwrap());
     instance.wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
     instance
 }
 
-/// One client in each family.
+/// Returns one client address in each address family.
 pub fn clients(number: u16) -> [IpAddr; 2] {
     [ipv4_client(number), ipv6_client(number)]
 }
@@ -44,6 +44,17 @@ pub fn for_three_seconds(mut work: impl FnMut()) {
         thread::sleep(Duration::from_millis(pause));
         work();
     }
+}
+
+/// Opens an unconnected TCP socket in the family of `address`, in the calling thread's namespace.
+pub fn tcp_socket(address: IpAddr) -> TcpStream {
+    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let socket = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None).unwrap();
+    let stream = TcpStream::from(socket);
+    // On Linux, the write timeout bounds `connect` too.
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
 }
 
 impl Host {
@@ -88,16 +99,14 @@ impl Host {
 
     /// Opens a connection to the host's `port` from the address `from`.
     pub fn connect(&self, from: IpAddr, port: u16) -> TcpStream {
-        let family = if from.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        let open = || socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
-        let stream = TcpStream::from(self.far().namespace.run(open).unwrap());
-        // On Linux this bounds `connect` too.
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        let address = |ip, port| SockaddrStorage::from(SocketAddr::new(ip, port));
-        socket::bind(stream.as_raw_fd(), &address(from, 0)).unwrap();
-        socket::connect(stream.as_raw_fd(), &address(self.near().address_like(from), port))
-            .unwrap();
+        self.connect_from(SocketAddr::new(from, 0), port)
+    }
+
+    pub fn connect_from(&self, from: SocketAddr, port: u16) -> TcpStream {
+        let stream = self.far().namespace.run(|| tcp_socket(from.ip()));
+        let to = SocketAddr::new(self.near().address_like(from.ip()), port);
+        socket::bind(stream.as_raw_fd(), &SockaddrStorage::from(from)).unwrap();
+        socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(to)).unwrap();
         stream
     }
 
@@ -115,7 +124,7 @@ impl Host {
         let before = self.status();
         flood.send(self.far(), count).unwrap();
         let mut dropped = 0;
-        wait_until("the limiter has judged the flood", || {
+        wait_until("the limiter has processed the flood", || {
             let after = self.status();
             dropped = after.total("dropped") - before.total("dropped");
             after.total("packets") - before.total("packets") >= count

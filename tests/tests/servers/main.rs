@@ -1,8 +1,9 @@
-//! Real servers and their real clients, told apart from a spoofed flood.
+//! Tests that real clients of real servers are served while a spoofed flood is dropped.
 //!
 //! Limits here refill by the day, so a bucket that a flood has emptied stays empty.
 
 mod adaptive;
+mod bound;
 mod challenge;
 mod containers;
 mod examples;

@@ -1,4 +1,4 @@
-//! `reject`, `mark` and `redirect`, as tshark and real clients see them on a wire.
+//! Tests `reject`, `mark` and `redirect`, as tshark and real clients see them on the wire.
 
 use std::{
     io::ErrorKind,
@@ -39,8 +39,8 @@ impl Tshark {
         Self(tshark)
     }
 
-    /// Sends each packet, and expects the fields that are beside it. Absent fields are left out,
-    /// and a checksum's status is 1 if it is right.
+    /// Sends each packet, and expects tshark to print the fields that are paired with it. Absent
+    /// fields are left out, and a checksum's status is 1 if the checksum is correct.
     #[track_caller]
     fn expect(self, host: &Instance, cases: &[(Packet, &str)]) {
         for (packet, _) in cases {
@@ -53,8 +53,8 @@ impl Tshark {
     }
 }
 
-/// A limit that is spent after one packet.
-fn spent(keys: &str) -> String {
+/// Returns a limit that admits one UDP packet.
+fn one_packet(keys: &str) -> String {
     limit("excess", &format!("per = 'total'; rate = '1/day'; protocol = 'udp'; {keys}"))
 }
 
@@ -132,7 +132,7 @@ fn real_clients_are_told_at_once_in_both_xdp_modes() {
 
 #[test]
 fn tshark_finds_the_excess_marked_with_its_ecn_and_checksums_intact() {
-    let host = Host::enforcing(&spent("action = 'mark'; dscp = 'cs1'"));
+    let host = Host::enforcing(&one_packet("action = 'mark'; dscp = 'cs1'"));
     let expedited = |from, ecn: u8| udp().from(from).traffic_class(46 << 2 | ecn);
     let cases = [
         (expedited(V4, 1), "46 1 1 1"),
@@ -157,7 +157,7 @@ fn tshark_finds_the_excess_on_the_scrubber_s_wire() {
     scrubber.host.namespace.ip("link set host1 address 02:00:00:00:01:01").unwrap();
     let away = "action = 'redirect'; redirect-to = 'host1'";
     let addressed = format!("port = 7; {away}; redirect-mac = '02:00:00:00:01:99'");
-    let _daemon = host.enforce(&(spent(away) + &deny("addressed", &addressed)));
+    let _daemon = host.enforce(&(one_packet(away) + &deny("addressed", &addressed)));
     let cases = [
         (udp().from(V4), ""),
         (udp().from(V4).length(1400), "1400 02:00:00:00:00:02 02:00:00:00:00:01 100.64.0.1 1"),
@@ -170,7 +170,7 @@ fn tshark_finds_the_excess_on_the_scrubber_s_wire() {
 }
 
 #[test]
-fn a_missing_way_out_is_refused_and_one_that_goes_and_returns_is_followed() {
+fn a_missing_redirect_target_is_refused_and_a_recreated_one_is_used_again() {
     let host = bare();
     let policy = deny("away", "port = 9; action = 'redirect'; redirect-to = 'out'");
     let complaint = host.spawn_daemon(&policy, "").wait().failure();

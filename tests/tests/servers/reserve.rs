@@ -1,4 +1,4 @@
-//! The part of a shared limit that is kept for known clients.
+//! Tests the reserve: the part of a shared limit that is kept for known clients.
 
 use limiter_lab::{
     Flood, dns,
@@ -59,7 +59,7 @@ fn tls_clients_that_came_before_a_syn_flood_connect_during_it() {
     let nginx = host.nginx();
     let served = |client, within| host.curl(&nginx, client).get(within).unwrap().is_some();
     assert!(clients(1).into_iter().all(|client| served(client, PATIENCE)));
-    // Anyone can forge both halves of a handshake, but not the number that joins them.
+    // Anyone can forge both halves of a handshake, but not the sequence number that links them.
     let forged = ipv4_client(2);
     for packet in [syn(), tcp()] {
         assert_eq!(host.repeat(&packet.from(forged).port(443), 1), 0);
@@ -78,7 +78,7 @@ fn nobody_becomes_known_during_an_overload() {
     let newcomer = || host.dig(&nsd, ipv4_client(1));
     host.under_flood(Flood::of(&dns::query()).random_sources(1), || {
         for _ in 0..2 {
-            // The second time round, the flood's first refusal is no longer recent.
+            // The second round shows that the overload lasts as long as the flood does.
             assert!(newcomer().over_tcp().ask(PATIENCE).unwrap());
             assert!(!newcomer().ask(3 * BRIEFLY).unwrap());
         }

@@ -1,4 +1,4 @@
-//! Rules that ask the host's sockets: `unsolicited` and `replies`.
+//! Tests the rules that look up the host's sockets: `unsolicited` and `replies`.
 
 use limiter_lab::{
     Flood,
@@ -14,7 +14,7 @@ use crate::{
     host::{BRIEFLY, Host, bare, clients},
 };
 
-const STRAY: &str = "[[deny]]\nname = 'stray'\nonly = 'unsolicited'\n";
+pub const STRAY: &str = "[[deny]]\nname = 'stray'\nonly = 'unsolicited'\n";
 
 #[test]
 fn ack_rst_syn_ack_and_reflection_floods_are_unsolicited() {
@@ -45,8 +45,8 @@ fn a_syn_and_a_query_to_a_server_are_not_unsolicited() {
 }
 
 #[test]
-fn a_handshake_completes_whoever_keeps_its_state() {
-    // With 1 the kernel keeps a half-open socket, and with 2 the cookie is all there is.
+fn a_handshake_completes_with_and_without_syn_cookies() {
+    // With 1 the kernel keeps a request socket. With 2 it keeps nothing, and relies on the cookie.
     for cookies in ["1", "2"] {
         let host = Host::enforcing(STRAY);
         host.near().namespace.sysctl("net.ipv4.tcp_syncookies", cookies).unwrap();
@@ -112,7 +112,7 @@ fn replies_let_the_host_s_own_dig_through_a_reflection_flood() {
 
     let host = Host::enforcing(REFLECTION);
     let (near, upstream) = (host.near(), Nsd::start(host.far()).unwrap());
-    // A socket that is open to everyone has asked nobody.
+    // Packets to an unconnected socket are not replies.
     let _server = host.bind(5300);
     let reflected = udp().source_port(53).port(5300).length(1200);
     assert_eq!(host.flood(&reflected, 1000), 990);
@@ -130,9 +130,9 @@ fn replies_let_the_host_s_own_dig_through_a_reflection_flood() {
 #[test]
 fn a_host_that_forwards_refuses_rules_that_would_catch_forwarded_traffic() {
     let challenge_all = CHALLENGE.replace("port = 443\n", "");
-    for switch in ["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"] {
+    for sysctl in ["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"] {
         let router = bare();
-        router.wire.host.namespace.sysctl(switch, "1").unwrap();
+        router.wire.host.namespace.sysctl(sysctl, "1").unwrap();
         for (policy, rule) in [(STRAY, "stray"), (&challenge_all, "total")] {
             let complaint = router.spawn_daemon(policy, "").wait().failure();
             assert!(complaint.contains("forward") && complaint.contains(rule), "{complaint}");

@@ -3,7 +3,6 @@
 use std::mem;
 
 use anyhow::{Context, Result, ensure};
-use limiter_common::layout::Switches;
 use limiter_engine::{
     compile::{Compiled, Manifest, Usages},
     report::Reloaded,
@@ -17,40 +16,30 @@ use limiter_host::{
 use limiter_policy::printable;
 
 use super::KernelHalf;
-use crate::daemon::{tenancy::Tenancy, trial::Standing};
+use crate::daemon::tenancy::Tenancy;
 
+/// A policy to load, and the request that it came with.
 pub struct Candidate<'a> {
     pub compiled: &'a Compiled,
     pub file_name: &'a str,
     pub reload: &'a Reload,
     pub caller: &'a Caller,
-    /// Whether it has been in force before. Refusing it would leave a restarted host unprotected.
+    /// Whether the policy has been enforced here before. Such a policy is loaded despite the safety
+    /// checks, because refusing it would leave a restarted host unprotected.
     pub proven: bool,
-    /// Whether there is a policy to go back to from it.
+    /// Whether there is a confirmed policy to roll back to.
     pub has_fallback: bool,
-    /// For `confirm`.
+    /// The time by which the policy must be confirmed.
     pub deadline: Option<u64>,
 }
 
 pub struct Loaded {
     pub reloaded: Reloaded,
-    /// Whether only `--shadow` makes it safe.
+    /// Whether the policy would lock the host out if it were not in shadow mode.
     pub harmful: bool,
 }
 
 impl KernelHalf {
-    /// From the pins, since the policy in force may be an earlier daemon's.
-    pub fn standing(&self, compiled: &Compiled) -> Result<Standing> {
-        let Ok((live, _)) = self.live() else { return Ok(Standing::New) };
-        let Switches { off, deadline, .. } = live.switches()?;
-        let same_text = live.manifest.text_digest == compiled.text_digest;
-        Ok(match off & (Switches::UNCONFIRMED | Switches::SHADOW) {
-            off if off & Switches::UNCONFIRMED != 0 && same_text => Standing::OnTrial(deadline),
-            0 if live.manifest.digest == compiled.digest => Standing::Confirmed,
-            _ => Standing::New,
-        })
-    }
-
     pub fn load(&mut self, candidate: &Candidate, warnings: &mut Vec<String>) -> Result<Loaded> {
         let &Candidate { compiled, reload, has_fallback, deadline, .. } = candidate;
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
@@ -61,7 +50,7 @@ impl KernelHalf {
                 Err(_) => awaited.push(name.clone()),
             }
         }
-        let harmful = self.vet(candidate, &interfaces, warnings)?;
+        let harmful = self.check_safety(candidate, &interfaces, warnings)?;
 
         let live = self.live().ok().map(|(generation, _)| generation);
         if live.is_some() && self.xdp.mode == XdpMode::Native {
@@ -108,20 +97,21 @@ impl KernelHalf {
         Ok(Loaded { reloaded, harmful })
     }
 
-    /// Returns whether the policy would lock the host out, and is let by only as it drops nothing.
-    fn vet(
+    /// Fails if the policy would harm this host. Returns true if it would lock the host out, and is
+    /// accepted only because shadow mode or a dry run drops nothing.
+    fn check_safety(
         &self,
         candidate: &Candidate,
         interfaces: &[Interface],
         warnings: &mut Vec<String>,
     ) -> Result<bool> {
         let &Candidate { compiled, file_name, reload, caller, proven, .. } = candidate;
-        let excused = proven || reload.force;
+        let overridden = proven || reload.force;
         let mut refusals = Vec::new();
         for finding in doctor::check_policy(&compiled.policy) {
             match finding.health {
                 Health::Good => {}
-                Health::Unsafe if !excused => refusals.push(finding.to_string()),
+                Health::Unsafe if !overridden => refusals.push(finding.to_string()),
                 Health::Unsafe | Health::Lacking => warnings.push(finding.to_string()),
             }
         }
@@ -131,10 +121,10 @@ impl KernelHalf {
         let Err(lock_out) = guard::check_policy(compiled, file_name, &flows) else {
             return Ok(false);
         };
-        if !(excused || self.shadow || reload.dry_run) {
+        if !(overridden || self.shadow || reload.dry_run) {
             return Err(lock_out.into());
         }
         warnings.extend(lock_out.cuts);
-        Ok(!excused)
+        Ok(!overridden)
     }
 }

@@ -153,3 +153,15 @@ fn offloads(index: u32) -> Option<BTreeSet<String>> {
         Some(active.filter_map(|bit| bit.get_name().ok().map(text)).collect())
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_offloads_that_are_on_are_listed() {
+        const LOOPBACK: u32 = 1;
+        let offloads = offloads(LOOPBACK).unwrap();
+        assert!(offloads.contains("loopback") && !offloads.contains("rx-lro"), "{offloads:?}");
+    }
+}

@@ -9,6 +9,7 @@
 //! ```
 
 mod bans;
+mod bound_ports;
 mod counters;
 mod document;
 mod exits;
@@ -30,6 +31,7 @@ mod upgrade;
 mod version;
 
 pub(crate) use bans::{BanWriter, Written};
+pub use bound_ports::track_bound_ports;
 pub use generation::Generation;
 pub use install::{Installed, Settings, install};
 pub use interface::{Interface, InterfaceEvents};

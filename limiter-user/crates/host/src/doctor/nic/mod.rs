@@ -40,7 +40,7 @@ const NATIVE_DRIVERS: [&str; 25] = [
 const GENERIC: &str = "pass `--xdp-mode generic`, which is slower";
 
 // These are versions of Amazon's own ENA driver. The one in the kernel's tree has no version, and
-// has neither feature.
+// as of Linux 6.12 has neither feature.
 const ENA_MULTI_BUFFER: Version = Version(2, 14);
 const ENA_SHARED_QUEUES: Version = Version(2, 17);
 
@@ -212,7 +212,7 @@ impl Checker<'_> {
             false if multi_buffer => Finding::advice(
                 "mtu",
                 format!(
-                    "{name}'s MTU of {mtu} needs multi-buffer XDP, which most builds of its driver have"
+                    "{name}'s MTU of {mtu} needs multi-buffer XDP, which some builds of its driver lack"
                 ),
                 format!(
                     "if the driver refuses the program, run `ip link set dev {setter} mtu {max}`"
