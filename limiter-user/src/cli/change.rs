@@ -1,4 +1,4 @@
-//! The commands that change a running limiter.
+//! Parses the arguments of the commands that change a running limiter, and runs those commands.
 
 use std::{
     io::{self, IsTerminal, Read},
@@ -19,9 +19,14 @@ const MAX_REASON_CHARS: usize = 200;
 const MAX_OWNER_CHARS: usize = 100;
 
 /// Makes a change on every host of `fleet` if one is given, and otherwise on this host.
-pub fn make(change: Change, fleet: Option<Access>, home: &Home, output: Output) -> Result<()> {
+pub(super) fn make(
+    change: Change,
+    fleet: Option<Access>,
+    home: &Home,
+    output: Output,
+) -> Result<()> {
     let outcome = match fleet {
-        Some(access) => super::fleet::order(change, &access)?,
+        Some(access) => super::fleet::broadcast(change, &access)?,
         None => home.change(change)?,
     };
     output.print(&outcome)?;
@@ -34,33 +39,33 @@ pub fn make(change: Change, fleet: Option<Access>, home: &Home, output: Output) 
 #[command(mut_arg("fleet", |fleet| {
     Access::optional(fleet).help("Do it on every host of the fleet whose etcd members these are")
 }))]
-pub struct Anywhere<T: clap::Args> {
+pub(super) struct Anywhere<T: clap::Args> {
     #[command(flatten)]
-    pub what: T,
+    pub(super) what: T,
     #[command(flatten)]
-    pub access: Option<Access>,
+    pub(super) access: Option<Access>,
 }
 
 #[derive(clap::Args)]
-pub struct Switch {
+pub(super) struct Switch {
     /// Only this rule
-    pub rule: Option<RuleName>,
+    pub(super) rule: Option<RuleName>,
 }
 
 /// The options that keep an operator from being locked out.
 #[derive(clap::Args)]
-pub struct Safety {
+pub(super) struct Safety {
     /// Go back unless `limiter confirm` follows within this time
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub confirm_within: Option<Duration>,
+    pub(super) confirm_within: Option<Duration>,
     /// Load a policy that cuts off the gateway, the resolvers, DHCP or this SSH connection, or that
     /// was tried and never confirmed
     #[arg(long)]
-    pub force: bool,
+    pub(super) force: bool,
 }
 
 #[derive(clap::Args)]
-pub struct Reload {
+pub(super) struct Reload {
     /// Load this file, just this once, in place of the daemon's own
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -75,7 +80,7 @@ pub struct Reload {
 }
 
 impl Reload {
-    pub fn change(self) -> Result<Change> {
+    pub(super) fn change(self) -> Result<Change> {
         let Self { policy, previous, dry_run, safety: Safety { confirm_within, force } } = self;
         Ok(Change::Reload(api::Reload {
             policy: policy.map(path::absolute).transpose()?,
@@ -156,7 +161,7 @@ fn first_column(line: &str) -> Result<Option<Prefix>> {
 }
 
 #[derive(clap::Args)]
-pub struct Ban {
+pub(super) struct Ban {
     #[command(flatten)]
     targets: Targets,
     /// For how long, or "ever"
@@ -192,13 +197,13 @@ fn owner(text: &str) -> Result<Owner> {
     Ok(text.to_owned().into())
 }
 
-pub fn reason(text: &str) -> Result<String> {
+pub(super) fn reason(text: &str) -> Result<String> {
     ensure!(text.chars().count() <= MAX_REASON_CHARS, "keep it to {MAX_REASON_CHARS} characters");
     Ok(text.into())
 }
 
 impl Ban {
-    pub fn change(self) -> Result<Change> {
+    pub(super) fn change(self) -> Result<Change> {
         Ok(Change::Ban {
             prefixes: self.targets.read()?,
             time: self.time.0,
@@ -210,7 +215,7 @@ impl Ban {
 }
 
 #[derive(clap::Args)]
-pub struct Unban {
+pub(super) struct Unban {
     #[command(flatten)]
     targets: Targets,
     /// Lift only this owner's bans, and not every owner's
@@ -219,7 +224,7 @@ pub struct Unban {
 }
 
 impl Unban {
-    pub fn change(self) -> Result<Change> {
+    pub(super) fn change(self) -> Result<Change> {
         Ok(Change::Unban { prefixes: self.targets.read()?, owner: self.owner })
     }
 }

@@ -34,10 +34,10 @@ const PINS_IN_USE: &str = "a daemon is using these pins; name its socket with --
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
-pub struct Home {
+pub(super) struct Home {
     /// The daemon's control socket
     #[arg(long, global = true, env = "LIMITER_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
-    pub socket: PathBuf,
+    pub(super) socket: PathBuf,
     /// Where maps and programs are pinned, in a BPF file system
     #[arg(long, global = true, env = "LIMITER_PIN_DIR", value_name = "DIR", default_value = DEFAULT_PIN_DIR)]
     pin_dir: PathBuf,
@@ -53,16 +53,16 @@ pub struct Home {
 }
 
 impl Home {
-    pub fn pins(&self) -> Pins {
+    pub(super) fn pins(&self) -> Pins {
         Pins::at(&self.pin_dir)
     }
 
-    pub fn store(&self) -> Store {
+    pub(super) fn store(&self) -> Store {
         Store::at(&self.state_dir)
     }
 
     /// Root reads the pins itself, whatever state the daemon is in. Other users ask the daemon.
-    pub fn query<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
+    pub(super) fn query<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
         let answer = match (require_privilege(), Client::connect(&self.socket)) {
             (Ok(()), Ok(Some(daemon))) => self.read_beside(daemon, query)?,
             (Ok(()), _) => live::answer(&self.pins(), query, false)?,
@@ -99,7 +99,7 @@ impl Home {
 
     /// Makes a change through the daemon if one is running, and otherwise on the pins. A daemon may
     /// start or stop at any moment, so this tries both in turn until one of them takes the change.
-    pub fn change(&self, change: Change) -> Result<Outcome> {
+    pub(super) fn change(&self, change: Change) -> Result<Outcome> {
         let operator = Operator { pins: self.pins(), store: self.store() };
         let (pins, caller, start) = (self.pins(), Caller::this_process(), Instant::now());
         let is_kill_switch = matches!(change, Change::Disable { .. });

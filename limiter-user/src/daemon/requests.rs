@@ -18,7 +18,7 @@ use super::{
 
 /// Loads the request rules once the packet rules have loaded, and adds their changes to the report.
 /// A dry run only reports.
-pub fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded) {
+pub(super) fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded) {
     let changes = endpoint.changes(&policy.requests);
     let changed = changes.iter().filter(|change| change.after.is_some()).count();
     reloaded.unchanged += policy.requests.rules.len() - changed;
@@ -30,7 +30,7 @@ pub fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded) {
 
 /// Returns a warning for each kind of rule that needs a flag which this daemon was not given. These
 /// are not errors, since one policy may serve a fleet whose hosts differ.
-pub fn idle_parts(options: &Options, policy: &Policy) -> Vec<String> {
+pub(super) fn idle_parts(options: &Options, policy: &Policy) -> Vec<String> {
     let count = |wanted: fn(&RequestRule) -> bool| {
         policy.requests.rules.iter().filter(|rule| wanted(rule)).count()
     };
@@ -102,7 +102,7 @@ impl Keeper {
     }
 
     /// Undoes the kill switch. Unlike `enable`, this leaves single rules disabled.
-    pub fn resume_dropping(&self, caller: &Caller) -> Result<()> {
+    pub(super) fn resume_dropping(&self, caller: &Caller) -> Result<()> {
         self.disable_requests(false);
         self.policies.kernel.iter().try_for_each(|kernel| kernel.operator.resume_dropping())?;
         self.record(Changed::Enabled { rule: None }.into(), caller, None);

@@ -205,7 +205,8 @@ fn changes_made_while_the_daemon_starts_wait_for_it() {
     for (start, network) in ["192.0.2", "198.51.100"].into_iter().enumerate() {
         let bans = (1..=40).map(|number| format!("ban {network}.{number}"));
         let mut commands = bans.chain(["reload", "enable", "unban 203.0.113.1"].map(String::from));
-        let mut running = Vec::from_iter(commands.by_ref().take(20).map(|it| host.spawn(&it)));
+        let early = commands.by_ref().take(20 * start);
+        let mut running = Vec::from_iter(early.map(|it| host.spawn(&it)));
         let daemon = host.spawn_daemon(OPEN, "");
         running.extend(commands.map(|it| host.spawn(&it)));
         running.into_iter().for_each(|command| drop(command.wait().success()));
@@ -254,6 +255,28 @@ fn a_few_changes_to_many_bans_are_journaled_and_a_torn_record_loses_no_other() {
     daemon.await_log("line 6 of bans.jsonl is damaged");
     assert_eq!((passing(&host, sources), passing(&host, ["10.0.0.2"])), ([0, 0, 0, 0, 0, 1], [1]));
     assert_eq!(owned_bans(&host).len(), 20_003);
+}
+
+#[test]
+fn a_journal_is_folded_into_the_snapshot_and_a_stale_one_is_ignored() {
+    let host = Instance::new();
+    let daemon = host.enforce(OPEN);
+    let read_journal = || fs::read_to_string(host.directory().join("state/bans.jsonl"));
+    piped(&host, &["ban"], many(1500)).success();
+    host.limiter("ban 192.0.2.1").success();
+    let stale = read_journal().unwrap();
+    assert!(stale.contains("192.0.2.1"));
+    host.limiter("unban 192.0.2.1").success();
+    for _ in 0..3 {
+        piped(&host, &["ban"], many(1500)).success();
+    }
+    assert!(!read_journal().unwrap().contains("192.0.2.1"));
+
+    // A crash just after the snapshot was replaced would leave the earlier journal beside it.
+    daemon.stop(SIGINT).success();
+    host.write("state/bans.jsonl", stale);
+    let _daemon = host.enforce(OPEN);
+    assert_eq!(passing(&host, ["10.0.0.3", "192.0.2.1"]), [0, 1]);
 }
 
 #[test]

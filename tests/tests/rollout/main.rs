@@ -1,6 +1,7 @@
 //! Tests policies, bans and switches on their way from an operator, through a real etcd, to real
 //! hosts.
 
+mod ban_owners;
 mod bans_and_switches;
 mod etcd_versions;
 mod guide;

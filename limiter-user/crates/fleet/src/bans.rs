@@ -20,7 +20,7 @@ use super::{
     policy::{self, Head},
     store::MOST_WRITES,
 };
-use crate::report::fleet::Event;
+use crate::history::Event;
 
 /// This leaves each host room for as many bans of its own.
 const MAX_BANS: usize = Bans::MOST / 2;

@@ -18,7 +18,7 @@ use super::Member;
 /// How long a task waits before it tries again, after etcd has failed to answer.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub fn follow(member: &Member, can_ban: bool) {
+pub(super) fn follow(member: &Member, can_ban: bool) {
     let troubles = Troubles::default();
     tokio::spawn(switches::follow(member.clone(), troubles.clone()));
     if can_ban {

@@ -178,6 +178,7 @@ fn is_newer(file: impl Read) -> bool {
 fn loss(name: &str) -> &'static str {
     match name {
         "bans.json" => "its bans are not restored",
+        "bans.jsonl" => "the latest bans and unbans are not restored",
         "quotas.json" => "every packet quota starts full again",
         "requests.json" => "every request quota and limit starts full again",
         "requests.journal" => "request limits get back what was used since requests.json was saved",

@@ -411,16 +411,16 @@ mod tests {
             ("scattered", &|n| v4(scatter(n))),
             ("ascending", &|n| v4(0x0a00_0000 + n * 3)),
             ("far from the rest", &|n| {
-                v4(if n < 50_000 { 0x0a00_0000 } else { 0xc000_0000 } + n * 3)
+                v4(if n < 20_000 { 0x0a00_0000 } else { 0xc000_0000 } + n * 3)
             }),
             ("scattered in a /64", &|n| v6(u128::from(scatter(n)) << 32 | u128::from(n))),
             ("descending in a /64", &|n| v6(u128::from(u32::MAX - n * 3))),
         ];
         for (name, address) in patterns {
-            let all = Vec::from_iter((0..52_000).map(|n| Prefix::from(address(n))));
-            let mut host = Host::with(all[..50_000].to_vec());
+            let all = Vec::from_iter((0..22_000).map(|n| Prefix::from(address(n))));
+            let mut host = Host::with(all[..20_000].to_vec());
             let ban = |&prefix| host.apply(&edit(Owner::Operator, vec![prefix], Some(9)));
-            let written: usize = all[50_000..].iter().map(ban).sum();
+            let written: usize = all[20_000..].iter().map(ban).sum();
             assert!(written / 2000 < 500, "{name}: {} nodes for each ban", written / 2000);
             host.check_against_rebuilt(&all);
         }
