@@ -149,6 +149,8 @@ impl Store {
     }
 
     fn append_to_journal(&self, edits: &[BanEdit]) -> io::Result<()> {
+        // A journal whose snapshot has been deleted would not be read.
+        fs::metadata(self.directory.join(SNAPSHOT))?;
         let path = self.directory.join(JOURNAL);
         // `O_NONBLOCK` keeps a FIFO in the journal's place from blocking the daemon.
         let mut file = File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path)?;
