@@ -15,6 +15,7 @@ use super::keeper::{self, Job, Keeper};
 /// The kernel goes back to the ceiling if a lowered rate is not renewed for this many intervals.
 const LEASE_INTERVALS: u32 = 10;
 
+/// A limit with an `adaptive` key, on packets or on requests.
 #[derive(Clone, PartialEq)]
 pub struct Steered {
     name: RuleName,
@@ -45,7 +46,7 @@ pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
             .for_each(|(_, task)| task.abort());
         for limit in wanted {
             if tasks.iter().all(|(running, _)| *running != limit) {
-                let task = tokio::spawn(limit.clone().steer(jobs.clone()));
+                let task = tokio::spawn(limit.clone().adapt(jobs.clone()));
                 tasks.push((limit, task.abort_handle()));
             }
         }
@@ -56,7 +57,7 @@ pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
 }
 
 impl Steered {
-    async fn steer(self, jobs: Sender<Job>) {
+    async fn adapt(self, jobs: Sender<Job>) {
         let (name, floor, ceiling) =
             (&self.name, self.adaptive.floor.per_second(), self.ceiling.per_second());
         // An earlier daemon or policy may have lowered the rate already.
@@ -96,6 +97,7 @@ impl Steered {
         }
     }
 
+    /// Returns the lowered rate that the kernel is enforcing, if there is one.
     fn in_force(&self, keeper: &Keeper) -> Result<Option<f64>> {
         if self.for_requests {
             return Ok(None);
@@ -104,6 +106,7 @@ impl Steered {
         Ok(terms.filter(|terms| kernel::now() < terms.expiry).map(|terms| terms.share.per_second()))
     }
 
+    /// Puts a rate in force: in the request limiter, or in the kernel as a lease that expires.
     fn set(&self, keeper: &Keeper, per_second: f64) -> Result<()> {
         // A reload may have removed this limit while the job was queued, and nothing would then
         // raise the rate again.
@@ -111,9 +114,9 @@ impl Steered {
             return Ok(());
         }
         let endpoint = &keeper.policies.options().endpoint;
-        let stretch = self.ceiling.per_second() / per_second;
+        let slowdown = self.ceiling.per_second() / per_second;
         let rate =
-            Rate { period_ns: (self.ceiling.period_ns as f64 * stretch) as u64, ..self.ceiling };
+            Rate { period_ns: (self.ceiling.period_ns as f64 * slowdown) as u64, ..self.ceiling };
         if self.for_requests {
             return endpoint.as_ref().map_or(Ok(()), |it| it.set_rate(&self.name, rate));
         }

@@ -80,6 +80,23 @@ fn a_reload_shows_its_difference_keeps_what_is_spent_and_can_be_undone() {
 }
 
 #[test]
+fn a_reload_names_the_tiers_that_start_full_and_no_others() {
+    let host = Instance::new();
+    let keyed = "per = { header = 'X-Key' }; rate = '3/day'";
+    let _daemon = host.serve(&rule("api", keyed), "");
+    let reload = |tier: &str| {
+        let keys = format!("{keyed}; [[request.tier]]; name = 'pro'; {tier}");
+        host.reload(&rule("api", &keys), "").success()
+    };
+    let added = reload("keys = 'a'; rate = '9/day'");
+    assert!(!added.contains("start full"), "{added}");
+    let moved = reload("keys = 'b'; rate = '9/day'");
+    assert!(moved.starts_with("~ api\n    its keys have changed\nPolicy"), "{moved}");
+    let reset = reload("keys = 'b'; quota = '9/day'");
+    assert!(reset.contains("\n    buckets start full only for tier \"pro\"\n"), "{reset}");
+}
+
+#[test]
 fn disable_stops_one_request_rule_or_all_and_enable_undoes_it() {
     with_and_without_interface(&rule("api", THREE), "", |host| {
         let through_daemon = |command: &str| within(KILL_SWITCH_PATIENCE, || host.limiter(command));

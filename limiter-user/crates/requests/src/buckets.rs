@@ -37,6 +37,7 @@ pub(crate) struct SavedBuckets {
     calendar: Option<Calendar>,
     /// The TAT of a full bucket at `unix_ns`.
     level: u64,
+    /// Version 1 of the file format calls this field `debts`.
     #[serde(rename = "debts")]
     pub table: SavedTable,
 }

@@ -63,7 +63,9 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Proxies close idle connections sooner than this, so they never send on one that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
 
-/// Its locks are taken in the order `files`, `unloaded`, `limiter`. Only `files` waits for the disk.
+/// The request limiter as the daemon uses it.
+///
+/// Locks are taken in the order `files`, `unloaded`, `limiter`. Only `files` is held during disk I/O.
 pub struct Endpoint {
     files: Mutex<Files>,
     /// The previous daemon's state, until the first load takes it. Holding this lock also keeps
