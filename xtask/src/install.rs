@@ -42,12 +42,12 @@ fn without_tools(directory: &Path) -> Result<()> {
         )?;
     }
     let output = install(directory)?.env("PATH", directory).env_remove("PROTOC").output()?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     // A second run on one commit finds the build script done, and needs no tool.
-    let named = |remedy| output.status.success() || complaint.contains(remedy);
+    let named = |remedy| output.status.success() || stderr.contains(remedy);
     ensure!(
         named("cargo install bpf-linker") && named("apt-get install protobuf-compiler"),
-        "a build without its tools did not name them:\n{complaint}"
+        "a build without its tools did not name them:\n{stderr}"
     );
     Ok(())
 }

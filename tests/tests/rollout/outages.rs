@@ -163,7 +163,7 @@ fn whatever_a_host_writes_of_itself_is_shown_as_a_little_text() {
 fn mistaken_options_are_refused_before_anything_is_asked_of_a_store() {
     let host = Instance::new();
     let url = "--fleet http://198.18.0.2:1";
-    for (words, status, complaint) in [
+    for (words, status, message) in [
         ("run --interface host0".into(), 2, "--policy"),
         (format!("run --interface host0 {url}"), 2, "--name"),
         (format!("run --interface host0 {url} --name a/b"), 2, "letters, digits"),
@@ -180,6 +180,6 @@ fn mistaken_options_are_refused_before_anything_is_asked_of_a_store() {
     ] {
         let outcome = host.limiter(&words);
         assert_eq!(outcome.status.code(), Some(status), "{words}: {}", outcome.stderr);
-        assert!(outcome.stderr.contains(complaint), "{words}: {}", outcome.stderr);
+        assert!(outcome.stderr.contains(message), "{words}: {}", outcome.stderr);
     }
 }

@@ -61,7 +61,7 @@ fn a_scheduled_push_waits_for_its_time_and_then_needs_no_store() {
     site.push(&deny(1), "");
     site.try_push(&deny(2), "--at 1h").success();
     assert_eq!(site.status()["scheduled"]["version"], 2);
-    // The ban shows that the host has been in touch since.
+    // The ban shows that the host has read the store since.
     site.operate("ban 192.0.2.1").success();
     wait_until("the ban holds", || !host.admits("192.0.2.1"));
     assert_eq!(host.closed(), [1]);

@@ -111,8 +111,8 @@ fn each_role_writes_only_what_is_its_own(site: Site) {
     for words in
         ["fleet push edge.toml", "ban 192.0.2.2", "unban 192.0.2.1", "disable", "fleet status"]
     {
-        let complaint = site.operator.limiter(&format!("{words} {as_host}")).failure();
-        assert!(complaint.contains("denies permission"), "{words}: {complaint}");
+        let message = site.operator.limiter(&format!("{words} {as_host}")).failure();
+        assert!(message.contains("denies permission"), "{words}: {message}");
     }
 
     let prefixes =
@@ -222,6 +222,6 @@ fn a_certificate_of_another_authority_is_turned_away() {
     let root = site.operator.directory().join("other/root");
     fs::copy(site.credential("root/ca.crt"), root.join("ca.crt")).unwrap();
     let words = format!("fleet status --fleet {} --credentials other/root", site.store.urls());
-    let complaint = site.operator.limiter(&words).failure();
-    assert!(complaint.contains("cannot reach the store"), "{complaint}");
+    let message = site.operator.limiter(&words).failure();
+    assert!(message.contains("cannot reach the store"), "{message}");
 }

@@ -29,8 +29,6 @@ pub struct HostStatus {
     pub problems: Vec<String>,
 }
 
-pub use HostStatus as Account;
-
 impl HostStatus {
     pub fn bounded(mut self) -> Self {
         self.problems.truncate(MOST_PROBLEMS);

@@ -88,9 +88,9 @@ impl Dig {
         if output.status.code() == Some(NO_REPLY) {
             return Ok(false);
         }
-        let [said, complaint] =
+        let [stdout, stderr] =
             [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-        ensure!(said.trim() == ANSWER, "dig got a wrong answer: {complaint}{said}");
+        ensure!(stdout.trim() == ANSWER, "dig got a wrong answer: {stderr}{stdout}");
         Ok(true)
     }
 }

@@ -58,8 +58,8 @@ impl Drop for Process {
 /// Runs `command` to its end and returns its stdout, or an error that holds its stderr.
 pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output().map_err(|error| cannot_start(command, error))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {}", stderr.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 

@@ -80,11 +80,10 @@ impl Curl {
         if output.status.code() == Some(TIMED_OUT) {
             return Ok(None);
         }
-        let [said, complaint] =
+        let [stdout, stderr] =
             [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-        let seconds = said.strip_prefix(&format!("hello {}\n", self.from));
-        let seconds =
-            seconds.with_context(|| format!("curl got no greeting: {complaint}{said}"))?;
+        let seconds = stdout.strip_prefix(&format!("hello {}\n", self.from));
+        let seconds = seconds.with_context(|| format!("curl got no greeting: {stderr}{stdout}"))?;
         Ok(Some(Duration::try_from_secs_f64(seconds.parse()?)?))
     }
 

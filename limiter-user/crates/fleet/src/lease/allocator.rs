@@ -132,7 +132,7 @@ impl Allocator {
             .collect();
         let states = budgets.iter().map(|(id, budget)| {
             let held = held.get(id).copied().unwrap_or_default();
-            (id.clone(), share_out(id, budget, held, config, &mut next_leases))
+            (id.clone(), divide_budget(id, budget, held, config, &mut next_leases))
         });
         let states = states.collect();
         next_leases.iter_mut().for_each(|next| next.retire(budgets));
@@ -215,6 +215,7 @@ impl<'a> NextLease<'a> {
         let old = allocation.grant;
         let urgent = differs(old.share.rate, target.share.rate, 0)
             || differs(old.share.burst, target.share.burst, packet);
+        // Slight cuts are spaced out, since each costs two writes to the store.
         let may_cut = (urgent || self.now >= member.trim_after)
             && !allocation.awaits_acknowledgement(self.now, member.enforced());
         if urgent || member.requesting || self.now >= member.until {
@@ -242,6 +243,7 @@ impl<'a> NextLease<'a> {
         });
     }
 
+    /// Makes this the member's lease. Returns the write for it, or `None` if nothing has changed.
     fn finish(self, policy: u64) -> Option<Write> {
         let (live, Self { name, member, allocations, serial, duration, now }) =
             (self.is_live(), self);
@@ -252,10 +254,7 @@ impl<'a> NextLease<'a> {
         if !member.requesting && allocations == old.allocations && live == (old.held_ms > 0) {
             return None;
         }
-        if allocations
-            .values()
-            .any(|allocation| allocation.cut.is_some_and(|cut| cut.serial == serial))
-        {
+        if allocations.values().filter_map(|it| it.cut).any(|cut| cut.serial == serial) {
             member.trim_after = now + duration / RENEWALS;
         }
         let asked = member.report.as_ref().filter(|_| member.requesting);
@@ -279,7 +278,8 @@ fn differs(old: u64, new: u64, step: u64) -> bool {
     change > old.max(new) / SLIGHT && (change > step || old.min(new) < step)
 }
 
-fn share_out(
+/// Divides one budget, of which `held` is lent already, and moves every grant towards its target.
+fn divide_budget(
     id: &BudgetId,
     budget: &Budget,
     held: Share,
@@ -314,6 +314,7 @@ fn share_out(
     let mut free = open.less(held);
     for index in order {
         let (next, share) = (&mut next_leases[index], shares[index]);
+        // A region's share never expires, and a lapsed member has only its fallback.
         let lasting = config.settings(next.name).region || !next.is_live();
         let fallback = if lasting { share } else { share.at_most(budget.fallback) };
         next.approach(id, Grant { share, fallback }, budget.packet, &mut free);

@@ -15,7 +15,7 @@ mod store_rule;
 
 use anyhow::{Context, Result};
 pub use data::{Packed, fetch};
-pub use follow::{LimitsWatcher, PublishedLimits, RolloutWatcher, RolloutWatcher as Following};
+pub use follow::{LimitsWatcher, PublishedLimits, RolloutWatcher};
 pub use push::{Head, Push, Pushed};
 pub use rollout::{Audience, Rollout, Stage, Version};
 pub use store_rule::StoreAddresses;

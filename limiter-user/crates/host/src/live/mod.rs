@@ -8,6 +8,7 @@ mod change;
 mod explain;
 mod fleet;
 mod heaviest;
+pub(crate) mod lease_report;
 mod leases;
 mod offenders;
 mod quotas;

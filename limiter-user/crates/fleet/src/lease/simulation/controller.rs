@@ -4,7 +4,7 @@
 use super::*;
 
 /// How long it waits for its transactions.
-const PATIENCE: u64 = 3 * SECOND;
+const COMMIT_TIMEOUT: u64 = 3 * SECOND;
 
 pub(super) struct Controller {
     node: Node,
@@ -71,7 +71,7 @@ impl Controller {
             stores[site].keep_alive(term.epoch, network.time);
         }
         if term.pending > 0 {
-            if now > term.since + PATIENCE {
+            if now > term.since + COMMIT_TIMEOUT {
                 self.crash();
             }
             return;

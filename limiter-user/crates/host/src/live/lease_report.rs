@@ -34,7 +34,8 @@ pub enum LeaseState {
     Fallback,
 }
 
-pub struct HostLeases<'a>(pub &'a [HostLease]);
+/// Prints leases as a table.
+pub(crate) struct HostLeases<'a>(pub &'a [HostLease]);
 
 impl fmt::Display for HostLeases<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
