@@ -31,7 +31,7 @@ pub(crate) struct Tenancy {
 
 impl Tenancy {
     pub(crate) fn open(store: &Store, host: &Name) -> Self {
-        let stored = enrolment::read(&store, host.as_str()).inspect_err(|error| warn!("{error:#}"));
+        let stored = enrolment::read(store, host.as_str()).inspect_err(|error| warn!("{error:#}"));
         let stored = stored.unwrap_or_default();
         let lease = HeldLease::remembered(&stored);
         Self { store: store.clone(), host: host.clone(), lease, stored, storing_failed: false }
