@@ -1,9 +1,10 @@
 //! Tests attaching to several interfaces and queues, in native and generic mode.
 
-use std::thread;
+use std::{fs, thread};
 
 use limiter_lab::{Flood, WireOptions, cpus, packet::udp};
 use limiter_tests::daemon::{Hook, Instance};
+use nix::sys::signal::Signal;
 
 use crate::TEN_PER_SOURCE;
 
@@ -19,6 +20,23 @@ fn several_interfaces_share_their_buckets() {
     assert_eq!(host.send_on(&second, &flood, 100), 4);
     assert_eq!(host.send_on(&host.wire, &flood, 100), 0);
     assert_eq!(host.status().rule("ten", "dropped"), 196);
+}
+
+#[test]
+fn interfaces_that_swap_names_both_stay_guarded() {
+    let host = Instance::new();
+    let second = host.add_wire();
+    let daemon = host.enforce_with(TEN_PER_SOURCE, "--interface host1");
+    daemon.stop(Signal::SIGKILL);
+    for (old, new) in [("host0", "spare"), ("host1", "host0"), ("spare", "host1")] {
+        host.wire.host.namespace.ip(&format!("link set {old} down")).unwrap();
+        host.wire.host.namespace.ip(&format!("link set {old} name {new} up")).unwrap();
+    }
+    host.enforce_with(TEN_PER_SOURCE, "--interface host1").stop(Signal::SIGKILL);
+
+    let pins = fs::read_dir(host.pin_dir().join("links")).unwrap();
+    assert_eq!(pins.count(), 2);
+    assert_eq!([Hook::of(&host.wire.host), Hook::of(&second.host)], [Hook::Native; 2]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use limiter_common::kind::ACK;
+use limiter_common::abi::kind::ACK;
 use limiter_engine::{explain::Sketch, report::Probe};
 use limiter_policy::{Only, TcpFlags};
 use serde::{Deserialize, Serialize};

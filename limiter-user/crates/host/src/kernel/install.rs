@@ -216,6 +216,9 @@ impl Install<'_> {
         let is_new = |id| live.is_none_or(|live| live.manifest.limit(id).is_none());
         let limits = manifest.limits().map(|(_, buckets)| buckets);
         state.create_cells(&Vec::from_iter(limits.filter(|buckets| is_new(buckets.id))))?;
+        if manifest.rules.iter().any(|rule| rule.asks_socket) {
+            super::bound_ports::record(state, self.settings.interfaces.iter().map(|it| it.index))?;
+        }
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
         let when = |wanted: bool, bit| if wanted { bit } else { 0 };

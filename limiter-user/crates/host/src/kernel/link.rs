@@ -1,13 +1,17 @@
 //! Attaches the XDP program to one interface through a BPF link, and pins that link.
 
 use std::{
-    io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    fs, io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::{DirEntryExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow};
 use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
 
 use super::{Interface, sys};
@@ -47,7 +51,32 @@ pub struct Link {
     /// The id of the program that was attached when the link was opened.
     pub program: u32,
     fd: OwnedFd,
-    pin: Option<PathBuf>,
+    pin: Option<Pin>,
+}
+
+/// A link's pin, identified by its inode because another link may exchange names with it.
+struct Pin {
+    directory: PathBuf,
+    inode: u64,
+}
+
+impl Pin {
+    fn at(path: &Path) -> io::Result<Self> {
+        Ok(Self { directory: path.with_file_name(""), inode: fs::metadata(path)?.ino() })
+    }
+
+    fn path(&self) -> io::Result<PathBuf> {
+        let mut entries = fs::read_dir(&self.directory)?.flatten();
+        let entry = entries.find(|entry| entry.ino() == self.inode);
+        Ok(entry.ok_or(io::ErrorKind::NotFound)?.path())
+    }
+
+    /// If two interfaces have swapped names, `path` is the other one's pin. Replacing that pin would
+    /// detach its link, so the two are exchanged.
+    fn rename(&self, path: &Path) -> io::Result<()> {
+        let flags = if path.exists() { RenameFlags::RENAME_EXCHANGE } else { RenameFlags::empty() };
+        Ok(renameat2(AT_FDCWD, &self.path()?, AT_FDCWD, path, flags)?)
+    }
 }
 
 impl Link {
@@ -70,10 +99,10 @@ impl Link {
         };
         let fd = sys::open(path)
             .with_context(|| format!("cannot open the pinned link {}", path.display()))?;
-        Self::new(fd, interface, mode, Some(path.into())).map(Some)
+        Self::new(fd, interface, mode, Some(Pin::at(path)?)).map(Some)
     }
 
-    fn new(fd: OwnedFd, interface: String, mode: XdpMode, pin: Option<PathBuf>) -> Result<Self> {
+    fn new(fd: OwnedFd, interface: String, mode: XdpMode, pin: Option<Pin>) -> Result<Self> {
         let info = sys::link_info(fd.as_fd())?;
         Ok(Self {
             interface,
@@ -89,11 +118,11 @@ impl Link {
     pub(super) fn pin(&mut self, directory: &Path) -> Result<()> {
         let path = directory.join(pin_name(self.mode, &self.interface));
         match &self.pin {
-            Some(old) => std::fs::rename(old, &path),
+            Some(pin) => pin.rename(&path),
             None => sys::pin(self.fd.as_fd(), &path),
         }
         .with_context(|| format!("cannot pin {}", path.display()))?;
-        self.pin = Some(path);
+        self.pin = Some(Pin::at(&path)?);
         Ok(())
     }
 
@@ -109,7 +138,7 @@ impl Link {
     pub(super) fn remove(self) -> Result<()> {
         sys::detach_link(self.fd.as_fd())
             .with_context(|| format!("cannot detach from {}", self.interface))?;
-        Ok(self.pin.map_or(Ok(()), std::fs::remove_file)?)
+        Ok(self.pin.map_or(Ok(()), |pin| fs::remove_file(pin.path()?))?)
     }
 }
 

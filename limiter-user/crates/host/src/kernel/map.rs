@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use bytemuck::Pod;
-use limiter_common::word::Word;
+use limiter_common::abi::Atomic64;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::sys;
@@ -145,11 +145,13 @@ impl Words {
 }
 
 impl Deref for Words {
-    type Target = [Word];
+    type Target = [Atomic64];
 
-    fn deref(&self) -> &[Word] {
-        // SAFETY: the mapping is page-aligned and lives as long as `self`. A `Word` is atomic, and
-        // any bit pattern is valid for it.
-        unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<Word>()) }
+    fn deref(&self) -> &[Atomic64] {
+        // SAFETY: the mapping is page-aligned and lives as long as `self`. `Atomic64` allows
+        // concurrent writes, and any bit pattern is valid for it.
+        unsafe {
+            slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<Atomic64>())
+        }
     }
 }
