@@ -2,8 +2,8 @@
 #![no_main]
 
 use limiter_common::{
-    frame::Frame,
-    packet::{MAX_READ, Packet, Unjudged, parse},
+    abi::Packet,
+    parse::{Frame, MAX_READ, Unjudged, parse},
 };
 
 /// A frame that panics if the parser reads past `MAX_READ`.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limiter_common::packet::{Packet, parse};
+use limiter_common::{abi::Packet, parse::parse};
 use limiter_lab::packet::{syn, udp};
 
 use crate::fixtures::{ByteOrder, Workdir, map_records, packet_train, pcap};

@@ -8,7 +8,10 @@ use std::{
     process::Command,
 };
 
-use limiter_common::packet::{Packet, Unjudged, parse};
+use limiter_common::{
+    abi::Packet,
+    parse::{Unjudged, parse},
+};
 use limiter_engine::{
     capture::{Direction, Reader},
     report::Tally,

@@ -39,6 +39,25 @@ fn the_report_says_who_was_hit_and_when() {
 }
 
 #[test]
+fn clients_behind_nat64_are_listed_by_their_ipv4_addresses() {
+    let clients = [("64:ff9b::192.0.2.1", 30), ("192.0.2.1", 10), ("2001:db8:64::192.0.2.2", 15)];
+    let mut packets = clients.map(|(from, count)| packet_train(udp().from(from), count)).concat();
+    let mut malformed = udp().from("2001:db8:64::192.0.2.3").build();
+    malformed.truncate(14 + 40 + 2);
+    packets.push((EPOCH, malformed));
+    packets.sort();
+
+    let dir = Workdir::new(&format!("nat64 = '2001:db8:64::/96'\n{TEN_PER_SOURCE}"));
+    dir.write("other.toml", "version = 1");
+    let report = dir.replay(pcap(&packets), "--compare other.toml");
+    let hit = |source, refused| json!({"source": source, "refused": refused});
+    assert_eq!(report["hardest_hit"][0]["top"], json!([hit("192.0.2.1", 30), hit("192.0.2.2", 5)]));
+    assert_eq!(report["hardest_hit"][1]["top"], json!([hit("192.0.2.3", 1)]));
+    let better_off = &report["compare"]["better_off"];
+    assert_eq!([&better_off[0]["source"], &better_off[1]["source"]], ["192.0.2.1", "192.0.2.2"]);
+}
+
+#[test]
 fn a_heavy_source_stands_out_of_a_spoofed_flood_on_every_run_alike() {
     let dir = Workdir::new(&limit("all", "per = 'total'; rate = '1/h'"));
     let source =

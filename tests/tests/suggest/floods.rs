@@ -55,8 +55,18 @@ fn headroom_is_how_many_times_over_the_capture_fits() {
 
 #[test]
 fn peaks_are_measured_per_source_per_prefix_and_in_total() {
+    assert_peaks(["10.0.0.1", "10.0.0.2", "10.0.1.1"]);
+}
+
+#[test]
+fn clients_behind_nat64_are_measured_by_their_ipv4_addresses() {
+    assert_peaks(["64:ff9b::10.0.0.1", "64:ff9b::10.0.0.2", "64:ff9b::10.0.1.1"]);
+}
+
+/// The first two sources must share a prefix, and the third must not.
+fn assert_peaks(sources: [&str; 3]) {
     let mut traffic = Traffic::default();
-    for (source, count) in [("10.0.0.1", 30), ("10.0.0.2", 20), ("10.0.1.1", 25)] {
+    for (source, count) in sources.into_iter().zip([30, 20, 25]) {
         (0..count)
             .for_each(|_| traffic.receive(0.0, Flow(source.parse().unwrap(), 40000, 53), udp()));
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use limiter_common::decide::{Action, Reason};
+use limiter_common::abi::{Action, Reason};
 use limiter_engine::{
     capture::{Direction, Hosts, Reader, Record, Writer},
     compile::{Compiled, TableSize, advise},

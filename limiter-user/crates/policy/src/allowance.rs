@@ -1,6 +1,6 @@
 //! Reads the keys that say how much a limit lets through, and how that is counted.
 
-use limiter_common::algorithm::MAX_LANES;
+use limiter_common::abi::MAX_SUB_BUCKETS;
 
 use super::calendar::{self, Calendar, Cycle};
 use super::limit::no_effect;
@@ -115,8 +115,8 @@ fn cost(text: &str, limit: &Limit) -> Result<u32, Mistake> {
 fn check_log(limit: &Limit) -> Result<(), Mistake> {
     let message = match limit.rate.unit {
         Unit::Bytes => "a sliding log cannot count bytes".into(),
-        Unit::Packets if limit.burst / u64::from(limit.cost) > MAX_LANES.into() => {
-            format!("a sliding log remembers at most {MAX_LANES} at a time")
+        Unit::Packets if limit.burst / u64::from(limit.cost) > MAX_SUB_BUCKETS.into() => {
+            format!("a sliding log remembers at most {MAX_SUB_BUCKETS} at a time")
         }
         Unit::Packets => return Ok(()),
     };

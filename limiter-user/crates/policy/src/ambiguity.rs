@@ -1,6 +1,6 @@
 //! Finds sizes such as "512 kbytes", which a policy counts in 1000s and nftables in 1024s.
 //!
-//! They are valid, so they are reported apart from parsing and never stop a policy from loading.
+//! They are valid, so they are reported separately and never stop a policy from loading.
 
 use toml::de::DeTable;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use limiter_common::kind::has_ports;
+use limiter_common::abi::kind::has_ports;
 
 use super::table::Table;
 use super::vocabulary::{ACK, AH, ICMP_V4, ICMP_V6, SYN, TCP, UDP};
@@ -110,7 +110,8 @@ fn families(matches: &Match) -> Option<Conflict> {
     let constraint = |(key, no_v4, no_v6): (_, bool, bool)| Constraint {
         key,
         possible: present([(4, !no_v4), (6, !no_v6)]),
-        remedy: "one is IPv4 and the other IPv6: give them a version in common",
+        remedy: "one is IPv4 and the other IPv6: give them a version in common, or write \
+                 clients behind NAT64 by their IPv6 addresses",
     };
     first_conflict(
         &addresses.into_iter().chain([types]).flatten().map(constraint).collect::<Vec<_>>(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::str::FromStr;
 
-use limiter_common::layout::MAX_RULES;
+use limiter_common::abi::MAX_RULES;
 use toml::de::DeTable;
 
 use super::error::Source;

@@ -37,7 +37,7 @@ pub use calendar::Calendar;
 pub use document::parse;
 pub use duration::{DAY, MICROSECOND, MILLISECOND, SECOND, format_duration, parse_duration};
 pub use error::{Error, Mistake};
-use limiter_common::bucket::Meter;
+use limiter_common::abi::Meter;
 pub use nat64::Nat64;
 pub use payload::Payload;
 pub use ranges::Ranges;

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use limiter_common::packet::PAYLOAD_SEEN;
+use limiter_common::abi::PAYLOAD_SEEN;
 use serde::{Deserialize, Serialize};
 
 use super::{Mistake, text::quoted};

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use limiter_common::kind::{ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN, TCP, UDP};
+pub(crate) use limiter_common::abi::kind::{
+    ACK, AH, ICMP as ICMP_V4, ICMPV6 as ICMP_V6, SYN, TCP, UDP,
+};
 
 use super::text::quoted;
 use super::{IcmpTypes, Mistake, Only, TcpFlags};

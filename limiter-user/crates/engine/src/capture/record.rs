@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use limiter_common::frame::Frame;
+use limiter_common::parse::Frame;
 
 use super::link::{ETHERNET_HEADER, IPV4, IPV6, VLAN_TAGS};
 

@@ -3,7 +3,7 @@
 mod nat64;
 mod requests;
 
-use limiter_common::kind::{self, Kind, Transport};
+use limiter_common::abi::kind::{self, Kind, Transport};
 use limiter_policy::{Action, Effect, Mode, Only, Prefix, Rule, RuleName};
 use serde::Serialize;
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use limiter_common::{
-    frame::Frame,
-    packet::{Packet, Unjudged, parse_for},
+    abi::Packet,
+    parse::{Frame, Unjudged, parse_for},
 };
 
 use crate::capture::Record;

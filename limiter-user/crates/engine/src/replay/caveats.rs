@@ -1,9 +1,11 @@
 //! Warns where a capture shows something other than what XDP would have seen.
 
 use limiter_common::{
-    kind::{self, Kind, Transport},
-    layout::Rule,
-    packet::Unjudged,
+    abi::{
+        RuleFlags,
+        kind::{self, Kind, Transport},
+    },
+    parse::Unjudged,
 };
 use limiter_policy::{Algorithm, TAGGED_FRAME, Unit};
 
@@ -63,10 +65,10 @@ impl Caveats {
             }
             let consequence = match rule.purpose {
                 _ if rule.asks_socket => "so it matches nothing here",
-                purpose if purpose & Rule::RESERVES != 0 => {
+                purpose if purpose & RuleFlags::RESERVES.bits() != 0 => {
                     "so no client becomes known by its handshake here"
                 }
-                purpose if purpose & Rule::CHALLENGES != 0 => {
+                purpose if purpose & RuleFlags::CHALLENGES.bits() != 0 => {
                     "so every port counts as listening here"
                 }
                 _ => continue,

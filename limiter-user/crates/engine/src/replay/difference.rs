@@ -1,6 +1,7 @@
 //! Counts the packets that two policies decide differently, by source.
 
-use limiter_common::decide::Action;
+use limiter_common::abi::Action;
+use limiter_policy::Nat64;
 
 use super::{
     batch::Original,
@@ -11,14 +12,16 @@ use crate::{report::Tally, sketch::HeavyHitters};
 
 pub(super) struct Difference {
     policy: String,
+    /// A source is listed by its IPv4 address if either policy translates it.
+    nat64: [Nat64; 2],
     /// Packets that only the first policy refuses, and those that only the second does.
     totals: [u64; 2],
     sources: HeavyHitters<Source, [u64; 2]>,
 }
 
 impl Difference {
-    pub fn new(policy: String) -> Self {
-        Self { policy, totals: [0; 2], sources: HeavyHitters::new(MAX_SOURCES) }
+    pub fn new(policy: String, nat64: [Nat64; 2]) -> Self {
+        Self { policy, nat64, totals: [0; 2], sources: HeavyHitters::new(MAX_SOURCES) }
     }
 
     /// A packet that a shadow rule would drop counts as refused: new policies start in shadow.
@@ -26,7 +29,7 @@ impl Difference {
         if (first == Action::Pass) != (second == Action::Pass) {
             let column = usize::from(first == Action::Pass);
             self.totals[column] += 1;
-            if let Some(source) = Source::of_record(&original.record()) {
+            if let Some(source) = Source::of_record(&original.record(), &self.nat64) {
                 self.sources.add(source, 1, |counts| counts[column] += 1);
             }
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use limiter_common::decide::Action;
+use limiter_common::abi::Action;
 
 use super::{
     Options, Saving, batch::Batch, caveats::Caveats, difference::Difference, report::Replay,
@@ -31,8 +31,10 @@ impl Replayer {
         let Options { table_size, top, compare, dropped, passed, .. } = options;
         Self {
             simulator: Simulator::new(compiled, table_size),
-            other: compare
-                .map(|(other, name)| (Simulator::new(other, table_size), Difference::new(name))),
+            other: compare.map(|(other, name)| {
+                let nat64 = [compiled, other].map(|it| it.policy.nat64().clone());
+                (Simulator::new(other, table_size), Difference::new(name, nat64))
+            }),
             timeline: Timeline::default(),
             dropped,
             passed,

@@ -1,11 +1,9 @@
 //! Runs one policy in the model, and counts the sources that each of its rules refused.
 
-use limiter_common::{
-    decide::{Action, Reason, Verdict},
-    layout::Cpu,
-    packet::Packet,
-};
-use limiter_policy::RuleName;
+use std::slice;
+
+use limiter_common::abi::{Action, Cpu, Packet, Reason, Verdict};
+use limiter_policy::{Nat64, RuleName};
 
 use super::{
     batch::{Arrival, Original},
@@ -24,6 +22,7 @@ const TOTAL_SOURCES: usize = 1 << 19;
 
 pub(super) struct Simulator {
     model: Model,
+    nat64: Nat64,
     has_begun: bool,
     cpu: Box<Cpu>,
     /// Indexed by counter slot. Each rule has its own sketch, so that a flood against one rule
@@ -62,6 +61,7 @@ impl Simulator {
         let refusals = (0..slots).map(|slot| Refusals::new(name(slot), capacity)).collect();
         Self {
             model,
+            nat64: compiled.policy.nat64().clone(),
             has_begun: false,
             cpu: Model::cpu(),
             refusals,
@@ -82,13 +82,15 @@ impl Simulator {
             self.model.stand_alone(original.record().stamp.min(i64::MAX as u64 / 2));
         }
         self.model.turn_calendars();
-        self.cpu.desk.packet = arrival.packet;
+        self.cpu.local.scratch.packet = arrival.packet;
         let verdict = self.model.decide_parsed(&mut self.cpu, original, arrival.parsed);
         if verdict.action != Action::Pass {
             if let Some(slot) = verdict.reason.slot() {
-                let source = Source::of_packet(&arrival.packet);
+                let source = Source::of_packet(&self.cpu.local.scratch.packet);
                 self.refusals[slot as usize].sources.add(source, 1, |count| *count += 1);
-            } else if let Some(source) = Source::of_record(&original.record()) {
+            } else if let Some(source) =
+                Source::of_record(&original.record(), slice::from_ref(&self.nat64))
+            {
                 self.malformed.sources.add(source, 1, |count| *count += 1);
             }
         }

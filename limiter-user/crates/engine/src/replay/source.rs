@@ -6,8 +6,8 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
-use limiter_common::packet::Packet;
-use limiter_policy::Prefix;
+use limiter_common::abi::Packet;
+use limiter_policy::{Nat64, Prefix};
 
 use crate::{capture::Record, sketch::HeavyHitters};
 
@@ -29,13 +29,15 @@ impl Hash for Source {
 }
 
 impl Source {
+    /// The decision has already translated a NAT64 source in `packet`.
     pub fn of_packet(packet: &Packet) -> Self {
         Self { ipv6: packet.family() == 1, bits: packet.source[0] }
     }
 
     /// Reads the source from the frame's bytes, which works for a malformed packet too.
-    pub fn of_record(record: &Record) -> Option<Self> {
-        Some(match record.addresses()?.0 {
+    pub fn of_record(record: &Record, nat64: &[Nat64]) -> Option<Self> {
+        let (source, _) = record.addresses()?;
+        Some(match nat64.iter().fold(source, |source, nat64| nat64.translate(source)) {
             IpAddr::V4(v4) => Self { ipv6: false, bits: u64::from(v4.to_bits()) << 32 },
             IpAddr::V6(v6) => Self { ipv6: true, bits: (v6.to_bits() >> 64) as u64 },
         })

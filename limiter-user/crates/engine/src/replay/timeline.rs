@@ -2,7 +2,7 @@
 //!
 //! Only intervals with packets are stored, so a long silence does not widen the others.
 
-use limiter_common::decide::Action;
+use limiter_common::abi::Action;
 use limiter_policy::MILLISECOND;
 
 use super::report::{self, Interval};

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use limiter_common::{
+use limiter_common::abi::{
+    Packet,
     kind::{ACK, Kind, SYN, TCP, Transport, UDP},
-    packet::Packet,
 };
 use serde::{Serialize, Serializer, ser::SerializeStruct};
 

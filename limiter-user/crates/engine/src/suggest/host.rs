@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, net::IpAddr};
 
 use anyhow::{Result, bail, ensure};
-use limiter_common::kind::{Transport, UDP};
+use limiter_common::abi::kind::{Transport, UDP};
 use limiter_policy::Prefix;
 use serde::Serialize;
 

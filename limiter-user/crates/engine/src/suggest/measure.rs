@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use limiter_common::kind::Transport;
+use limiter_common::abi::{Nat64Prefix, kind::Transport};
 use limiter_policy::{PrefixLengths, SECOND, TAGGED_FRAME};
 
 use super::{
@@ -152,6 +152,9 @@ fn network(spooled: &SpooledPacket, scope: Scope) -> (u64, usize) {
         Scope::Prefix => PrefixLengths::PREFIX,
         Scope::Total => return (0, 0),
     };
-    let family = spooled.packet.family();
-    (spooled.packet.source[0] >> (64 - [lengths.v4, lengths.v6][family]), family)
+    // A suggested policy names no NAT64 prefix, so only the well-known one applies.
+    let mut packet = spooled.packet;
+    packet.translate_nat64(&Nat64Prefix::WELL_KNOWN);
+    let family = packet.family();
+    (packet.source[0] >> (64 - [lengths.v4, lengths.v6][family]), family)
 }

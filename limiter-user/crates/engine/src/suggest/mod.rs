@@ -14,7 +14,10 @@ use anyhow::{Context, Result, bail, ensure};
 use class::Class;
 pub use class::{Scope, Service};
 pub use host::{Basis, Host};
-use limiter_common::packet::{Packet, Unjudged, parse};
+use limiter_common::{
+    abi::Packet,
+    parse::{Unjudged, parse},
+};
 use limiter_policy::{Prefix, SECOND};
 use measure::{Traffic, wire_packets};
 use serde::Serialize;

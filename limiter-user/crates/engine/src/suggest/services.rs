@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
-use limiter_common::{
+use limiter_common::abi::{
+    Address, Packet,
     kind::{ACK, RST, SYN, TCP, Transport, UDP},
-    packet::{Address, Packet},
 };
 
 use super::{

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
-use limiter_common::packet::{Address, Packet};
+use limiter_common::abi::{Address, Packet};
 use tempfile::SpooledTempFile;
 
 use crate::compile::trie::Family;

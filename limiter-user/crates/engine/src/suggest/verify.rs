@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use limiter_common::decide::{Action, decide};
+use limiter_common::{abi::Action, datapath::decide};
 
 use super::{Suggestion, size::MAX_AMOUNT, spool::Spool};
 use crate::{
@@ -40,8 +40,8 @@ fn refusing(suggestion: &Suggestion, spool: &mut Spool) -> Result<Vec<usize>> {
             return;
         }
         model.set_time(spooled.time());
-        cpu.desk.packet = spooled.packet;
-        let verdict = decide(&model, &mut cpu, &[0_u8; 0][..], Ok(()));
+        cpu.local.scratch.packet = spooled.packet;
+        let verdict = decide(&model, &mut cpu.local, &mut cpu.counters, &[0_u8; 0][..], Ok(()));
         if verdict.action != Action::Pass {
             slots.extend(verdict.reason.slot());
         }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use limiter_common::kind::TCP;
+use limiter_common::abi::kind::TCP;
 
 use super::{
     Basis, Limit, Suggestion,

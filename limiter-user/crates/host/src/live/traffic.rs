@@ -7,10 +7,7 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
-use limiter_common::{
-    decide::{Action, Reason},
-    sample::Sample,
-};
+use limiter_common::abi::{Action, Reason, Sample};
 use limiter_engine::compile::trie::Family;
 use limiter_policy::{Prefix, PrefixLengths, protocol_name};
 
@@ -27,13 +24,12 @@ pub const LONGEST_WATCH: Duration = Duration::from_secs(1);
 
 pub fn watch(pins: &Pins, span: Duration, daemon: bool) -> Result<Traffic> {
     let span = span.clamp(POLL, LONGEST_WATCH);
-    let (_, state) = pins.live()?;
-    let (mut cursor, mut views) = (Vec::new(), Views::<Sketches>::default());
+    let mut views = Views::<Sketches>::default();
     let (before, start) = (status(pins, daemon)?.tally, Instant::now());
-    state.samples(&mut cursor);
+    let mut samples = pins.sample_reader()?;
     while let Some(left) = span.checked_sub(start.elapsed()) {
         thread::sleep(left.min(POLL));
-        for sample in state.samples(&mut cursor) {
+        for sample in samples.read() {
             views.all.add(&sample);
             match sample.verdict().action {
                 Action::Pass => views.passed.add(&sample),

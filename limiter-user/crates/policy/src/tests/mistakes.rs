@@ -1,6 +1,6 @@
 //! Tests the errors that invalid policies get.
 
-use limiter_common::layout::MAX_RULES;
+use limiter_common::abi::MAX_RULES;
 
 use super::*;
 
