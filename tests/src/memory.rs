@@ -1,4 +1,4 @@
-//! What a running limiter takes of the machine's memory, by the kernel's account.
+//! Measures the memory of a running limiter, as the kernel counts it.
 
 use std::{
     collections::BTreeSet,
@@ -17,7 +17,7 @@ use crate::daemon::{Running, program_id};
 
 #[derive(Clone, Copy)]
 pub struct Memory {
-    /// Every map that the attached program can reach.
+    /// The size of every map that the attached program can reach.
     pub kernel_bytes: u64,
     /// The daemon's resident set.
     pub daemon_bytes: u64,
@@ -58,7 +58,7 @@ fn map_bytes(id: u32) -> Result<u64> {
     field(&format!("/proc/self/fdinfo/{}", map.as_fd().as_raw_fd()), "memlock:")
 }
 
-/// The number after `name` in a file of /proc.
+/// Returns the number after `name` in a file of /proc.
 pub fn field(path: &str, name: &str) -> Result<u64> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());

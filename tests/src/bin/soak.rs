@@ -1,4 +1,4 @@
-//! The soak, as a command.
+//! Runs the soak test from the command line.
 
 use std::{process::ExitCode, time::Duration};
 

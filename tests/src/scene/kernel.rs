@@ -1,4 +1,4 @@
-//! A scene on the loaded program, pinned in a file system of its own.
+//! Runs a scene on the loaded program, which is pinned in a file system of its own.
 
 use std::{
     fs::File,
@@ -21,7 +21,7 @@ pub struct Loaded {
     installed: Installed,
     settings: Settings,
     pins: Pins,
-    _claim: File,
+    _lock: File,
     _bpffs: Bpffs,
 }
 
@@ -34,10 +34,10 @@ impl Loaded {
         };
         let bpffs = Bpffs::mount().unwrap();
         let pins = Pins::at(bpffs.path().join("limiter"));
-        let claim = pins.claim().unwrap().expect("nobody else knows these pins");
+        let lock = pins.claim().unwrap().expect("nobody else knows these pins");
         let settings = Settings { table_size, scripted_now, ..Settings::default() };
         let installed = install(&pins, compiled, &settings).unwrap();
-        Self { installed, settings, pins, _claim: claim, _bpffs: bpffs }
+        Self { installed, settings, pins, _lock: lock, _bpffs: bpffs }
     }
 }
 
@@ -110,15 +110,15 @@ impl Engine for Loaded {
     }
 
     fn cells(&self) -> Vec<u64> {
-        let mut words = Vec::new();
+        let mut tats = Vec::new();
         for (_, buckets) in self.installed.generation.manifest.limits() {
-            words.extend(self.installed.state.cells(buckets).unwrap().iter().map(Atomic64::load));
+            tats.extend(self.installed.state.cells(buckets).unwrap().iter().map(Atomic64::load));
         }
-        words
+        tats
     }
 }
 
-/// Runs the program once: asking for repeats would cost an RCU grace period a call.
+/// Runs the program once. Asking for repeats would cost an RCU grace period for each call.
 #[allow(unsafe_code)]
 fn test_run(program: BorrowedFd, frame: &[u8], linear: Option<usize>) -> io::Result<u32> {
     const PROG_TEST_RUN: i32 = 10;
@@ -141,7 +141,7 @@ fn test_run(program: BorrowedFd, frame: &[u8], linear: Option<usize>) -> io::Res
         data: [frame.as_ptr() as u64, 0],
         ..Attributes::default()
     };
-    // An `xdp_md`, whose second field is the end of the first buffer.
+    // This is an `xdp_md`, whose second field is the end of the first buffer.
     let context = linear.map(|linear| [0, linear as u32, 0, 0, 0, 0]);
     if let Some(context) = &context {
         attributes.context_size[0] = size_of_val(context) as u32;

@@ -1,4 +1,5 @@
-//! A policy, a clock and some senders, played the same way on the pure core and in the kernel.
+//! A *scene* is a policy, a clock and some senders. It runs the same way on the model and in the
+//! kernel.
 //!
 //! A scene attaches to no interface. Whatever goes wrong in it is a failed test, and panics.
 
@@ -36,29 +37,30 @@ macro_rules! on_both {
     };
 }
 
-/// The clock's first reading: a host that has been up for a day.
+/// The clock's first reading, which is that of a host that has been up for a day.
 const START: Duration = Duration::from_secs(86_400);
 
-/// Read once, before any thread is pinned.
+/// The CPUs that the process may use. They are read once, before any thread is pinned.
 static CPUS: LazyLock<Vec<usize>> = LazyLock::new(|| limiter_lab::cpus().unwrap());
 
 thread_local! {
     /// This thread's index in [`CPUS`].
-    static LANE: Cell<usize> = const { Cell::new(0) };
+    static CPU_INDEX: Cell<usize> = const { Cell::new(0) };
 }
 
-fn take_lane(lane: usize) {
-    limiter_lab::pin_to_cpu(CPUS[lane]).unwrap();
-    LANE.set(lane);
+fn move_to_cpu(cpu_index: usize) {
+    limiter_lab::pin_to_cpu(CPUS[cpu_index]).unwrap();
+    CPU_INDEX.set(cpu_index);
 }
 
-/// How many senders [`Scene::on_every_cpu`] runs.
+/// Returns the number of senders that [`Scene::on_every_cpu`] runs.
 pub fn cpus() -> u64 {
     CPUS.len() as u64
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
+    /// The model, which runs the decision in user space.
     Core,
     /// The loaded program, under `BPF_PROG_TEST_RUN`.
     Kernel,
@@ -66,17 +68,17 @@ pub enum Backend {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clock {
-    /// Moves only when the scene moves it.
+    /// The clock moves only when the scene moves it.
     Scripted,
-    /// The same, with a coarse clock of this resolution. Only the core has it.
+    /// The clock is scripted, and its coarse tick has this resolution. Only the model has this.
     Ticking(Duration),
-    /// Only the kernel has it.
+    /// The clock is the kernel's own. The model does not have this.
     Real,
 }
 
-/// What a back end does for a scene.
+/// The operations that a back end provides to a scene.
 trait Engine: Sync {
-    /// `linear` is how much of the frame lies in its first buffer.
+    /// Returns whether the frame passes. `linear` is how much of it lies in its first buffer.
     fn passes(&self, frame: &[u8], linear: Option<usize>) -> bool;
     fn set_time(&self, now: u64);
     fn reload(&mut self, compiled: &Compiled, now: u64);
@@ -100,13 +102,14 @@ impl Backend {
         self.scene_with(policy, TableSize::default(), Clock::Scripted)
     }
 
-    /// Pins the calling thread, since each CPU has its own memos and its own ration of inserts.
+    /// Makes a scene, and pins the calling thread, since each CPU has its own drop cache and its
+    /// own limit on inserts.
     pub fn scene_with(self, policy: &str, size: TableSize, clock: Clock) -> Scene {
         static SCENES: AtomicUsize = AtomicUsize::new(0);
         thread_local! {
-            static HOME: usize = SCENES.fetch_add(1, Relaxed) % CPUS.len();
+            static THREAD_CPU: usize = SCENES.fetch_add(1, Relaxed) % CPUS.len();
         }
-        take_lane(HOME.with(|&home| home));
+        move_to_cpu(THREAD_CPU.with(|&cpu_index| cpu_index));
         let (compiled, now) = (rules::compile(policy), nanoseconds(START));
         let engine: Box<dyn Engine> = match self {
             Self::Core => Box::new(model::Core::new(&compiled, size, clock, now)),
@@ -121,12 +124,12 @@ impl Scene {
         self.engine.passes(frame, None)
     }
 
-    /// As from a driver that puts only `linear` bytes in the first buffer.
+    /// Sends a frame as from a driver that puts only `linear` bytes in the first buffer.
     pub fn passes_split(&self, frame: &[u8], linear: usize) -> bool {
         self.engine.passes(frame, Some(linear))
     }
 
-    /// Returns how many passed.
+    /// Sends a packet `count` times, and returns how many passed.
     pub fn send(&self, packet: &Packet, count: u64) -> u64 {
         let frame = packet.build();
         (0..count).map(|_| u64::from(self.passes(&frame))).sum()
@@ -147,11 +150,11 @@ impl Scene {
     pub fn on_every_cpu(&self, sender: impl Fn(u64) -> u64 + Sync) -> u64 {
         let (start, sender) = (&Barrier::new(CPUS.len()), &sender);
         thread::scope(|scope| {
-            let spawn = |lane| {
+            let spawn = |cpu_index| {
                 scope.spawn(move || {
-                    take_lane(lane);
+                    move_to_cpu(cpu_index);
                     start.wait();
-                    sender(lane as u64)
+                    sender(cpu_index as u64)
                 })
             };
             let threads: Vec<_> = (0..CPUS.len()).map(spawn).collect();
@@ -182,13 +185,14 @@ impl Scene {
         self.engine.set_time(nanoseconds(*now));
     }
 
-    /// In the kernel this is also a restart: only the pins carry anything over.
+    /// Puts a new policy in force. In the kernel this is also a restart, since only the pins carry
+    /// anything over.
     pub fn reload(&mut self, policy: &str) {
         let now = nanoseconds(self.now());
         self.engine.reload(&rules::compile(policy), now);
     }
 
-    /// Makes these the manual bans, each for its time from now.
+    /// Replaces the manual bans with these, each of which lasts for its duration from now.
     pub fn ban(&mut self, bans: &[(&str, Duration)]) {
         let ban = |time| Ban {
             fleet: false,
@@ -207,7 +211,7 @@ impl Scene {
         self.engine.lease(rule, terms, now);
     }
 
-    /// What the daemon does for quotas every second. The scene's clock tells Unix time.
+    /// Renews the quotas, as the daemon does every second. The scene's clock tells Unix time.
     pub fn turn_calendars(&mut self) {
         let now = nanoseconds(self.now());
         self.engine.turn_calendars(now);
@@ -229,7 +233,7 @@ impl Scene {
         self.engine.overwrite_entry(hash, tat, own_tat);
     }
 
-    /// Every limit's cells, to which each charge is written through.
+    /// Returns every limit's cells, to which each charge is written through.
     pub fn cells(&self) -> Vec<u64> {
         self.engine.cells()
     }

@@ -1,4 +1,4 @@
-//! A scene on the pure core.
+//! Runs a scene on the model.
 
 use std::sync::Mutex;
 
@@ -9,15 +9,15 @@ use limiter_engine::{
     report::Tally,
 };
 
-use super::{CPUS, Clock, Engine, LANE, nanoseconds};
+use super::{CPU_INDEX, CPUS, Clock, Engine, nanoseconds};
 
-/// Aligned so that neighbouring locks share no cache line.
+/// This is aligned so that neighbouring locks share no cache line.
 #[repr(align(128))]
-struct Lane(Mutex<Box<Cpu>>);
+struct LockedCpu(Mutex<Box<Cpu>>);
 
 pub struct Core {
     model: Model,
-    lanes: Vec<Lane>,
+    cpus: Vec<LockedCpu>,
 }
 
 impl Core {
@@ -28,13 +28,13 @@ impl Core {
             Clock::Ticking(tick) => model.tick = nanoseconds(tick),
             Clock::Real => panic!("the core has no real clock"),
         }
-        Self { model, lanes: CPUS.iter().map(|_| Lane(Mutex::new(Model::cpu()))).collect() }
+        Self { model, cpus: CPUS.iter().map(|_| LockedCpu(Mutex::new(Model::cpu()))).collect() }
     }
 }
 
 impl Engine for Core {
     fn passes(&self, frame: &[u8], _linear: Option<usize>) -> bool {
-        let mut cpu = self.lanes[LANE.get()].0.lock().unwrap();
+        let mut cpu = self.cpus[CPU_INDEX.get()].0.lock().unwrap();
         self.model.decide(&mut cpu, frame).action != Action::Drop
     }
 
@@ -45,10 +45,10 @@ impl Engine for Core {
     fn reload(&mut self, compiled: &Compiled, _now: u64) {
         let before = self.model.manifest.clone();
         self.model.reload(compiled);
-        // The counters are the caller's, and a new rule may be given the slot of a former one.
+        // The model does not own the counters, and a new rule may get the slot of a removed one.
         let rules = self.model.manifest.written();
         for rule in rules.filter(|rule| before.rule(rule.name.as_str()).is_none()) {
-            for Lane(cpu) in &mut self.lanes {
+            for LockedCpu(cpu) in &mut self.cpus {
                 cpu.get_mut().unwrap().counters.rules[rule.slot as usize] = Default::default();
             }
         }
@@ -68,7 +68,7 @@ impl Engine for Core {
 
     fn tally(&self) -> Tally {
         let mut all = bytemuck::zeroed_box::<Counters>();
-        for Lane(cpu) in &self.lanes {
+        for LockedCpu(cpu) in &self.cpus {
             let cpu = cpu.lock().unwrap();
             let parts: &[Count] = bytemuck::cast_slice(bytemuck::bytes_of(&cpu.counters));
             let sums: &mut [Count] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut *all));

@@ -1,4 +1,4 @@
-//! Policies in a line: `limit("dns", "port = 53; per = 'source'; rate = '10/s'")`.
+//! Writes a rule in one line, as in `limit("dns", "port = 53; per = 'source'; rate = '10/s'")`.
 
 use std::io::ErrorKind;
 

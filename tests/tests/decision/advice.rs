@@ -3,7 +3,8 @@
 use limiter_engine::compile::advise;
 use limiter_tests::scene::rules::{allow, compile, deny, limit};
 
-/// Checks which policies draw `code`. The warning must be about the rule named "it".
+/// Checks that the `warned` policies get the warning `code` about the rule named "it", and that the
+/// `spared` ones do not.
 #[track_caller]
 fn check(code: &str, warned: &[String], spared: &[String]) {
     for (policies, expected) in [(warned, &["it"][..]), (spared, &[])] {

@@ -1,4 +1,4 @@
-//! Windows, logs and even spacing, each against a reference that keeps every packet's time.
+//! Tests windows, logs and even spacing against a reference that keeps every packet's time.
 
 use std::time::Duration;
 
@@ -71,7 +71,7 @@ fn every_algorithm_agrees_with_a_naive_reference(backend: Backend) {
             let scene = backend.scene(&limit(algorithm, rate));
             let (period, mut logs) = (seconds * 1_000_000_000, [Log::new(), Log::new()]);
             for step in 0..1500 {
-                // On a grid, so that packets fall exactly on boundaries too.
+                // Times lie on a grid, so that packets also fall exactly on boundaries.
                 let longest = if rng.u8(..) < 2 { 2400 } else { 14 };
                 scene.advance(Duration::from_millis(seconds as u64 * rng.u64(..longest) / 2 * 2));
                 let sender = rng.usize(..2);
@@ -83,7 +83,7 @@ fn every_algorithm_agrees_with_a_naive_reference(backend: Backend) {
                 let (now, log) = (scene.now().as_nanos(), &mut logs[sender]);
                 let room = |now| has_room(algorithm, amount, period, log, now, weight);
                 let passed = scene.passes(&frame);
-                // An even line tells time in quanta of 16 µs at most.
+                // A leaky bucket's virtual time has a resolution of 16 µs at worst.
                 let within_a_quantum = algorithm == "leaky-bucket"
                     && log.last().is_some_and(|(time, _)| now > *time)
                     && room(now - 16_384) != room(now + 16_384);

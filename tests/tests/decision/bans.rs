@@ -1,4 +1,4 @@
-//! Manual bans, and those that rules make.
+//! Tests manual bans, and the bans that rules make.
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -13,13 +13,13 @@ use limiter_tests::{
 use crate::traffic::SECOND;
 
 on_both!(
-    a_source_that_runs_dry_is_banned_on_the_rules_traffic_alone,
+    a_source_over_its_limit_is_banned_on_the_rules_traffic_alone,
     drops_never_extend_a_ban,
     a_source_within_its_limit_is_never_banned,
-    a_dry_shared_limit_bans_nobody,
-    debt_inherited_from_a_shared_cell_earns_no_ban,
+    a_shared_limit_with_no_room_bans_nobody,
+    spending_inherited_from_a_shared_cell_causes_no_ban,
     a_ban_outlasts_a_reload_and_a_flood_of_sources,
-    a_shadow_rule_bans_only_on_paper,
+    a_shadow_rule_counts_its_bans_and_drops_nothing,
     a_manual_ban_reaches_all_traffic_until_it_expires,
     an_allow_comes_before_a_manual_ban,
 );
@@ -30,7 +30,7 @@ fn dns(keys: &str) -> String {
     limit("dns", &format!("port = 53; per = 'source'; rate = '10/s'; ban = '10min'{keys}"))
 }
 
-fn a_source_that_runs_dry_is_banned_on_the_rules_traffic_alone(backend: Backend) {
+fn a_source_over_its_limit_is_banned_on_the_rules_traffic_alone(backend: Backend) {
     for (source, sibling, neighbour) in
         [("192.0.2.1", "192.0.2.1", "192.0.2.2"), ("2001:db8::1", "2001:db8::2", "2001:db8:1::1")]
     {
@@ -68,7 +68,7 @@ fn a_source_within_its_limit_is_never_banned(backend: Backend) {
     }
 }
 
-fn a_dry_shared_limit_bans_nobody(backend: Backend) {
+fn a_shared_limit_with_no_room_bans_nobody(backend: Backend) {
     let scene = backend.scene(&(dns("") + &limit("all", "per = 'total'; rate = '5/s'")));
     assert_eq!(scene.flood(&udp().port(53), 1000), 5);
     scene.advance(SECOND);
@@ -76,16 +76,16 @@ fn a_dry_shared_limit_bans_nobody(backend: Backend) {
     assert_eq!(scene.entries(Table::Offenders), 0);
 }
 
-fn debt_inherited_from_a_shared_cell_earns_no_ban(backend: Backend) {
+fn spending_inherited_from_a_shared_cell_causes_no_ban(backend: Backend) {
     let policy = limit("slow", "per = 'source'; rate = '1/hour'; burst = 4; ban = '1hour'");
     let scene = backend.scene_with(&policy, TableSize::new(1024).unwrap(), Clock::Scripted);
     let from = |host: u32| udp().from(Ipv4Addr::from(0x0a00_0000 + host));
-    // Each keeps within its burst, but there are so many that they share cells.
+    // Each source keeps within its burst, but there are so many that they share cells.
     let passed: u64 = (0..3000).map(|host| scene.send(&from(host), 3)).sum();
     assert!(passed < 8000, "only {passed} passing would show that cells are shared");
     assert_eq!(scene.entries(Table::Offenders), 0);
 
-    // One that inherits debt and floods all the same is banned for its own packets.
+    // A source that inherits spending and also floods is banned for its own packets.
     let crowded = (3000..4000).find(|&host| scene.send(&from(host), 2) == 1).unwrap();
     assert_eq!(scene.send(&from(crowded), 10), 0);
     assert_eq!(scene.entries(Table::Offenders), 1);
@@ -107,7 +107,7 @@ fn a_ban_outlasts_a_reload_and_a_flood_of_sources(backend: Backend) {
     assert_eq!(scene.send(&query, 1), 1, "a rule that no longer bans holds nobody");
 }
 
-fn a_shadow_rule_bans_only_on_paper(backend: Backend) {
+fn a_shadow_rule_counts_its_bans_and_drops_nothing(backend: Backend) {
     let scene = backend.scene(&dns("; mode = 'shadow'"));
     assert_eq!(scene.send(&udp().port(53), 20), 20);
     scene.advance(MINUTE);

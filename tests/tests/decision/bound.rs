@@ -14,7 +14,7 @@ on_both!(the_bound_holds_from_one_an_hour_to_400_gigabits, the_bound_holds_after
 
 const FRAME: usize = 1500;
 
-/// A rate and a burst as written, then the same in frames.
+/// Each element is a rate and a burst as written, and then the same in frames.
 const RATES: [(&str, &str, f64, u64); 9] = [
     ("1/hour", "2", 1.0 / 3600.0, 2),
     ("5/10min", "7", 5.0 / 600.0, 7),
@@ -27,7 +27,7 @@ const RATES: [(&str, &str, f64, u64); 9] = [
     ("400Gbit/s", "150kB", 50e9 / 1500.0, 100),
 ];
 
-/// Rate number `n` limits port `n`.
+/// Returns a policy in which rate number `n` limits port `n`.
 fn every_rate() -> String {
     let rule = |(port, (rate, burst, ..)): (usize, &(&str, &str, f64, u64))| {
         limit(rate, &format!("port = {port}; per = 'source'; rate = '{rate}'; burst = '{burst}'"))

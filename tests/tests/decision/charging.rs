@@ -1,4 +1,5 @@
-//! Promises 2 and 3: who pays for a packet.
+//! Promises 2 and 3: a packet is charged to all of its limits or to none, and a sender has one
+//! identity.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -16,7 +17,7 @@ use crate::traffic::{v4, v6};
 on_both!(
     racing_to_make_an_entry_charges_once,
     all_or_nothing_a_noisy_source_drains_neither_prefix_nor_port,
-    all_or_nothing_a_dry_port_costs_its_sources_nothing,
+    all_or_nothing_a_port_over_its_limit_costs_its_sources_nothing,
     all_or_nothing_a_lost_race_is_counted,
     allowed_and_denied_packets_are_charged_nothing,
     no_second_identity_by_cpu_tag_or_header_layout,
@@ -35,7 +36,7 @@ fn all_or_nothing_a_noisy_source_drains_neither_prefix_nor_port(backend: Backend
     assert_eq!(scene.drain(&udp().from("198.51.100.1")), 70, "what the port has left");
 }
 
-fn all_or_nothing_a_dry_port_costs_its_sources_nothing(backend: Backend) {
+fn all_or_nothing_a_port_over_its_limit_costs_its_sources_nothing(backend: Backend) {
     let scene = backend.scene(&three_limits(100, 150, 80));
     assert_eq!(scene.drain(&udp().from("198.51.100.1").port(1)), 80);
     assert_eq!(scene.flood(&v4().port(1), 10_000), 0);
@@ -71,7 +72,7 @@ fn allowed_and_denied_packets_are_charged_nothing(backend: Backend) {
 fn no_second_identity_by_cpu_tag_or_header_layout(backend: Backend) {
     let scene = backend.scene(&limit("client", "port = 9; per = 'source'; rate = '500/s'"));
     for packet in [v4, v6] {
-        let guises = [
+        let variants = [
             packet().vlan(1),
             packet().vlan(2).vlan(3),
             packet().macs([2; 6], [4; 6]),
@@ -84,7 +85,7 @@ fn no_second_identity_by_cpu_tag_or_header_layout(backend: Backend) {
             packet().length(9000),
         ];
         assert_eq!(scene.send(&packet(), 1), 1);
-        let passed = scene.on_every_cpu(|_| guises.iter().map(|it| scene.send(it, 500)).sum());
+        let passed = scene.on_every_cpu(|_| variants.iter().map(|it| scene.send(it, 500)).sum());
         assert_eq!(passed, 499);
     }
 }
@@ -105,7 +106,7 @@ fn no_second_identity_within_a_prefix(backend: Backend) {
         assert_eq!(scene.on_every_cpu(|_| scene.send_each((0..256).map(from))), 49);
         assert_eq!(scene.drain(&udp().from(neighbour).port(port)), 50);
     }
-    // These two share their leading bits, and only the family tells them apart.
+    // These two share their leading bits, and only the address family tells them apart.
     assert_eq!(scene.drain(&udp().from("32.1.13.184").port(1)), 50);
     assert_eq!(scene.drain(&udp().from("2001:db8::").port(1)), 50);
 }

@@ -25,7 +25,7 @@ fn client(rate: &str, burst: u64) -> String {
     limit("client", &format!("per = 'source'; rate = '{rate}'; burst = {burst}"))
 }
 
-/// What one source can send now, from every CPU at once.
+/// Returns what one source can send now, from every CPU at once.
 fn balance(scene: &Scene) -> u64 {
     scene.send(&v4(), 1) + scene.flood(&v4(), 1000)
 }
@@ -49,7 +49,7 @@ fn nothing_mints_credit_on_a_restart(backend: Backend) {
     let policy = client("10/s", 100);
     let mut scene = backend.scene(&policy);
     assert_eq!(balance(&scene), 100);
-    // Half a token comes between restarts, and is neither lost nor rounded up.
+    // Half a token is earned between restarts, and is neither lost nor rounded up.
     for earned in [0, 1, 0, 1] {
         scene.advance(SECOND / 20);
         let before = scene.tally();
@@ -63,10 +63,10 @@ fn nothing_mints_credit_on_eviction(backend: Backend) {
     let scene = with_table(backend, &client("1/hour", 100), SMALL_TABLE);
     assert_eq!(balance(&scene), 100);
     for round in 0..8 {
-        // Time renews each CPU's ration of inserts, and its memory of dry buckets lapses.
+        // In this time each CPU may insert entries again, and its drop cache expires.
         scene.advance(SECOND);
-        let strangers = |cpu: u64| (0..4000).map(move |n| cpu << 20 | round << 12 | n);
-        assert!(scene.on_every_cpu(|cpu| spoof(&scene, strangers(cpu))) > 3900);
+        let sources = |cpu: u64| (0..4000).map(move |n| cpu << 20 | round << 12 | n);
+        assert!(scene.on_every_cpu(|cpu| spoof(&scene, sources(cpu))) > 3900);
         assert!(scene.entries(Table::Sources) <= SMALL_TABLE as usize);
         assert_eq!(balance(&scene), 0);
     }
@@ -105,7 +105,7 @@ fn a_reload_keeps_spent_tokens_capped_at_the_new_burst(backend: Backend) {
     scene.reload(&client("10/s", 20));
     assert_eq!(balance(&scene), 0);
     scene.advance(SECOND);
-    assert_eq!(balance(&scene), 10, "the debt past the new burst is gone");
+    assert_eq!(balance(&scene), 10, "the spending past the new burst is forgiven");
 }
 
 fn a_new_name_key_or_unit_starts_full(backend: Backend) {

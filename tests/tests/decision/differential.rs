@@ -18,7 +18,8 @@ fn pick<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
     items[rng.usize(..items.len())]
 }
 
-/// Rules and packets draw on the same few values, so that they often meet, and at the edges.
+/// Returns one of a few addresses. Rules and packets draw on the same ones, so that they often
+/// match, and at the edges of prefixes.
 fn address(rng: &mut Rng, ipv6: bool) -> String {
     let (network, subnet) = (pick(rng, &[0, 1, 255]), pick(rng, &[0, 1, 128]));
     let host = pick(rng, &[0, 1, 127, 128, 255]);
@@ -47,7 +48,7 @@ fn list(rng: &mut Rng, item: impl Fn(&mut Rng) -> String) -> String {
     format!("{:?}", (0..rng.usize(1..4)).map(|_| item(rng)).collect::<Vec<_>>())
 }
 
-/// `count` different match keys. `port` is among them if it is given.
+/// Returns `count` different match keys, and also `port` if it is given.
 fn keys(rng: &mut Rng, count: usize, port: Option<u16>) -> String {
     let one_of = |words: &'static [&str]| move |rng: &mut Rng| pick(rng, words).to_owned();
     let protocols = one_of(&["tcp", "udp", "icmp", "icmpv6", "ah", "sctp", "gre"]);
@@ -71,7 +72,8 @@ fn keys(rng: &mut Rng, count: usize, port: Option<u16>) -> String {
     keys.join("; ")
 }
 
-/// Rates earn whole tokens in an eighth of a second, so that rounding has no say.
+/// Returns a limit's key and rate. Each rate earns whole tokens in an eighth of a second, so
+/// rounding plays no part.
 fn bucket(rng: &mut Rng) -> String {
     let per = [
         "'source'",
@@ -93,7 +95,8 @@ fn bucket(rng: &mut Rng) -> String {
     format!("per = {}; rate = {rate}", pick(rng, &per))
 }
 
-/// Four limits roam free and at most four more share a port, which keeps to eight a packet.
+/// Returns a random policy. Four limits may match any port and at most four more share one, so no
+/// packet matches more than eight.
 fn policy(rng: &mut Rng, size: usize) -> String {
     let (mut rules, mut limits) = (Vec::new(), 0);
     while rules.len() < size {
@@ -109,7 +112,7 @@ fn policy(rng: &mut Rng, size: usize) -> String {
         } else {
             deny(&name, &(keys(rng, many, None) + mode))
         };
-        // The reader refuses keys that contradict each other.
+        // The parser refuses keys that contradict each other.
         if parse(&rule).is_ok() {
             limits += u16::from(is_limit);
             rules.push(rule);
@@ -173,7 +176,8 @@ fn the_kernel_the_core_and_a_naive_matcher_agree() {
             );
         };
 
-        // Keys with no entry may share a cell, so each first gets its entry while all are full.
+        // Keys with no entry may share a cell, so each first gets its entry while all buckets are
+        // full.
         let frames: Vec<_> = (0..1000).map(|_| frame(rng)).collect();
         frames.iter().for_each(|frame| send(frame, 10 * SECOND));
         for _ in 0..3000 {

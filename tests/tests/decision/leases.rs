@@ -1,4 +1,4 @@
-//! One host's side of a fleet's budget: shares, their expiry, and the fallback.
+//! Tests one host's side of a fleet's budget: shares, their expiry, and the fallback.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ on_both!(
     a_host_without_a_lease_is_on_its_fallback,
     a_reload_keeps_the_lease_and_what_is_spent,
     a_reserve_is_a_part_of_the_share,
-    a_reserve_leaves_strangers_room_for_one_costly_packet,
+    a_reserve_leaves_unknown_clients_room_for_one_costly_packet,
 );
 
 fn budget(fallback: &str) -> String {
@@ -31,13 +31,13 @@ fn share(rate: u64, burst: u64) -> Share {
     Share { rate: rate * 1_000_000, burst }
 }
 
-fn lease(scene: &mut Scene, granted: Share, term: Duration) {
-    let expiry = (scene.now() + term).as_nanos() as u64;
+fn lease(scene: &mut Scene, granted: Share, duration: Duration) {
+    let expiry = (scene.now() + duration).as_nanos() as u64;
     scene.lease("all", &Terms { share: granted, asked: 1, expiry, fallback: Some(share(10, 10)) });
 }
 
-/// What a flood gets in a second.
-fn a_second(scene: &Scene) -> u64 {
+/// Returns how many packets pass in one second of flood.
+fn flood_for_a_second(scene: &Scene) -> u64 {
     let step = |_| {
         scene.advance(SECOND / 100);
         scene.drain(&udp())
@@ -48,7 +48,7 @@ fn a_second(scene: &Scene) -> u64 {
 fn promise_8_a_lease_runs_out_and_the_fallback_takes_over_with_nobody_watching(backend: Backend) {
     let mut scene = backend.scene(&budget("10/s"));
     lease(&mut scene, share(400, 400), 2 * SECOND);
-    assert_eq!([(); 4].map(|()| a_second(&scene)), [400, 400, 10, 10]);
+    assert_eq!([(); 4].map(|()| flood_for_a_second(&scene)), [400, 400, 10, 10]);
 
     lease(&mut scene, share(400, 400), 2 * SECOND);
     scene.advance(2 * SECOND);
@@ -68,7 +68,7 @@ fn promise_9_a_share_arrives_empty(backend: Backend) {
 fn promise_9_no_span_admits_more_than_its_first_burst_and_what_its_shares_earn(backend: Backend) {
     let (mut scene, mut rng) = (backend.scene(&budget("10/s")), fastrand::Rng::with_seed(9));
     let (mut held, mut steps_left) = (share(10, 10), 0);
-    // The least that any span so far still allows, in hundredths of a packet.
+    // `allowed` is the least that any span so far still allows, in hundredths of a packet.
     let (mut allowed, mut total) = (0, 0);
     for _ in 0..4000 {
         if rng.u8(..20) == 0 {
@@ -93,18 +93,18 @@ fn promise_9_no_span_admits_more_than_its_first_burst_and_what_its_shares_earn(b
 
 fn a_host_without_a_lease_is_on_its_fallback(backend: Backend) {
     let scene = backend.scene(&budget("50/s"));
-    assert_eq!((scene.drain(&udp()), a_second(&scene)), (0, 50));
+    assert_eq!((scene.drain(&udp()), flood_for_a_second(&scene)), (0, 50));
     scene.advance(60 * SECOND);
     assert_eq!(scene.drain(&udp()), 50);
 
-    assert_eq!(a_second(&backend.scene(&budget("closed"))), 0);
+    assert_eq!(flood_for_a_second(&backend.scene(&budget("closed"))), 0);
 
     let mut scene = backend.scene(&budget("open"));
     assert_eq!(scene.send(&udp(), 5000), 5000);
     let expiry = (scene.now() + 2 * SECOND).as_nanos() as u64;
     scene.lease("all", &Terms { share: share(100, 100), asked: 1, expiry, fallback: None });
     assert!(scene.drain(&udp()) <= 100);
-    assert_eq!(a_second(&scene), 100);
+    assert_eq!(flood_for_a_second(&scene), 100);
     scene.advance(SECOND);
     assert_eq!(scene.send(&udp(), 5000), 5000);
 }
@@ -112,11 +112,11 @@ fn a_host_without_a_lease_is_on_its_fallback(backend: Backend) {
 fn a_reload_keeps_the_lease_and_what_is_spent(backend: Backend) {
     let mut scene = backend.scene(&budget("10/s"));
     lease(&mut scene, share(400, 400), 3 * SECOND);
-    a_second(&scene);
+    flood_for_a_second(&scene);
     scene.reload(&(budget("10/s") + "[[deny]]\nname = 'new'\nprotocol = 'icmp'"));
-    assert_eq!((scene.drain(&udp()), a_second(&scene)), (0, 400));
+    assert_eq!((scene.drain(&udp()), flood_for_a_second(&scene)), (0, 400));
     scene.reload(&budget("20/s"));
-    assert_eq!((a_second(&scene), a_second(&scene)), (400, 20));
+    assert_eq!((flood_for_a_second(&scene), flood_for_a_second(&scene)), (400, 20));
     scene.reload("[[limit]]\nname = 'all'\nper = 'total'\nrate = '100/s'");
     assert_eq!(scene.drain(&udp()), 80);
 }
@@ -129,7 +129,7 @@ fn a_reserve_is_a_part_of_the_share(backend: Backend) {
     assert_eq!(scene.drain(&udp().from("198.51.100.7")), 100);
 }
 
-fn a_reserve_leaves_strangers_room_for_one_costly_packet(backend: Backend) {
+fn a_reserve_leaves_unknown_clients_room_for_one_costly_packet(backend: Backend) {
     let mut scene = backend.scene(&(budget("10/s") + "reserve = '25%'\ncost = 10"));
     scene.advance(5 * SECOND);
     assert_eq!(scene.drain(&udp().from("192.0.2.1")), 1, "on the fallback");

@@ -1,15 +1,14 @@
-//! The decision, in the pure core and in the loaded program. The kernel's half takes root.
+//! Tests the decision, both in the model and in the loaded program. The kernel's tests need root.
 
 mod advice;
 mod algorithms;
-mod answers;
 mod bans;
 mod bound;
 mod capacity;
 mod charging;
 mod credit;
 mod differential;
-mod families;
+mod hierarchy;
 mod known;
 mod leases;
 mod link_control;
@@ -21,6 +20,7 @@ mod payload;
 mod pitfalls;
 mod quotas;
 mod reference;
+mod replies;
 mod reuse;
 mod sockets;
 mod state;

@@ -1,4 +1,5 @@
-//! The policy reference read literally: every rule is tried in turn, and every bucket is kept.
+//! Implements the policy reference literally: every rule is tried in turn, and every bucket is
+//! kept.
 
 use std::{
     collections::HashMap,
@@ -23,7 +24,7 @@ type Key = (usize, Option<Prefix>, Option<IpAddr>, Option<u16>, Option<u16>);
 #[derive(Clone, Copy, Debug, Default)]
 struct Counts {
     matched: u64,
-    /// Where several limits are dry, any one of them may take the blame.
+    /// If several limits have no room, any one of them may count the refusal.
     surely_refused: u64,
     maybe_refused: u64,
 }
@@ -31,7 +32,7 @@ struct Counts {
 #[derive(Default)]
 pub struct Naive {
     rules: Vec<Rule>,
-    /// What is spent, in tokens times the rate's period, and when that was so.
+    /// What each key has spent, in tokens times the rate's period, and the time of that figure.
     buckets: HashMap<Key, (u128, Duration)>,
     counts: Vec<Counts>,
     malformed: u64,
@@ -50,7 +51,7 @@ fn meets<T>(key: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
 }
 
 fn matches(rule: &Rule, packet: &Packet) -> bool {
-    let (asks, transport) = (&rule.matches, packet.kind.transport().unwrap());
+    let (keys, transport) = (&rule.matches, packet.kind.transport().unwrap());
     let (from, to) = (address(packet, packet.source), address(packet, packet.destination));
     let ports = transport.has_ports();
     let flags = |set, clear| matches!(transport, Transport::Tcp { flags } if flags & set == set && flags & clear == 0);
@@ -58,25 +59,25 @@ fn matches(rule: &Rule, packet: &Packet) -> bool {
     let authenticated = packet.kind.has(Kind::AUTHENTICATED);
 
     (ports || !per_port)
-        && meets(&asks.protocols, |it| {
+        && meets(&keys.protocols, |it| {
             it.contains(&transport.protocol()) || authenticated && it.contains(&AH)
         })
-        && meets(&asks.port, |it| ports && it.contains(packet.port()))
-        && meets(&asks.except_port, |it| ports && !it.contains(packet.port()))
-        && meets(&asks.source_port, |it| ports && it.contains(packet.source_port()))
-        && meets(&asks.from, |it| it.contains(from))
-        && meets(&asks.except_from, |it| !it.contains(from))
-        && meets(&asks.to, |it| it.contains(to))
-        && meets(&asks.length, |it| it.contains(packet.length.min(65_535) as u16))
-        && meets(&asks.tcp_flags, |it| flags(it.set, it.clear))
-        && meets(&asks.only, |only| match only {
+        && meets(&keys.port, |it| ports && it.contains(packet.port()))
+        && meets(&keys.except_port, |it| ports && !it.contains(packet.port()))
+        && meets(&keys.source_port, |it| ports && it.contains(packet.source_port()))
+        && meets(&keys.from, |it| it.contains(from))
+        && meets(&keys.except_from, |it| !it.contains(from))
+        && meets(&keys.to, |it| it.contains(to))
+        && meets(&keys.length, |it| it.contains(packet.length.min(65_535) as u16))
+        && meets(&keys.tcp_flags, |it| flags(it.set, it.clear))
+        && meets(&keys.only, |only| match only {
             Only::NewConnections => flags(SYN, ACK),
             Only::QuicInitial => transport == Transport::QuicInitial,
             // These need sockets, and have tests of their own.
             Only::Unsolicited | Only::Replies => unreachable!(),
             Only::Fragments => packet.kind.has(Kind::FRAGMENT),
         })
-        && meets(&asks.icmp_types, |types| match transport {
+        && meets(&keys.icmp_types, |types| match transport {
             Transport::Icmp { message } => types.v4.contains(&message),
             Transport::Icmpv6 { message } => types.v6.contains(&message),
             _ => false,
@@ -150,28 +151,28 @@ impl Naive {
         packet: &Packet,
         now: Duration,
     ) -> Vec<usize> {
-        let (mut paid, mut dry) = (Vec::new(), Vec::new());
+        let (mut charged, mut exceeded) = (Vec::new(), Vec::new());
         for &(index, limit) in limits {
             let (key, period) = (key(index, limit, packet), u128::from(limit.rate.period_ns));
             let (spent, then) = self.buckets.get(&key).copied().unwrap_or_default();
             let earned = (now - then).as_nanos() * u128::from(limit.rate.amount);
             let cost = if limit.rate.unit == Unit::Bytes { packet.length } else { 1 };
             let spent = spent.saturating_sub(earned) + u128::from(cost) * period;
-            paid.push((key, (spent, now)));
+            charged.push((key, (spent, now)));
             if spent > u128::from(limit.burst) * period {
-                dry.push(index);
+                exceeded.push(index);
             }
         }
-        if dry.is_empty() {
-            self.buckets.extend(paid);
+        if exceeded.is_empty() {
+            self.buckets.extend(charged);
         }
-        dry
+        exceeded
     }
 
     pub fn assert_agrees_with(&self, tally: &Tally) {
         assert_eq!((tally.malformed, tally.would_drop), (self.malformed, self.would_drop));
-        let blamed: u64 = tally.rules.iter().map(|rule| rule.dropped).sum();
-        assert_eq!(tally.dropped, tally.malformed + blamed);
+        let by_rules: u64 = tally.rules.iter().map(|rule| rule.dropped).sum();
+        assert_eq!(tally.dropped, tally.malformed + by_rules);
         assert_eq!(tally.would_drop, tally.rules.iter().map(|rule| rule.would_drop).sum::<u64>());
         for (rule, counts) in tally.rules.iter().zip(&self.counts) {
             let refused = if rule.mode == Mode::Shadow { rule.would_drop } else { rule.dropped };

@@ -16,7 +16,7 @@ on_both!(
     a_ban_on_either_address_holds,
 );
 
-/// The address of [`v4`] behind the well-known prefix.
+/// Returns a packet from the address of [`v4`], behind the well-known prefix.
 fn translated() -> Packet {
     udp().from("64:ff9b::c000:201")
 }

@@ -1,4 +1,4 @@
-//! What becomes of the excess under `reject`, `mark` and `redirect`, by the counters.
+//! Tests by the counters what becomes of the excess under `reject`, `mark` and `redirect`.
 
 use limiter_lab::packet::{
     ACK, AUTHENTICATION, DESTINATION_OPTIONS, Packet, RST, icmp, protocol, syn, tcp, udp,
@@ -17,8 +17,8 @@ on_both!(
     each_rule_s_answers_have_limits_of_their_own,
     a_banned_source_gets_no_answer,
     rejecting_takes_none_of_a_packet_s_eight_limits,
-    a_marked_packet_meets_and_pays_every_limit_that_drops,
-    a_dropped_packet_pays_no_limit_that_marks,
+    a_marked_packet_is_charged_to_every_limit_that_drops,
+    a_dropped_packet_is_charged_to_no_limit_that_marks,
     one_noisy_source_does_not_get_the_others_marked,
     a_mark_is_not_left_over_for_the_next_packet,
     a_reserve_keeps_known_clients_unmarked,
@@ -88,7 +88,7 @@ fn each_rule_s_answers_have_limits_of_their_own(backend: Backend) {
     let keys = "action = 'reject'; reject-rate = '50/day'; reject-prefix-rate = '20/day'";
     let scene = backend.scene(&(deny("a", &format!("port = 1; {keys}")) + &deny("b", keys)));
     let rejected = || Vec::from_iter(scene.tally().rules.iter().map(|it| it.outcomes.rejected));
-    // What is never answered spends none of them.
+    // A packet that is never answered is not charged to the limits on replies.
     scene.send(&tcp().flags(RST).port(1).from("192.0.2.1"), 100);
     scene.send_each((0..100).map(|host| syn().port(1).from(format!("192.0.2.{host}"))));
     assert_eq!(rejected(), [20, 0]);
@@ -113,7 +113,7 @@ fn rejecting_takes_none_of_a_packet_s_eight_limits(backend: Backend) {
     assert_eq!(scene.tally().rule("limit 7").unwrap().outcomes.rejected, 7);
 }
 
-fn a_marked_packet_meets_and_pays_every_limit_that_drops(backend: Backend) {
+fn a_marked_packet_is_charged_to_every_limit_that_drops(backend: Backend) {
     let scene = backend.scene(&(total("soft", 3, "action = 'mark'") + &total("hard", 10, "")));
     assert_eq!(scene.send(&udp(), 25), 10);
     let tally = scene.tally();
@@ -122,7 +122,7 @@ fn a_marked_packet_meets_and_pays_every_limit_that_drops(backend: Backend) {
     assert_eq!((soft.matched, soft.dropped, soft.outcomes.marked), (25, 0, 7));
 }
 
-fn a_dropped_packet_pays_no_limit_that_marks(backend: Backend) {
+fn a_dropped_packet_is_charged_to_no_limit_that_marks(backend: Backend) {
     let scene =
         backend.scene(&(total("soft", 5, "action = 'mark'") + &total("hard", 1, "port = 1")));
     assert_eq!([scene.send(&udp().port(1), 100), scene.send(&udp().port(2), 6)], [1, 6]);
@@ -169,7 +169,8 @@ fn in_shadow_nothing_is_answered_marked_or_redirected(backend: Backend) {
         total("reject", 2, "port = 1; mode = 'shadow'; action = 'reject'"),
         total("redirect", 3, "port = 2; mode = 'shadow'; action = 'redirect'; redirect-to = 'lo'"),
         total("mark", 4, "port = 3; mode = 'shadow'; action = 'mark'"),
-        // It sees the packets that the last would mark, as it would if both were enforced.
+        // This limit sees the packets that the one above would mark, as it would if both were
+        // enforced.
         total("drop", 9, "port = 3; mode = 'shadow'"),
     ];
     let scene = backend.scene(&policy.concat());

@@ -1,4 +1,4 @@
-//! One table of frames, and what each is taken for.
+//! Runs one table of frames through the parser, and checks what each is taken for.
 
 use std::io::{Write, stderr};
 
@@ -23,7 +23,7 @@ on_both!(
     no_wrapping_changes_what_a_packet_is
 );
 
-/// The first of these that matches a frame names it.
+/// A frame is named by the first of these rules that matches it.
 const NAMES: [(&str, &str); 10] = [
     ("jumbo", "port = 9; length = 9000"),
     ("quic", "only = 'quic-initial'"),
@@ -150,7 +150,7 @@ fn table() -> Vec<(&'static str, Vec<u8>, &'static str)> {
     ]
 }
 
-/// What the counters make of the one frame that `send` sends, and of its length.
+/// Returns the name and the length under which the counters have the one frame that `send` sends.
 fn outcome(scene: &Scene, send: impl FnOnce() -> bool) -> (String, usize) {
     let before = scene.tally();
     let passed = send();
@@ -212,7 +212,7 @@ fn no_wrapping_changes_what_a_packet_is(backend: Backend) {
 #[test]
 fn headers_outside_the_first_buffer_are_read() {
     if KernelVersion::current().unwrap() < KernelVersion::new(6, 18, 0) {
-        // Written past the harness, which would swallow it.
+        // This bypasses the test harness, which would capture the message.
         return writeln!(
             stderr(),
             "not tested: split frames, which a test run makes only from Linux 6.18"

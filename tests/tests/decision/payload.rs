@@ -1,4 +1,4 @@
-//! `payload-prefix`
+//! Tests the match key `payload-prefix`.
 
 use limiter_lab::packet::{tcp, udp};
 use limiter_tests::{
@@ -20,7 +20,7 @@ fn status_queries_are_limited_and_play_is_not(backend: Backend) {
 
 fn a_prefix_matches_as_starts_with_does(backend: Backend) {
     let mut rng = fastrand::Rng::with_seed(11);
-    // Mostly zeros, since a short payload is padded with them.
+    // The bytes are mostly zeros, since a short payload is padded with zeros.
     let mut bytes = |most| -> Vec<u8> {
         (0..rng.usize(..=most)).map(|_| [0, 0, 0, 0, 0, 0, 1, 255][rng.usize(..8)]).collect()
     };

@@ -1,4 +1,4 @@
-//! Cases that limiters commonly get wrong.
+//! Tests cases that limiters commonly get wrong.
 
 use limiter_common::abi::Table;
 use limiter_lab::packet::{
@@ -12,7 +12,7 @@ use limiter_tests::{
     },
 };
 
-use crate::traffic::{SECOND, SMALL_TABLE, spoof, stranger, v4, v6, with_table};
+use crate::traffic::{SECOND, SMALL_TABLE, scattered_source, spoof, v4, v6, with_table};
 
 on_both!(
     spoofed_sources_meet_the_port_limit_and_do_not_churn_the_table,
@@ -39,7 +39,7 @@ fn spoofed_sources_meet_the_port_limit_and_do_not_churn_the_table(backend: Backe
 fn one_source_on_many_ports_and_every_cpu_gets_one_bucket(backend: Backend) {
     let scene = backend.scene(&limit("source", "per = 'source'; rate = '1000/s'"));
     let passed = scene.on_every_cpu(|_| scene.send_each((0..5000).map(|port| v4().port(port))));
-    // CPUs that race to make the entry may each pay twice for one packet.
+    // CPUs that race to make the entry may each charge one packet twice.
     assert!((1000 - cpus()..=1000).contains(&passed), "{passed} passed");
 }
 
@@ -99,7 +99,7 @@ fn a_large_dns_answer_passes_in_fragments(backend: Backend) {
 
 fn a_full_table_lets_newcomers_in_and_keeps_heavy_sources_limited(backend: Backend) {
     let scene = with_table(backend, &limit("source", "per = 'source'; rate = '20/s'"), SMALL_TABLE);
-    let heavy: Vec<_> = (1..=10).map(|n| udp().from(stranger(n << 24))).collect();
+    let heavy: Vec<_> = (1..=10).map(|n| udp().from(scattered_source(n << 24))).collect();
     let (mut newcomers, mut passed) = (0, [0; 10]);
     for round in 0..=30 {
         newcomers += spoof(&scene, round * 2000..(round + 1) * 2000);

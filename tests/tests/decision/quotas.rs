@@ -1,4 +1,4 @@
-//! Quotas that follow a calendar.
+//! Tests quotas that follow a calendar.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ fn loaded_at(backend: Backend, time: Duration, policy: &str) -> Scene {
     scene
 }
 
-/// From the start of one period, checks that each has one quota and lasts to the nanosecond.
+/// Checks that each period, starting now, admits one quota and ends at the right nanosecond.
 fn lasts(scene: &mut Scene, periods: &[Duration], daemon: bool) {
     for &period in periods {
         assert_eq!(scene.drain(&udp()), 5, "{period:?}");

@@ -1,4 +1,4 @@
-//! The core's fixed-point buckets against a token bucket in exact arithmetic.
+//! Compares the model's fixed-point buckets with a token bucket in exact arithmetic.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use crate::traffic::{SMALL_TABLE, v4, with_table};
 
 const LONGEST_QUANTUM_NS: i128 = 16_384;
 
-/// `amount` tokens in `period` nanoseconds. Credit is counted in tokens times the period, which
-/// keeps it whole.
+/// A rate of `amount` tokens in `period` nanoseconds. Credit is counted in tokens times the period,
+/// which keeps it an integer.
 #[derive(Debug)]
 struct Rate {
     amount: i128,
@@ -18,7 +18,7 @@ struct Rate {
     bytes: bool,
 }
 
-/// Spread evenly over the orders of magnitude.
+/// Returns a random number, spread evenly over the orders of magnitude.
 fn up_to(rng: &mut Rng, most: i128) -> i128 {
     ((most as f64).powf(rng.f64()) as i128).clamp(1, most)
 }
@@ -71,7 +71,7 @@ fn verdicts_differ_from_an_exact_bucket_by_less_than_a_quantum() {
             let gap = match rng.u8(..200) {
                 0 => up_to(rng, 2 * rate.nanoseconds_for(burst)),
                 1..60 => 0,
-                // Close to the instant at which the packet comes to fit.
+                // This gap ends close to the instant at which the packet first fits.
                 60..120 => {
                     ((cost - credit) / rate.amount + rng.i128(-2..=2) * up_to(rng, 40_000)).max(0)
                 }

@@ -7,7 +7,7 @@ use limiter_tests::{
     scene::{Backend, rules::*},
 };
 
-use crate::traffic::{SECOND, SMALL_TABLE, stranger, v4, with_table};
+use crate::traffic::{SECOND, SMALL_TABLE, scattered_source, v4, with_table};
 
 on_both!(
     another_limits_tat_costs_a_key_one_packet_and_mints_nothing,
@@ -42,8 +42,9 @@ fn churn_on_a_tiny_table_shuts_nobody_out(backend: Backend) {
     let slow = limit("slow", "protocol = 'udp'; port = 1; per = 'source'; rate = '100/s'");
     let fast = limit("fast", "protocol = 'udp'; port = 2; per = 'source'; rate = '100M/s'");
     let scene = with_table(backend, &(slow + &fast), SMALL_TABLE);
-    let frames =
-        |port| Vec::from_iter((0..SOURCES).map(|n| udp().from(stranger(n)).port(port).build()));
+    let frames = |port| {
+        Vec::from_iter((0..SOURCES).map(|n| udp().from(scattered_source(n)).port(port).build()))
+    };
     let frames = [frames(1), frames(2)];
     for _ in 0..20 {
         scene.advance(60 * SECOND);

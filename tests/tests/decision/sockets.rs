@@ -1,4 +1,5 @@
-//! Challenges and rules about sockets. A test run looks sockets up in its caller's namespace.
+//! Tests challenges, and rules about sockets. `BPF_PROG_TEST_RUN` looks sockets up in its caller's
+//! namespace.
 
 use std::{
     net::{TcpListener, UdpSocket},
@@ -22,7 +23,7 @@ on_both!(
     a_shadow_rule_challenges_nobody
 );
 
-/// Plays `scene` on a host that listens on port 443 and accepts cookies.
+/// Runs `scene` on a host that listens on port 443 and accepts cookies.
 fn on_a_server(scene: impl FnOnce(&Wire) + Send) {
     let wire = Wire::new().unwrap();
     wire.host.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();

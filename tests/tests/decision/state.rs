@@ -20,8 +20,8 @@ on_both!(
     dropping_is_cheap_it_creates_no_entry_and_changes_no_bucket,
 );
 
-/// Plays these milliseconds of a flood of one-packet sources, shared among all CPUs, and returns
-/// the part of it that was dropped.
+/// Sends these milliseconds of a flood of one-packet sources from all CPUs, and returns the
+/// fraction that was dropped.
 fn loss(scene: &Scene, per_second: u64, milliseconds: Range<u64>) -> f64 {
     let before = scene.tally();
     scene.on_every_cpu(|cpu| {
@@ -36,7 +36,8 @@ fn loss(scene: &Scene, per_second: u64, milliseconds: Range<u64>) -> f64 {
 }
 
 fn bounded_state_lets_newcomers_in_during_ten_million_sources_a_second(backend: Backend) {
-    // A system call a packet is slow, so the kernel gets the same load a cell on fewer cells.
+    // A system call for each packet is slow, so the kernel gets fewer cells with the same load on
+    // each.
     let scale = if backend == Backend::Kernel { 64 } else { 1 };
     let keys = TableSize::default().entries(Table::Sources) / scale;
     let scene = with_table(backend, &limit("client", "per = 'source'; rate = '20/s'"), keys);

@@ -1,4 +1,4 @@
-//! The senders and sizes that several topics share.
+//! Defines the senders and sizes that several test modules share.
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -17,17 +17,17 @@ pub fn v6() -> Packet {
     udp().from("2001:db8::1")
 }
 
-/// A different source for each number, scattered over the address space.
-pub fn stranger(number: u64) -> Ipv4Addr {
+/// Returns a different source for each number, scattered over the address space.
+pub fn scattered_source(number: u64) -> Ipv4Addr {
     let mixed = (number as u32).wrapping_mul(0x9e37_79b1);
     (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b).into()
 }
 
-/// Sends one packet from each of these strangers, and returns how many passed.
+/// Sends one packet from the [`scattered_source`] of each number, and returns how many passed.
 pub fn spoof(scene: &Scene, numbers: impl Iterator<Item = u64>) -> u64 {
     let mut frame = v4().build();
     let passes = |number| {
-        frame[26..30].copy_from_slice(&stranger(number).octets());
+        frame[26..30].copy_from_slice(&scattered_source(number).octets());
         u64::from(scene.passes(&frame))
     };
     numbers.map(passes).sum()

@@ -1,4 +1,4 @@
-//! `doctor` on real bonds and VLANs, which not every machine's own kernel has.
+//! Tests `doctor` on real bonds and VLANs, which not every machine's own kernel has.
 
 use limiter_tests::daemon::Instance;
 use nix::sys::signal::Signal;
@@ -7,11 +7,11 @@ const POLICY: &str = "version = 1";
 
 #[test]
 #[ignore = "needs the guest of `cargo xtask test --kernel`"]
-fn doctor_foretells_whether_a_bond_takes_the_program() {
+fn doctor_predicts_whether_a_bond_takes_the_program() {
     let host = Instance::new();
     host.add_wire();
     host.write("policy.toml", POLICY);
-    let ip = |words: &str| host.wire.host.namespace.ip(words).unwrap();
+    let ip = |arguments: &str| host.wire.host.namespace.ip(arguments).unwrap();
     ip("link add bond0 type bond mode balance-xor xmit_hash_policy vlan+srcmac");
     for port in ["host0", "host1"] {
         ip(&format!("link set {port} down"));
@@ -20,9 +20,9 @@ fn doctor_foretells_whether_a_bond_takes_the_program() {
     ip("link set bond0 up");
     ip("link add link bond0 name bond0.7 type vlan id 7");
     let run = || host.spawn("run --interface bond0 --policy policy.toml --table-size 1024");
-    let diagnose = |arguments: &str, words: &str| {
+    let diagnose = |arguments: &str, expected: &str| {
         let diagnosis = host.limiter(&format!("doctor {arguments}"));
-        assert!(diagnosis.stdout.contains(words), "{}", diagnosis.stdout);
+        assert!(diagnosis.stdout.contains(expected), "{}", diagnosis.stdout);
         diagnosis.status.success()
     };
 

@@ -17,7 +17,7 @@ use bytemuck::{Pod, Zeroable};
 pub struct Frame {
     pub function: String,
     pub used: u32,
-    /// `used`, rounded up as this kernel does.
+    /// This is `used`, rounded up as this kernel rounds it.
     pub charged: u32,
 }
 
@@ -43,7 +43,8 @@ impl Instruction {
         self.registers >> 4
     }
 
-    /// How far under the frame pointer this loads, stores or, with `next`, points.
+    /// Returns how far below the frame pointer this instruction loads or stores, or points together
+    /// with `next`.
     fn depth(self, next: Self) -> Option<i32> {
         const FRAME_POINTER: u8 = 10;
         const MOVE: u8 = 0xbf;
@@ -57,7 +58,7 @@ impl Instruction {
         }
     }
 
-    /// The number of the function that this calls, or takes as a callback.
+    /// Returns the number of the function that this instruction calls, or takes as a callback.
     fn callee(self, next: Self) -> Option<usize> {
         match (self.code, self.source()) {
             (0x85, 1) => Some(self.immediate as usize),
@@ -133,7 +134,8 @@ fn rounded(depth: u32) -> u32 {
     }
 }
 
-/// The compiled BPF functions by address, from lines such as `ffffc0de t bpf_prog_TAG_NAME [bpf]`.
+/// Returns the JIT-compiled BPF functions by address, from lines such as `ffffc0de t
+/// bpf_prog_TAG_NAME [bpf]`.
 fn names() -> HashMap<u64, String> {
     let symbols = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
     let named = |line: &str| {

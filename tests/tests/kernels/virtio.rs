@@ -1,4 +1,5 @@
-//! The largest policy on a real driver: the two virtio-net cards that share the guest's hub.
+//! Tests the largest policy on a real driver, with the two virtio-net cards that share the guest's
+//! hub.
 
 use std::net::{TcpListener, TcpStream};
 
@@ -13,13 +14,14 @@ use limiter_tests::{
 };
 use nix::sys::signal::Signal;
 
-/// Takes the guest's cards for good, so one test has to tell the whole story.
+/// Takes the guest's cards and never gives them back, so only one test can call this.
 fn guest() -> Instance {
     assert!(in_guest(), "this is for `cargo xtask test --kernel`");
     Instance::on(Wire::of_devices("eth0", "eth1").unwrap())
 }
 
-/// Sends `count` of `packet`, and returns how many were dropped. A card receives in its own time.
+/// Sends `count` of `packet`, waits until the card has received them, and returns how many were
+/// dropped.
 fn dropped(host: &Instance, packet: &Packet, count: u64) -> u64 {
     let before = host.status();
     Flood::of(packet).send(&host.wire.peer, count).unwrap();
@@ -28,14 +30,15 @@ fn dropped(host: &Instance, packet: &Packet, count: u64) -> u64 {
     since("dropped")
 }
 
-/// Linux 6.3 taught virtio jumbo frames under XDP. Either way, `doctor` foretells what `run` does.
-fn doctor_knows_the_card(host: &Instance) {
+/// Checks that `doctor` predicts what `run` does with jumbo frames, which virtio supports under XDP
+/// from Linux 6.3.
+fn check_doctor_on_the_card(host: &Instance) {
     const POLICY: &str = "version = 1";
     let diagnosis = host.limiter("doctor").success();
-    for words in ["host0 (virtio_net) has native XDP", "host0 has the queues"] {
-        assert!(diagnosis.contains(words), "{diagnosis}");
+    for expected in ["host0 (virtio_net) has native XDP", "host0 has the queues"] {
+        assert!(diagnosis.contains(expected), "{diagnosis}");
     }
-    let ip = |words: &str| host.wire.host.namespace.ip(words).unwrap();
+    let ip = |arguments: &str| host.wire.host.namespace.ip(arguments).unwrap();
     ip("link set dev host0 mtu 9000");
     if Version::running() < Version(6, 3) {
         assert!(host.spawn_daemon(POLICY, "--table-size 1024").wait().failure().contains("MTU"));
@@ -53,7 +56,7 @@ fn the_largest_policy_guards_a_virtio_card() {
     let (host, policy) = (guest(), everything::largest());
     let Wire { host: near, peer: far } = &host.wire;
     near.namespace.sysctl("net.ipv4.tcp_syncookies", "2").unwrap();
-    doctor_knows_the_card(&host);
+    check_doctor_on_the_card(&host);
     let daemon = host.enforce_with(&policy, "--table-size 1024");
     assert_eq!(Hook::of(near), Hook::Native);
 
@@ -63,7 +66,7 @@ fn the_largest_policy_guards_a_virtio_card() {
     assert_eq!(dropped(&host, &udp().port(1), 100), 100);
     assert_eq!(dropped(&host, &udp().port(2), 100), 0);
 
-    // The limit is spent, so this handshake goes through a cookie that the card sends back.
+    // The limit has no room, so this handshake goes through a cookie that the card sends back.
     assert_eq!(dropped(&host, &syn().from("203.0.113.1").port(443), 20), 13);
     let _listener = near.namespace.run(|| TcpListener::bind(("::", 443))).unwrap();
     let before = host.status().total("challenged");

@@ -1,4 +1,5 @@
-//! What each algorithm costs a packet, and how far a sliding window is from the exact count.
+//! Measures what each algorithm costs a packet, and how far a sliding window is from the exact
+//! count.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -51,7 +52,8 @@ fn costs(doing: &str, algorithms: &[&str], rate: &str, passes: bool) -> Result<V
     Ok(algorithms.iter().zip(&trials).skip(1).map(score).collect())
 }
 
-/// Offers 100 a second, times `load`, in trains that come at random, to a limit of 100 a second.
+/// Offers `load` times 100 packets a second to a limit of 100 a second, in trains that arrive at
+/// random.
 fn error(traffic: &str, load: f64, train: u64) -> [Score; 2] {
     const AMOUNT: usize = 100;
     const PERIOD: Duration = Duration::from_secs(1);

@@ -1,4 +1,5 @@
-//! A fleet: how well a budget is used, how fast orders and credit travel, and what it all costs.
+//! Measures a fleet: how well a budget is used, how fast commands and credit travel, and what they
+//! cost.
 
 mod crowd;
 
@@ -26,7 +27,8 @@ use crate::{
 
 const RATE: u32 = 20_000;
 const BURST: u32 = 2_000;
-/// Packets a second to each host: twice the budget in all, with four hosts under a fair share.
+/// The packets per second to each host. They add up to twice the budget, and four hosts get less
+/// than an equal share.
 const UNEVEN: [u32; 6] = [0, 300, 1_200, 2_500, 11_000, 25_000];
 const FLOOD: u32 = 30_000;
 const TRIES: usize = 5;
@@ -60,7 +62,7 @@ fn packet_costs() -> Result<[Score; 4]> {
         let terms =
             Terms { share, asked: now, expiry: now + (1 << 40), fallback: Some(Share::NONE) };
         leased.installed.generation.lease("dns", &terms, now)?;
-        // Credit arrives empty.
+        // A new share starts empty, so it needs time to fill.
         thread::sleep(Duration::from_millis(100));
 
         let mut against = Trial::new(&alone.program, &query());
@@ -97,9 +99,9 @@ fn real_hosts() -> Result<Vec<Score>> {
     let used =
         Score::new("budget used under uneven overload", measured, 100.0 * part, "%", AtLeast(97.0));
 
-    // Each move starts from a flood that has all that it can get, on another host.
-    follow(&traffic, TRIES)?;
-    let moves = (0..TRIES).map(|host| follow(&traffic, host));
+    // Each move starts from a flood on another host that has all the credit that it can get.
+    move_flood(&traffic, TRIES)?;
+    let moves = (0..TRIES).map(|host| move_flood(&traffic, host));
     let regained = slowest("90% regained after the flood moves", moves, AtMost(3.0))?;
     traffic.check_bound(RATE, BURST)?;
     drop(traffic);
@@ -109,23 +111,27 @@ fn real_hosts() -> Result<Vec<Score>> {
         let name = format!("deny-{port}");
         let rule = format!("[[deny]]\nname = '{name}'\nprotocol = 'tcp'\nport = {}", port + 1);
         let has = |host: &Host| Ok(live::status(&host.pins(), true)?.tally.rule(&name).is_some());
-        spread(&fleet, || fleet.push(&(shared(RATE, BURST) + &rule), ""), has)
+        time_to_all_hosts(&fleet, || fleet.push(&(shared(RATE, BURST) + &rule), ""), has)
     });
     let pushed = slowest(&format!("a push is in force on {hosts} hosts"), pushes, AtMost(1.0))?;
     let bans = (0..TRIES).map(|count| {
         let has = |host: &Host| Ok(live::bans(&host.pins())?.bans.len() > count);
-        spread(&fleet, || fleet.operate(&format!("ban 203.0.113.{count} --for 1h")).map(drop), has)
+        time_to_all_hosts(
+            &fleet,
+            || fleet.operate(&format!("ban 203.0.113.{count} --for 1h")).map(drop),
+            has,
+        )
     });
     let banned = slowest(&format!("a ban is in force on {hosts} hosts"), bans, AtMost(1.0))?;
     Ok(vec![used, regained, pushed, banned])
 }
 
-/// Moves the flood to `host`, and returns when a span that passed 90% of the budget had ended.
-fn follow(traffic: &Traffic, host: usize) -> Result<Duration> {
+/// Moves the flood to `host`, and returns how long it took until 90% of the budget passed there.
+fn move_flood(traffic: &Traffic, host: usize) -> Result<Duration> {
     let (mut rates, start) = ([0; UNEVEN.len()], Instant::now());
     rates[host] = FLOOD;
     traffic.offer(&rates);
-    // Two in a row, since a burst could fill one.
+    // This needs two full spans in a row, since a burst could fill one.
     let mut full_spans = 0;
     while full_spans < 2 {
         let rate = traffic.watch(Duration::from_millis(100))?[host];
@@ -137,18 +143,18 @@ fn follow(traffic: &Traffic, host: usize) -> Result<Duration> {
     Ok(time)
 }
 
-/// From the start of the command until every host's kernel `has` what it ordered.
-fn spread(
+/// Returns the time from the start of a command until every host's kernel `has` its effect.
+fn time_to_all_hosts(
     fleet: &Fleet,
-    order: impl FnOnce() -> Result<()>,
+    command: impl FnOnce() -> Result<()>,
     has: impl Fn(&Host) -> Result<bool>,
 ) -> Result<Duration> {
-    ensure!(!has(&fleet.hosts[0])?, "the order was in force before it was given");
+    ensure!(!has(&fleet.hosts[0])?, "the command was in force before it was given");
     let start = Instant::now();
-    order()?;
+    command()?;
     for host in &fleet.hosts {
         while !has(host).unwrap_or(false) {
-            ensure!(start.elapsed() < PATIENCE, "the order did not reach every host");
+            ensure!(start.elapsed() < PATIENCE, "the command did not reach every host");
             thread::sleep(Duration::from_millis(10));
         }
     }

@@ -1,4 +1,5 @@
-//! What a block list of a million prefixes costs, beside ten and beside the kernel's LPM trie.
+//! Measures a block list of a million prefixes against one of ten, and against the kernel's LPM
+//! trie.
 
 use std::{fmt::Write, fs, net::IpAddr, time::Instant};
 
@@ -15,7 +16,8 @@ use crate::{
     },
 };
 
-/// Mostly single addresses, as in published lists, scattered at random: no cache's friend.
+/// Makes a list of mostly single addresses, as published lists are. They are scattered at random,
+/// which is the worst case for the caches.
 fn prefixes(v4: usize, v6: usize) -> Vec<Prefix> {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut prefixes = Vec::new();
@@ -29,7 +31,8 @@ fn prefixes(v4: usize, v6: usize) -> Vec<Prefix> {
     prefixes
 }
 
-/// From the files on disk to a program that is ready to attach, and how many seconds that took.
+/// Loads a list from disk into a program that is ready to attach. Also returns the seconds that
+/// this took.
 fn load(prefixes: &[Prefix]) -> Result<(Limiter, f64)> {
     let directory = tempfile::tempdir()?;
     let mut list = String::new();
@@ -77,7 +80,7 @@ pub fn measure() -> Result<Vec<Score>> {
         ));
     }
 
-    // The yardstick reads IPv4 alone, so here the whole million is IPv4.
+    // The LPM trie's program reads only IPv4, so here the whole million is IPv4.
     let many = prefixes(1_000_000, 0);
     let (long, _) = load(&many)?;
     let (floor, mut lpm) = (Yardstick::load("floor")?, Yardstick::load("lpm")?);

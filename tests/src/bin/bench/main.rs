@@ -1,4 +1,4 @@
-//! The benchmark. Targets are ratios within one run, and each workload checks its verdicts.
+//! Runs the benchmarks. Targets are ratios within one run, and each workload checks its verdicts.
 
 mod algorithms;
 mod fleet;

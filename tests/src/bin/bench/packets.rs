@@ -1,4 +1,4 @@
-//! What a packet costs, against a bare `XDP_DROP`.
+//! Measures what a packet costs, against a bare `XDP_DROP`.
 
 use std::{fmt::Write, thread};
 
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// Source, prefix and port limits on DNS, at these rates per second.
+/// Returns source, prefix and port limits on DNS, at these rates per second.
 pub fn three_limits([source, prefix, port]: [&str; 3]) -> String {
     [("source", source), ("prefix", prefix), ("port", port)]
         .map(|(per, rate)| format!("[[limit]]\nname = '{per}'\nprotocol = 'udp'\nport = 53\nper = '{per}'\nrate = '{rate}/s'\n"))
@@ -33,7 +33,7 @@ pub fn query() -> Packet {
     udp().from("198.51.100.7").port(53).length(64)
 }
 
-/// Rules for other services and other addresses, of every role.
+/// Returns allows, denies and limits for other services and other addresses.
 pub fn other_rules(count: usize) -> Result<String> {
     let mut policy = String::new();
     for index in 0..count {
@@ -75,7 +75,8 @@ fn all_passed(limiter: &Limiter, trial: &Trial, matched: u64) -> Result<()> {
     Ok(())
 }
 
-/// New entries are rationed, so live sources take a few seconds to get theirs.
+/// Runs the trial until its sources have entries. Inserts are rate-limited, so that takes a few
+/// seconds.
 fn settle(limiter: &Limiter, trial: &mut Trial) -> Result<()> {
     let mut before = 0;
     for _ in 0..100 {
@@ -168,9 +169,9 @@ pub fn measure() -> Result<Vec<Score>> {
     ])
 }
 
-/// Packets a second from two CPUs at once, against one.
+/// Compares the packets per second from two CPUs at once with those from one.
 fn scaling(workload: &str, program: &Xdp, target: Target) -> Result<Score> {
-    // Long enough that the two runs overlap almost wholly.
+    // This is long enough that the two runs overlap almost wholly.
     const PACKETS: u32 = 10_000_000;
     let cpus = cpus()?;
     ensure!(cpus.len() >= 2, "this needs two CPUs");
@@ -187,7 +188,8 @@ fn scaling(workload: &str, program: &Xdp, target: Target) -> Result<Score> {
                 .sum::<Result<f64>>()
         })
     };
-    // One CPU may run faster while the other rests, so these go in pairs and the middle one counts.
+    // One CPU may run faster while the other rests, so the runs go in pairs and the median pair
+    // counts.
     let mut pairs = (0..15)
         .map(|_| Ok((rate_on(&cpus[..1])?, rate_on(&cpus[..2])?)))
         .collect::<Result<Vec<_>>>()?;

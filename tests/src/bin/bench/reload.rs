@@ -1,4 +1,4 @@
-//! How long `limiter reload` takes, from the command's start to its end.
+//! Measures how long `limiter reload` takes, from the command's start to its end.
 
 use std::time::Instant;
 
@@ -13,7 +13,8 @@ use crate::{
 pub fn measure() -> Result<Vec<Score>> {
     let (host, rules) = (Instance::new(), other_rules(256)?);
     let _daemon = host.enforce(&rules);
-    // Smaller bursts have every bucket capped, and new names have every cell made anew.
+    // Smaller bursts make the reload cap every bucket, and new names make it create every cell
+    // array.
     let slower = rules.replace("100/s", "50/s");
     let renamed = slower.replace("name = 'r", "name = 'new");
     let mut scores = Vec::new();

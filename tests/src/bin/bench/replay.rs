@@ -1,4 +1,4 @@
-//! How fast `replay` reads a cached capture, beside tcpdump with a port filter.
+//! Measures how fast `replay` reads a cached capture, against tcpdump with a port filter.
 
 use std::{
     ffi::OsStr,
@@ -84,8 +84,9 @@ fn on_one_cpu(program: impl AsRef<OsStr>) -> Result<Command> {
     Ok(command)
 }
 
-/// Ten seconds at a web and DNS server. Clients send in short trains, a few clients far more than
-/// most, and one in five uses IPv6. A sixth of the packets are a flood from sixteen addresses.
+/// Writes ten seconds of traffic to a web and DNS server. Clients send in short trains, a few
+/// clients far more than most, and one in five uses IPv6. A sixth of the packets are a flood from
+/// sixteen addresses.
 fn record(path: &Path, snap_length: usize) -> Result<()> {
     let file = BufWriter::new(File::create(path)?);
     let pcap = path.extension() == Some("pcap".as_ref());
@@ -111,11 +112,11 @@ fn record(path: &Path, snap_length: usize) -> Result<()> {
             written += 1;
         }
     }
-    // Otherwise the kernel would be writing it back while it is timed.
+    // Without the sync, the kernel would be writing the file back while it is timed.
     Ok(writer.finish()?.get_ref().sync_all()?)
 }
 
-/// Four clients to a prefix.
+/// Returns a client's address. Four clients share each prefix.
 fn address(client: u32) -> IpAddr {
     let (network, host) = (client / 4, client % 4);
     match network % 5 {

@@ -1,4 +1,5 @@
-//! What a check adds to a request through nginx, and how many the endpoint serves by itself.
+//! Measures what a check adds to a request through nginx, and how many checks the endpoint serves
+//! by itself.
 
 use anyhow::{Context, Result, ensure};
 use limiter_lab::output_of;
@@ -37,15 +38,16 @@ fallback = 'closed'
 batch = 1000
 
 [[request]]
-name = 'dry'
-path = '/dry/'
+name = 'refusing'
+path = '/refusing/'
 per = { header = 'X-Api-Key' }
 rate = '1/day'
 ";
 
-/// Sides of a comparison take turns, and each keeps its median.
+/// The sides of a comparison take turns for this many rounds, and each keeps its median.
 const ROUNDS: usize = 3;
-/// Few enough that latency is the work of one request, and not a queue for the CPU.
+/// These connections are so few that latency is the work of one request, and not a queue for the
+/// CPU.
 const CALM: u32 = 2;
 const BUSY: u32 = 64;
 
@@ -77,7 +79,7 @@ pub fn measure() -> Result<Vec<Score>> {
     }
     for (rule, what, target) in [
         ("host", "passing", AtLeast(0.5)),
-        ("dry", "refusing", Target::None),
+        ("refusing", "refusing", Target::None),
         ("exact", "with Redis", Target::None),
         ("batches", "with batches", Target::None),
     ] {
@@ -101,7 +103,7 @@ fn medians(mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<[f64; 2]> {
     }))
 }
 
-/// A run whose every request must have been judged by `rule`, in the way that its name says.
+/// Runs wrk, and checks that `rule` judged every request in the way that its name says.
 fn checked(host: &Instance, rule: &str, url: &str, connections: u32) -> Result<Run> {
     let matched = || {
         let requests = host.requests();
@@ -112,7 +114,7 @@ fn checked(host: &Instance, rule: &str, url: &str, connections: u32) -> Result<R
     let before = matched()?;
     let run = wrk(host, rule, url, connections)?;
     ensure!(matched()? - before >= run.requests, "\"{rule}\" did not judge every request");
-    let meant = if rule == "dry" { run.refused + 1 >= run.requests } else { run.refused == 0 };
+    let meant = if rule == "refusing" { run.refused + 1 >= run.requests } else { run.refused == 0 };
     ensure!(meant, "\"{rule}\" refused {} of {}", run.refused, run.requests);
     Ok(run)
 }

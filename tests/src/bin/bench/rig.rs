@@ -19,7 +19,7 @@ static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), 
 pub const DROP: u32 = 1;
 pub const PASS: u32 = 2;
 
-/// One of the programs in `yardsticks.rs`, with maps of its own.
+/// A baseline to compare with: one of the programs in `yardsticks.rs`, with its own maps.
 pub struct Yardstick {
     pub object: Ebpf,
     name: &'static str,
@@ -73,11 +73,12 @@ impl Limiter {
 pub struct Trial<'a> {
     program: &'a Xdp,
     frame: Vec<u8>,
+    /// The program that rewrites the source address and then tail-calls `program`.
     forger: Option<Yardstick>,
-    /// The best nanoseconds per packet so far, forging included.
+    /// The fewest nanoseconds per packet so far, including the time to forge sources.
     pub best: f64,
     pub sent: u64,
-    /// Of the last packet.
+    /// The verdict on the last packet.
     pub verdict: u32,
 }
 
@@ -86,7 +87,8 @@ impl<'a> Trial<'a> {
         Self { program, frame: packet.build(), forger: None, best: f64::MAX, sent: 0, verdict: 0 }
     }
 
-    /// The packet comes from each of `sources` scattered IPv4 addresses in turn: a power of two.
+    /// Makes a trial whose packet comes from each of `sources` scattered IPv4 addresses in turn.
+    /// `sources` is a power of two.
     pub fn forged(program: &'a Xdp, packet: &Packet, sources: u64) -> Result<Self> {
         let mut forger = Yardstick::load("forge")?;
         ProgramArray::try_from(forger.object.map_mut("FORGED_FOR").context("no program array")?)?
@@ -102,8 +104,8 @@ impl<'a> Trial<'a> {
         self
     }
 
-    /// The kernel reports whole nanoseconds, and the wall clock would take in its wait for RCU,
-    /// so this goes by the thread's CPU time.
+    /// Runs the program, and returns the nanoseconds per packet by the thread's CPU time. The
+    /// kernel reports only whole nanoseconds, and the wall clock would include its wait for RCU.
     pub fn run(&mut self, packets: u32) -> Result<f64> {
         self.frame[..4].copy_from_slice(&(self.sent as u32).to_ne_bytes());
         let program = self.forger.as_ref().map_or(self.program, Yardstick::program);
@@ -135,7 +137,7 @@ pub fn interleave(trials: &mut [&mut Trial]) -> Result<()> {
     Ok(())
 }
 
-/// The floor, bare and behind the forger.
+/// The trials of the *floor*, a bare `XDP_DROP`, without and with forged sources.
 pub struct Floors<'a> {
     pub bare: Trial<'a>,
     pub forged: Trial<'a>,
@@ -149,7 +151,7 @@ impl<'a> Floors<'a> {
         })
     }
 
-    /// What a forged trial would have cost without its forger.
+    /// Returns what a forged trial would have cost without the forging.
     pub fn unforged(&self, trial: &Trial) -> f64 {
         trial.best - self.forged.best + self.bare.best
     }

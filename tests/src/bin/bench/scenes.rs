@@ -1,4 +1,5 @@
-//! Real clients of real servers under attack: undefended, behind nftables, and behind the limiter.
+//! Measures real clients of real servers under a flood: undefended, behind nftables, and behind the
+//! limiter.
 
 mod stage;
 
@@ -74,7 +75,7 @@ fn download(stage: &Stage) -> Result<Vec<Score>> {
         }
         Ok(longest_wait)
     })?;
-    // A forged ACK that reaches the listener earns a reset, and a forged SYN a half-open socket.
+    // A forged ACK that reaches the listener causes a reset, and a forged SYN a half-open socket.
     let (resets, sockets) = (resets()? - before, stage.host().namespace.half_open_sockets()?);
     let received = download.advance(u64::MAX)?;
 
@@ -178,7 +179,8 @@ impl Sheet {
         self.score(what, format!("{served} of {of}"), percent, "%", Target::AtLeast(least))
     }
 
-    /// A scene counts only if its flood was strong enough, whatever the defence.
+    /// Scores the flood's strength, since a scene counts only if that was enough, whatever the
+    /// defence.
     fn flood(&self, per_second: f64) -> Score {
         Score::new(
             format!("{self}: flood / limit"),

@@ -1,4 +1,4 @@
-//! Results beside their targets.
+//! Prints results beside their targets.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use serde::Serialize;
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
-    /// Shown for reference.
+    /// The result is shown only for reference.
     None,
 }
 
@@ -41,7 +41,7 @@ impl Score {
         Self { workload: workload.into(), measured, value, unit, target, met }
     }
 
-    /// One cost per packet against another.
+    /// Scores one cost per packet against another.
     pub fn ratio(workload: impl Into<String>, ns: f64, against_ns: f64, target: Target) -> Self {
         Self::new(
             workload,

@@ -1,4 +1,4 @@
-//! What `top`, `drops` and a scraper add to the cost of a packet, against a real daemon.
+//! Measures what `top`, `drops` and a scraper add to the cost of a packet, with a real daemon.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -29,9 +29,9 @@ use crate::{
 };
 
 const PAIRS: usize = 21;
-/// Long enough for every watcher to look at least twice.
+/// A round is long enough for every watcher to poll at least twice.
 const ROUND: Duration = Duration::from_millis(250);
-/// Ten times as often as by default, and far more often than Prometheus scrapes.
+/// The watchers poll ten times as often as by default, and far more often than Prometheus scrapes.
 const INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn measure() -> Result<Vec<Score>> {
@@ -50,8 +50,8 @@ pub fn measure() -> Result<Vec<Score>> {
     };
     let scraper = Scraper::of(&host);
 
-    // A round's best moment would be one between two looks, so each counts by its mean. The
-    // machine's own drift cancels within a pair, and the middle pair is the result.
+    // A round's best moment would fall between two polls, so each round counts by its mean. The
+    // machine's own drift cancels within a pair, and the median pair is the result.
     let (mut pairs, mut scraped) = (Vec::new(), 0);
     for _ in 0..PAIRS {
         signal(SIGSTOP)?;
@@ -92,7 +92,7 @@ pub fn measure() -> Result<Vec<Score>> {
     Ok(vec![Score::ratio("with top, drops and a scraper / unwatched", watched, alone, AtMost(1.1))])
 }
 
-/// The mean nanoseconds per packet.
+/// Returns the mean nanoseconds per packet.
 fn round(trial: &mut Trial) -> Result<f64> {
     let (start, mut costs) = (Instant::now(), Vec::new());
     while start.elapsed() < ROUND {

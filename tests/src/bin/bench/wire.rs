@@ -1,4 +1,4 @@
-//! The limiter beside nftables and iptables, each flooded through a veth pair of its own.
+//! Compares the limiter with nftables and iptables, each flooded through its own veth pair.
 //!
 //! One CPU both sends and receives, so a packet's time is mostly the sender's and the driver's, and
 //! a filter's share is small beside the machine's drift. Each filter therefore runs twice, with the
@@ -23,12 +23,12 @@ use crate::score::{Score, Target};
 
 const ROUNDS: usize = 2000;
 const PACKETS_PER_ROUND: u64 = 512;
-/// Enough forged sources to fill every table before the clock starts.
+/// This many forged sources fill every table before the clock starts.
 const WARM_UP: u64 = 400_000;
 
 pub struct Report {
     pub rows: Vec<Row>,
-    /// The limiter's, around the spoofed flood.
+    /// The limiter's memory before and after the spoofed flood.
     pub memory_before: Memory,
     pub memory_after: Memory,
 }
@@ -51,7 +51,7 @@ pub enum Workload {
 }
 
 pub fn measure() -> Result<Report> {
-    // On a thread of its own, so that the caller is not left pinned.
+    // This runs on its own thread, so that the caller is not left pinned.
     let measurement = thread::spawn(|| {
         pin_to_cpu(*cpus()?.last().context("there is no CPU")?)?;
         let (mut rows, _) = race(Workload::OneSource)?;
@@ -65,15 +65,15 @@ pub fn measure() -> Result<Report> {
 fn race(workload: Workload) -> Result<(Vec<Row>, [Memory; 2])> {
     let mut pairs = Vec::new();
     for tool in [Tool::Limiter, Tool::Nftables, Tool::Iptables] {
-        let lane = |rules| Lane::new(tool, rules, workload);
-        pairs.push([lane(Rules::Policy)?, lane(Rules::DropAll)?]);
+        let contender = |rules| Contender::new(tool, rules, workload);
+        pairs.push([contender(Rules::Policy)?, contender(Rules::DropAll)?]);
     }
 
     let before = pairs[0][0].filter.memory()?;
-    for lane in pairs.iter_mut().flatten() {
-        lane.sent += lane.sender.send(WARM_UP)?.packets;
+    for contender in pairs.iter_mut().flatten() {
+        contender.sent += contender.sender.send(WARM_UP)?.packets;
     }
-    // Whoever goes first finds the caches cold, so chance decides who does.
+    // The filter that goes first finds the caches cold, so the order is random.
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..ROUNDS {
         for pair in &mut pairs {
@@ -89,7 +89,7 @@ fn race(workload: Workload) -> Result<(Vec<Row>, [Memory; 2])> {
 }
 
 /// One filter, the flood against it, and what each round took.
-struct Lane {
+struct Contender {
     filter: Filter,
     workload: Workload,
     sender: Sender<'static>,
@@ -98,7 +98,7 @@ struct Lane {
     ns_per_packet: Vec<f64>,
 }
 
-impl Lane {
+impl Contender {
     fn new(tool: Tool, rules: Rules, workload: Workload) -> Result<Self> {
         let filter = Filter::install(tool, rules)?;
         let flood = Flood::of(&udp().from("192.0.2.1").port(PORT).length(60));
@@ -118,7 +118,7 @@ impl Lane {
         Ok(())
     }
 
-    /// Makes sure that the filter judged them all, and rightly.
+    /// Checks that the filter judged every packet, and passed the right number.
     fn check_verdicts(&self) -> Result<()> {
         let Filter { tool, rules, .. } = self.filter;
         let (sent, passed, dropped) = (self.sent, self.filter.passed()?, self.filter.dropped()?);
@@ -137,12 +137,12 @@ impl Lane {
 }
 
 impl Row {
-    fn new(policy: &Lane, drop_all: &Lane) -> Result<Self> {
+    fn new(policy: &Contender, drop_all: &Contender) -> Result<Self> {
         drop_all.check_verdicts()?;
         policy.check_verdicts()?;
         let rounds = policy.ns_per_packet.iter().zip(&drop_all.ns_per_packet);
         let (cost_ns, margin_ns) = median(rounds.map(|(with, without)| with - without).collect());
-        let per_second = |lane: &Lane| 1e9 / median(lane.ns_per_packet.clone()).0;
+        let per_second = |contender: &Contender| 1e9 / median(contender.ns_per_packet.clone()).0;
         Ok(Self {
             workload: policy.workload,
             tool: policy.filter.tool,
@@ -154,7 +154,8 @@ impl Row {
     }
 }
 
-/// The median and its margin: 95 times in 100, the true one is within √n ranks of the middle.
+/// Returns the median and its margin. 95 times in 100, the true median is within √n ranks of the
+/// middle.
 fn median(mut samples: Vec<f64>) -> (f64, f64) {
     samples.sort_by(f64::total_cmp);
     let (middle, reach) = (samples.len() / 2, samples.len().isqrt());

@@ -1,9 +1,10 @@
-//! The name under which a fleet shares one limit.
+//! Names the budgets that a fleet shares.
 
 use limiter_policy::Unit;
 use serde::{Deserialize, Serialize};
 
-/// A limit's name and unit. Packets and bytes do not add up, so a new unit makes a new budget.
+/// Identifies a fleet's budget by its limit's name and unit. Packets and bytes do not add up, so a
+/// new unit makes a new budget.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BudgetId(String);
 

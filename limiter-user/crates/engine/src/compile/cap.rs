@@ -1,30 +1,31 @@
-//! Brings debts down to a burst that a reload has made smaller.
+//! Lowers TATs after a reload has made a limit's burst smaller.
 
 use limiter_common::abi::{Atomic64, Meter};
 
-/// Forgives what a bucket owes beyond a new, smaller burst.
+/// Forgives what a bucket has spent beyond a new, smaller burst.
 pub struct Cap {
     meter: Meter,
-    ceiling: u64,
+    max_tat: u64,
 }
 
 impl Cap {
     pub fn new(meter: Meter, now: u64) -> Self {
-        Self { meter, ceiling: meter.bounds(now).max_tat }
+        Self { meter, max_tat: meter.bounds(now).max_tat }
     }
 
-    /// Whether no packet under the new meter could have written this word. The clock is read after
-    /// the word, since packets go on paying meanwhile.
-    pub fn exceeded_by(&self, word: u64, now: impl Fn() -> u64) -> bool {
-        word > self.ceiling && word > self.meter.bounds(now()).max_tat
+    /// Returns whether `tat` is higher than any packet under the new meter could have written. The
+    /// clock is read after the TAT, since packets go on being charged meanwhile.
+    pub fn exceeded_by(&self, tat: u64, now: impl Fn() -> u64) -> bool {
+        tat > self.max_tat && tat > self.meter.bounds(now()).max_tat
     }
 
-    pub fn apply(&self, words: &[Atomic64], now: impl Fn() -> u64) {
-        for word in words {
-            let seen = word.load();
+    /// Lowers each TAT that is too high to that of an empty bucket.
+    pub fn apply(&self, tats: &[Atomic64], now: impl Fn() -> u64) {
+        for tat in tats {
+            let seen = tat.load();
             if self.exceeded_by(seen, &now) {
-                // A lost swap means that time has cured it and a packet has paid.
-                let _ = word.compare_exchange(seen, self.ceiling);
+                // This fails only if the bucket has refilled and a packet has been charged to it.
+                let _ = tat.compare_exchange(seen, self.max_tat);
             }
         }
     }

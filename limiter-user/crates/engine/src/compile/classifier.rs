@@ -1,4 +1,4 @@
-//! A loaded policy's tables, read in user space by the code that reads them in the kernel.
+//! Classifies packets in user space, with the code that classifies them in the kernel.
 
 use std::ops::Deref;
 
@@ -7,7 +7,9 @@ use limiter_common::{
     classify::{classify, match_rules, translate_nat64},
 };
 
+/// The tables of a loaded policy.
 pub struct Classifier {
+    /// The set of [`Feature`]s that the policy uses.
     pub fields: u32,
     pub tables: Box<Tables>,
     pub nodes: Vec<Node>,
@@ -28,8 +30,8 @@ impl Classifier {
 
 impl Rules for Classifier {
     #[inline]
-    fn uses(&self, field: Feature) -> bool {
-        self.fields & field as u32 != 0
+    fn uses(&self, feature: Feature) -> bool {
+        feature.is_in(self.fields)
     }
 
     #[inline]

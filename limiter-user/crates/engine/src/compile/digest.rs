@@ -1,13 +1,14 @@
-//! Checksums that tell whether a policy has changed. They are the same in every version.
+//! Computes the checksums that tell whether a policy has changed. Manifests store them, so every
+//! release must compute the same ones.
 
 use limiter_policy::{Bundle, Rule};
 
 use super::trie::Family;
 
-/// FNV-1a, a word at a time.
-fn fold(words: impl Iterator<Item = u64>) -> u64 {
-    words.fold(0xcbf2_9ce4_8422_2325, |hash, word| {
-        (hash.rotate_left(29) ^ word).wrapping_mul(0x100_0000_01b3)
+/// Hashes with a variant of FNV-1a that takes 64 bits at a time.
+fn fold(values: impl Iterator<Item = u64>) -> u64 {
+    values.fold(0xcbf2_9ce4_8422_2325, |hash, value| {
+        (hash.rotate_left(29) ^ value).wrapping_mul(0x100_0000_01b3)
     })
 }
 
@@ -22,9 +23,9 @@ pub fn of_bundle(bundle: &Bundle) -> u64 {
 }
 
 pub fn of_addresses(rule: &Rule) -> u64 {
-    let asks = &rule.matches;
+    let keys = &rule.matches;
     let known = rule.limit().and_then(|limit| limit.known.as_ref());
-    let lists = [&asks.from, &asks.except_from, &asks.to].into_iter().flatten().chain(known);
+    let lists = [&keys.from, &keys.except_from, &keys.to].into_iter().flatten().chain(known);
     let ends = lists
         .flat_map(|list| Family::BOTH.into_iter().flat_map(|family| family.spans(list)))
         .flat_map(|(low, high)| [low, high]);

@@ -1,4 +1,5 @@
-//! For each field of a packet, the rules that accept each of its values.
+//! Builds the tables for bit-vector classification. For each field of a packet, they give the rules
+//! that accept each of its values.
 
 use std::collections::BTreeSet;
 
@@ -13,40 +14,42 @@ use limiter_policy::{
 };
 
 use super::{
-    parts::Piece,
-    rows::{Full, Rows, Set},
+    parts::ExpandedRule,
+    rows::{Rows, Set, TableFull},
     space::Space,
     trie::{self, Family, Step},
 };
 
-pub struct Fields {
-    /// [`Feature`]s, as bits.
-    pub used: u32,
+/// What [`fill`] builds apart from the tables.
+pub struct Classification {
+    /// The set of [`Feature`]s that the rules use.
+    pub features: u32,
     pub nodes: Vec<Node>,
     pub space: Space,
 }
 
-/// What one rule asks of one field: the values that it names, and those that it excepts.
-type Asks<'a, T> = [Option<&'a T>; 2];
+/// One rule's condition on one field: the values that it names, and the values that it excepts.
+type Condition<'a, T> = [Option<&'a T>; 2];
 
-/// `pieces` are in the order of their bits.
-pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
-    let rules: &[&Rule] = &pieces.iter().map(|piece| &*piece.rule).collect::<Vec<_>>();
-    let mut fields = Fields {
-        used: needs(pieces),
+/// Fills in the rows and each field's table. `expanded` is in the order of the rules' bits.
+pub fn fill(expanded: &[&ExpandedRule], tables: &mut Tables) -> Result<Classification, TableFull> {
+    let rules: &[&Rule] = &expanded.iter().map(|it| &*it.rule).collect::<Vec<_>>();
+    let mut fields = Classification {
+        features: code_features(expanded),
         nodes: vec![Node::default(); ROOTS],
         space: Space::default(),
     };
     let only = |only| Set::of(rules, |rule| rule.matches.only == Some(only));
     let (unsolicited, replies) = (only(Only::Unsolicited), only(Only::Replies));
-    let strangers: Set = (0..pieces.len()).filter(|&bit| pieces[bit].is_for_strangers()).collect();
+    let unreserved: Set =
+        (0..expanded.len()).filter(|&bit| expanded[bit].is_unreserved_part()).collect();
     let sockets = unsolicited | replies;
-    let more = Set::of(rules, |rule| asks_more(&rule.matches)) | sockets | strangers;
+    let more = Set::of(rules, |rule| needs_other_fields(&rule.matches)) | sockets | unreserved;
     let mut rows = Rows::new(
         tables.row_len as usize,
         [
             (sockets, Lookups::SOCKET),
-            (strangers, Lookups::KNOWN_CLIENT),
+            (unreserved, Lookups::KNOWN_CLIENT),
             (more, Lookups::OTHER_FIELDS),
         ],
     );
@@ -60,16 +63,16 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
         }
     }
 
-    type Numbers = fn(&Match) -> Asks<Ranges<u16>>;
+    type Numbers = fn(&Match) -> Condition<Ranges<u16>>;
     let numbers: [(Option<Feature>, &mut [u32], Numbers); 3] = [
         (None, &mut tables.ports, |m| [m.port.as_ref(), m.except_port.as_ref()]),
         (Some(Feature::SourcePort), &mut tables.source_ports, |m| [m.source_port.as_ref(), None]),
         (Some(Feature::Length), &mut tables.lengths, |m| [m.length.as_ref(), None]),
     ];
-    for (field, table, asks) in numbers {
-        let (asks, any) = asked(rules, asks);
-        fields.used |= field.filter(|_| any).map_or(0, |field| field as u32);
-        let steps = sweep(&asks, &mut rows, |ranges| {
+    for (feature, table, condition) in numbers {
+        let (conditions, any) = conditions_on(rules, condition);
+        fields.features |= feature.filter(|_| any).map_or(0, |feature| feature as u32);
+        let steps = sweep(&conditions, &mut rows, |ranges| {
             Box::new(ranges.spans().iter().map(|&(low, high)| (low.into(), high.into())))
         })?;
         let mut end = table.len();
@@ -77,24 +80,24 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
             table[step.start as usize..end].fill(step.value);
             end = step.start as usize;
         }
-        let met = distinct(steps.iter().filter(|step| step.start <= u16::MAX.into()), &rows);
-        fields.space.fields.iter_mut().for_each(|family| family.push(met.clone()));
+        let seen = distinct(steps.iter().filter(|step| step.start <= u16::MAX.into()), &rows);
+        fields.space.fields.iter_mut().for_each(|family| family.push(seen.clone()));
     }
 
-    type Lists = fn(&Match) -> Asks<Addresses>;
+    type Lists = fn(&Match) -> Condition<Addresses>;
     let lists: [(Feature, u32, Lists); 2] = [
         (Feature::From, FROM_ROOT, |m| [m.from.as_ref(), m.except_from.as_ref()]),
         (Feature::To, TO_ROOT, |m| [m.to.as_ref(), None]),
     ];
-    for (field, root, asks) in lists {
-        let (asks, true) = asked(rules, asks) else { continue };
+    for (feature, root, condition) in lists {
+        let (conditions, true) = conditions_on(rules, condition) else { continue };
         for family in Family::BOTH {
-            let steps = sweep(&asks, &mut rows, |addresses| family.spans(addresses))?;
+            let steps = sweep(&conditions, &mut rows, |addresses| family.spans(addresses))?;
             trie::build(&mut fields.nodes, root as usize + family as usize, &steps)
-                .ok_or(Full::Nodes)?;
+                .ok_or(TableFull::Nodes)?;
             fields.space.fields[family as usize].push(distinct(steps.iter(), &rows));
         }
-        fields.used |= field as u32;
+        fields.features |= feature as u32;
     }
 
     for socket in [Socket::Open, Socket::None, Socket::Connected, Socket::Established] {
@@ -103,20 +106,20 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
             Socket::None => replies,
             Socket::Connected | Socket::Established => unsolicited,
         };
-        for (known, excluded) in [(false, excluded), (true, excluded | strangers)] {
+        for (known, excluded) in [(false, excluded), (true, excluded | unreserved)] {
             tables.peer_states[PeerState { socket, known }.index()] =
                 rows.offset(Set::of(rules, |_| true) & !excluded)?;
         }
     }
-    let mut choose = |choices: Vec<Set>| {
+    let mut add_field = |choices: Vec<Set>| {
         fields.space.fields.iter_mut().for_each(|family| family.push(choices.clone()))
     };
-    choose(tables.peer_states.iter().map(|&offset| *rows.at(offset)).collect());
+    add_field(tables.peer_states.iter().map(|&offset| *rows.at(offset)).collect());
 
-    if fields.used & Feature::Payload as u32 != 0 {
-        // Payloads are padded with zeros to be compared, so each length has a trie of its own,
-        // of the prefixes that fit in it.
-        let mut met = Vec::new();
+    if Feature::Payload.is_in(fields.features) {
+        // A short payload is padded with zeros for the lookup, so each length has its own trie,
+        // which holds the prefixes that fit in that length.
+        let mut seen = Vec::new();
         for length in 0..=PAYLOAD_SEEN {
             let fitting = |payloads: &Vec<Payload>| {
                 payloads
@@ -127,13 +130,14 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
             };
             let ranges: Vec<Option<Ranges<u128>>> =
                 rules.iter().map(|rule| rule.matches.payloads.as_ref().map(fitting)).collect();
-            let asks: Vec<_> = ranges.iter().map(|ranges| [ranges.as_ref(), None]).collect();
-            let steps = sweep(&asks, &mut rows, |ranges| Box::new(ranges.spans().iter().copied()))?;
+            let conditions: Vec<_> = ranges.iter().map(|ranges| [ranges.as_ref(), None]).collect();
+            let steps =
+                sweep(&conditions, &mut rows, |ranges| Box::new(ranges.spans().iter().copied()))?;
             trie::build(&mut fields.nodes, PAYLOAD_ROOT as usize + length, &steps)
-                .ok_or(Full::Nodes)?;
-            met.extend(steps);
+                .ok_or(TableFull::Nodes)?;
+            seen.extend(steps);
         }
-        choose(distinct(met.iter(), &rows));
+        add_field(distinct(seen.iter(), &rows));
     }
 
     let known: Vec<_> = rules.iter().filter_map(|rule| rule.limit()?.known.as_ref()).collect();
@@ -144,16 +148,16 @@ pub fn fill(pieces: &[&Piece], tables: &mut Tables) -> Result<Fields, Full> {
             KNOWN_ROOT as usize + family as usize,
             &trie::membership(&spans),
         )
-        .ok_or(Full::Nodes)?;
+        .ok_or(TableFull::Nodes)?;
     }
 
     rows.write(&mut tables.rows);
     Ok(fields)
 }
 
-/// The [`Feature`]s that turn code on, as against those that index a table.
-fn needs(pieces: &[&Piece]) -> u32 {
-    let of = |&Piece { rule, purpose, .. }: &&Piece| {
+/// Returns the [`Feature`]s that turn on code. [`fill`] adds those that turn on a field's table.
+fn code_features(expanded: &[&ExpandedRule]) -> u32 {
+    let of = |&ExpandedRule { rule, purpose, .. }: &&ExpandedRule| {
         let limit = |has: fn(&Limit) -> bool| rule.limit().is_some_and(has);
         let sockets = rule.matches.asks_socket();
         let (reserves, challenges) = (limit(|it| it.reserve.is_some()), rule.action.challenges());
@@ -179,36 +183,40 @@ fn needs(pieces: &[&Piece]) -> u32 {
             ),
         ]
     };
-    pieces
+    expanded
         .iter()
         .flat_map(of)
         .filter(|&(_, needed)| needed)
-        .fold(0, |fields, (field, _)| fields | field as u32)
+        .fold(0, |features, (feature, _)| features | feature as u32)
 }
 
-/// Whether a packet's kind and port leave it open if these keys match, sockets aside.
-fn asks_more(keys: &Match) -> bool {
+/// Returns whether `keys` depend on a header field other than the kind and the destination port.
+fn needs_other_fields(keys: &Match) -> bool {
     [&keys.from, &keys.except_from, &keys.to].iter().any(|list| list.is_some())
         || keys.source_port.is_some()
         || keys.length.is_some()
         || keys.payloads.is_some()
 }
 
-/// What each rule asks, and whether any asks anything.
-fn asked<'a, T>(rules: &[&'a Rule], asks: fn(&Match) -> Asks<T>) -> (Vec<Asks<'a, T>>, bool) {
-    let asks: Vec<_> = rules.iter().map(|rule| asks(&rule.matches)).collect();
-    let any = asks.iter().flatten().any(Option::is_some);
-    (asks, any)
+/// Returns each rule's condition on a field, and whether any rule has one.
+fn conditions_on<'a, T>(
+    rules: &[&'a Rule],
+    condition: fn(&Match) -> Condition<T>,
+) -> (Vec<Condition<'a, T>>, bool) {
+    let conditions: Vec<_> = rules.iter().map(|rule| condition(&rule.matches)).collect();
+    let any = conditions.iter().flatten().any(Option::is_some);
+    (conditions, any)
 }
 
-/// Walks a field from its lowest value to its highest, noting where the accepting rules change.
+/// Walks a field from its lowest value to its highest, and returns a step wherever the set of rules
+/// that accept the value changes.
 fn sweep<'a, T>(
-    asks: &[Asks<'a, T>],
+    conditions: &[Condition<'a, T>],
     rows: &mut Rows,
     spans: impl Fn(&'a T) -> Box<dyn Iterator<Item = (u128, u128)> + 'a>,
-) -> Result<Vec<Step>, Full> {
+) -> Result<Vec<Step>, TableFull> {
     let mut edges = Vec::new();
-    for (bit, lists) in asks.iter().enumerate() {
+    for (bit, lists) in conditions.iter().enumerate() {
         for (side, list) in lists.iter().enumerate() {
             for (low, high) in list.map(&spans).into_iter().flatten() {
                 edges.push((low, side as u8, bit as u16));
@@ -219,8 +227,11 @@ fn sweep<'a, T>(
     // Each list is sorted already, and the stable sort merges such runs.
     edges.sort_by_key(|edge| edge.0);
 
-    let mut sides =
-        [(0..asks.len()).filter(|&bit| asks[bit][0].is_none()).collect(), Set::default()];
+    // These are the rules that name the current value, and the rules that except it.
+    let mut sides = [
+        (0..conditions.len()).filter(|&bit| conditions[bit][0].is_none()).collect(),
+        Set::default(),
+    ];
     let mut steps = Vec::new();
     if edges.first().is_none_or(|edge| edge.0 > 0) {
         steps.push(Step { start: 0, value: rows.offset(sides[0])? });
@@ -237,41 +248,44 @@ fn sweep<'a, T>(
     Ok(steps)
 }
 
+/// Returns the distinct sets of rules that `steps` point to.
 fn distinct<'a>(steps: impl Iterator<Item = &'a Step>, rows: &Rows) -> Vec<Set> {
     let mut offsets = BTreeSet::new();
     offsets.extend(steps.map(|step| step.value));
     offsets.into_iter().map(|offset| *rows.at(offset)).collect()
 }
 
+/// Returns whether a rule can match only packets that have ports.
 pub fn needs_ports(rule: &Rule) -> bool {
-    let asks = &rule.matches;
-    asks.port.is_some()
-        || asks.except_port.is_some()
-        || asks.source_port.is_some()
+    let keys = &rule.matches;
+    keys.port.is_some()
+        || keys.except_port.is_some()
+        || keys.source_port.is_some()
         || matches!(&rule.effect, Effect::Limit(limit) if limit.per.port || limit.per.source_port)
 }
 
+/// Returns whether a rule can match a packet of this kind.
 fn accepts(rule: &Rule, kind: Kind, transport: Transport) -> bool {
-    let asks = &rule.matches;
+    let keys = &rule.matches;
     let has_flags =
         |set, clear| matches!(transport, Transport::Tcp { flags } if flags & (set | clear) == set);
     let is_udp = matches!(transport, Transport::Ports(kind::UDP) | Transport::QuicInitial);
     (transport.has_ports() || !needs_ports(rule))
-        && asks.protocols.as_ref().is_none_or(|protocols| {
+        && keys.protocols.as_ref().is_none_or(|protocols| {
             protocols.contains(&transport.protocol())
                 || kind.has(Kind::AUTHENTICATED) && protocols.contains(&kind::AH)
         })
-        && asks.tcp_flags.is_none_or(|flags| has_flags(flags.set, flags.clear))
-        && asks.icmp_types.as_ref().is_none_or(|types| match transport {
+        && keys.tcp_flags.is_none_or(|flags| has_flags(flags.set, flags.clear))
+        && keys.icmp_types.as_ref().is_none_or(|types| match transport {
             Transport::Icmp { message } => types.v4.contains(&message),
             Transport::Icmpv6 { message } => types.v6.contains(&message),
             _ => false,
         })
-        && asks.only.is_none_or(|only| match only {
+        && keys.only.is_none_or(|only| match only {
             Only::NewConnections => has_flags(SYN, ACK),
             Only::QuicInitial => transport == Transport::QuicInitial,
             Only::Fragments => kind.has(Kind::FRAGMENT),
             Only::Unsolicited | Only::Replies => is_udp || has_flags(0, 0) && !has_flags(SYN, ACK),
         })
-        && (is_udp || asks.payloads.is_none())
+        && (is_udp || keys.payloads.is_none())
 }

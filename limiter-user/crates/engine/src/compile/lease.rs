@@ -1,38 +1,39 @@
-//! Turns a share of a rate into meters that take over from the last without minting anything.
+//! Turns a lease into meters that take over from the previous meter without creating credit.
 //!
-//! Neither a bucket's level nor its ceiling ever falls, and the ceiling never jumps. So in any span
-//! a bucket admits at most the burst that it began with, plus what its rates earned.
+//! Neither virtual time nor the max TAT ever falls, and the max TAT never jumps. So in any span of
+//! time a bucket admits at most the burst that it began with, plus what its rates earned.
 
 use limiter_common::abi::{ExpiringMeter, Meter};
 use limiter_policy::{Fallback, Rate, Unit};
 use serde::{Deserialize, Serialize};
 
-use super::meter;
+use super::fixed_point;
 
-/// A rate and a burst, which unlike a policy's may be zero.
+/// A host's share of a limit. Unlike those in a policy, its rate and its burst may be zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
-    /// Millionths of a packet, or of a byte, a second.
+    /// The rate, in millionths of a packet or of a byte per second.
     pub rate: u64,
-    /// Packets or bytes.
+    /// The burst, in packets or bytes.
     pub burst: u64,
 }
 
-/// What a limit may admit until a time, and from then on.
+/// The share that a limit has until its lease expires, and the share that it has from then on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub share: Share,
-    /// When the lease was asked for, on the decision's clock. Zero if there has been none.
+    /// The time on the decision's clock at which the lease was requested, or zero if there has been
+    /// no lease.
     pub asked: u64,
     pub expiry: u64,
-    /// `None` lets everything through.
+    /// The share after the expiry. `None` lets everything through.
     pub fallback: Option<Share>,
 }
 
 impl Share {
     const PERIOD_NS: u64 = 1_000_000_000_000_000;
 
-    /// Rounded down.
+    /// Converts a policy's rate and burst, rounding the rate down.
     pub fn of(rate: Rate, burst: u64) -> Self {
         let scaled = u128::from(rate.amount) * u128::from(Self::PERIOD_NS);
         Self { rate: (scaled / u128::from(rate.period_ns)) as u64, burst }
@@ -50,60 +51,60 @@ impl Share {
         self.rate as f64 / 1e6
     }
 
-    /// No more than `whole`, whose meter the words are fit for.
-    pub(super) fn within(self, whole: Self) -> Self {
-        Self { rate: self.rate.min(whole.rate), burst: self.burst.min(whole.burst) }
-    }
-
-    /// A percentage of it, which still holds a packet of this `cost` if this does.
+    /// Returns a percentage of the share. Its burst still holds one packet of this `cost` if the
+    /// whole share's does.
     pub(super) fn part(self, percent: u8, unit: Unit, cost: u32) -> Self {
         let part = |whole| (u128::from(whole) * u128::from(percent) / 100) as u64;
         let least = self.burst.min(unit.least_burst_at(cost));
         Self { rate: part(self.rate), burst: part(self.burst).max(least) }
     }
 
-    /// The meter that takes over from `old` at `time`. `whole` is the limit's own.
-    fn succeed(self, whole: &Meter, old: &Meter, time: u64) -> Meter {
+    /// Makes the meter that takes over from `old` at `time`. `configured` is the meter at the
+    /// policy's own rate.
+    fn meter_after(self, configured: &Meter, old: &Meter, time: u64) -> Meter {
         let rate = Rate { amount: self.rate, period_ns: Self::PERIOD_NS, unit: Unit::Packets };
-        let Meter { whole: quanta, fraction, burst, .. } =
-            meter::line(rate, self.burst, whole.token);
+        let Meter { whole, fraction, burst, .. } =
+            fixed_point::steady_meter(rate, self.burst, configured.token);
         let bounds = old.bounds(time);
         Meter {
             origin: time.max(old.origin),
             base: bounds.max_tat.wrapping_sub(burst),
-            // Never zero, which marks a meter that is no share.
+            // A floor of zero would mark the meter as not leased.
             floor: bounds.virtual_now.max(1),
-            whole: quanta,
+            whole,
             fraction,
             burst,
-            ..*whole
+            ..*configured
         }
     }
 }
 
 impl Terms {
-    /// These terms, taking over from `old` now. `whole` is the limit's own meter.
-    pub fn term(&self, whole: &Meter, old: &Meter, now: u64) -> ExpiringMeter {
-        let (during, ends) = (self.share.succeed(whole, old, now), self.expiry.max(now));
-        // Terms that have already run out must not pass through their share's burst.
+    /// Makes the expiring meter that takes over from `old` at `now`. `configured` is the meter at
+    /// the policy's own rate.
+    pub fn term(&self, configured: &Meter, old: &Meter, now: u64) -> ExpiringMeter {
+        let (during, ends) = (self.share.meter_after(configured, old, now), self.expiry.max(now));
+        // If the lease has expired already, its share's burst must play no part.
         let last = if ends > now { &during } else { old };
         let after = match self.fallback {
-            Some(fallback) => fallback.succeed(whole, last, ends),
+            Some(fallback) => fallback.meter_after(configured, last, ends),
             None => {
                 let base = last.bounds(ends).max_tat.max(1);
-                Meter { origin: ends, base, floor: base, token: 0, ..*whole }
+                Meter { origin: ends, base, floor: base, token: 0, ..*configured }
             }
         };
         let Share { rate, burst } = self.fallback.unwrap_or_default();
         let open = self.fallback.is_none().into();
         let record =
             [self.share.rate, self.share.burst, self.expiry, rate, burst, open, self.asked];
-        // A CPU's coarse clock may read a little before `now`.
+        // A CPU's coarse clock may read a little before `now`, so an expired lease has its fallback
+        // in both meters.
         ExpiringMeter { ends, record, during: if ends > now { during } else { after }, after }
     }
 
-    pub fn of(term: &ExpiringMeter) -> Self {
-        let [share_rate, share_burst, expiry, rate, burst, open, asked] = term.record;
+    /// Reads back the lease that an expiring meter was made from.
+    pub fn of(expiring: &ExpiringMeter) -> Self {
+        let [share_rate, share_burst, expiry, rate, burst, open, asked] = expiring.record;
         Self {
             share: Share { rate: share_rate, burst: share_burst },
             asked,
@@ -113,7 +114,7 @@ impl Terms {
     }
 }
 
-/// A meter with nothing in it, for a first share to take over from.
-pub fn empty(whole: &Meter, now: u64) -> Meter {
-    Meter { origin: now, base: 1, whole: 0, fraction: 0, burst: 0, ..*whole }
+/// Makes a meter with no credit, for a limit's first share to take over from.
+pub fn empty(configured: &Meter, now: u64) -> Meter {
+    Meter { origin: now, base: 1, whole: 0, fraction: 0, burst: 0, ..*configured }
 }

@@ -1,4 +1,4 @@
-//! Ties a policy's rules to counters and buckets, and carries those ties across a reload.
+//! Assigns counters and buckets to a policy's rules, and keeps those assignments across a reload.
 
 use std::collections::BTreeSet;
 
@@ -7,36 +7,38 @@ use limiter_policy::{Effect, Limit, Mode, RuleName};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Buckets, Compiled, Gauge, Placed, Role, Share, TableSize, Varies, digest, family, parts,
-    placed::own_cells, rows::Set,
+    Buckets, Compiled, Gauge, Placed, Role, Share, TableSize, Varies, digest, hierarchy,
+    loaded_rule::own_cells, parts, rows::Set,
 };
 
-/// The rules that get cells at full size. More than this many share the same memory.
+/// This many limits get cell arrays of full size. If there are more, they divide the same memory.
 const FULL_SIZE_ARRAYS: u32 = 16;
 
-/// One loaded version of the policy. It is pinned beside its program.
+/// Describes one generation of the policy. It is pinned beside that generation's program.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub generation: u32,
-    /// Of the policy's text and lists.
+    /// The digest of the policy's text and lists.
     pub digest: u64,
-    /// Of its text alone.
+    /// The digest of the policy's text alone.
     pub text_digest: u64,
-    /// As [`Compiled::fields`].
+    /// The features that the policy uses, as in [`Compiled::fields`].
     pub fields: u32,
     pub table_size: TableSize,
-    /// The highest id given out so far.
+    /// The highest [`Buckets::id`] given out so far.
     pub last_id: u32,
-    /// In the policy's order, and then their parts.
+    /// The policy's rules in their order, and then their parts.
     pub rules: Vec<Placed>,
-    /// Whether the policy has request rules, of which only the daemon knows more.
+    /// Whether the policy has request rules. Only the daemon knows what they are.
     #[serde(default)]
     pub has_requests: bool,
 }
 
 impl Manifest {
-    /// Places a policy after `live`. `loaded` are all the versions whose programs may still run,
-    /// and nothing of theirs is given away. Start-up is a reload from nothing.
+    /// Makes the manifest that follows `live`, which is `None` at start-up.
+    ///
+    /// `loaded` holds every generation whose program may still run, and no new rule gets a counter
+    /// slot or a cell array of theirs. Returns `None` if too few are left.
     pub fn plan(
         compiled: &Compiled,
         live: Option<&Self>,
@@ -44,18 +46,19 @@ impl Manifest {
         table_size: TableSize,
         mut secret: impl FnMut(&RuleName) -> u64,
     ) -> Option<Self> {
-        let held = || loaded.iter().flat_map(|manifest| &manifest.rules);
-        let mut slots = free(held().map(|rule| rule.slot));
-        let mut cell_arrays = free(held().filter_map(|rule| Some(rule.buckets?.cell_array)));
+        let in_use = || loaded.iter().flat_map(|manifest| &manifest.rules);
+        let mut slots = unused(in_use().map(|rule| rule.slot));
+        let mut cell_arrays = unused(in_use().filter_map(|rule| Some(rule.buckets?.cell_array)));
         let mut last_id = loaded.iter().map(|manifest| manifest.last_id).max().unwrap_or(0);
         let hashed = |effect: &Effect| matches!(effect, Effect::Limit(limit) if own_cells(limit.per).is_none());
-        let pieces = parts::pieces(&compiled.policy.rules);
-        let sharing = pieces.iter().filter(|piece| hashed(&piece.rule.effect)).count() as u32;
+        let expanded = parts::expand(&compiled.policy.rules);
+        let sharing = expanded.iter().filter(|it| hashed(&it.rule.effect)).count() as u32;
         let hashed_cells = 4 * table_size.entries(Table::Sources)
             / sharing.div_ceil(FULL_SIZE_ARRAYS).next_power_of_two();
 
         let mut rules = Vec::<Placed>::new();
-        for (&parts::Piece { ref rule, parent, purpose }, &bit) in pieces.iter().zip(&compiled.bits)
+        for (&parts::ExpandedRule { ref rule, parent, purpose }, &bit) in
+            expanded.iter().zip(&compiled.bits)
         {
             let before = live.and_then(|live| live.rule(rule.name.as_str()));
             let limit = rule.limit();
@@ -86,7 +89,7 @@ impl Manifest {
                     })
                 }
             };
-            let reserve = parent.and_then(|parent| pieces[parent].rule.limit()?.reserve);
+            let reserve = parent.and_then(|parent| expanded[parent].rule.limit()?.reserve);
             let percent = 100 - reserve.unwrap_or(0);
             let kept = parent
                 .map(|parent| &rules[parent])
@@ -108,7 +111,7 @@ impl Manifest {
                 varies: limit.and_then(|limit| varies(limit, percent)),
                 percent,
                 borrows_from: limit.and_then(|limit| limit.parent.clone()),
-                headroom: family::headroom(&compiled.policy.rules, rule),
+                headroom: hierarchy::headroom(&compiled.policy.rules, rule),
             });
         }
         let generation = loaded.iter().map(|manifest| manifest.generation).max().unwrap_or(0) + 1;
@@ -124,19 +127,19 @@ impl Manifest {
         })
     }
 
-    /// A first load, with salts that are the same every time.
+    /// Makes a first generation's manifest, with salts that are the same every time.
     pub fn seeded(compiled: &Compiled, table_size: TableSize) -> Self {
         let mut rng = fastrand::Rng::with_seed(0);
         Self::plan(compiled, None, &[], table_size, |_| rng.u64(..))
             .expect("one policy fits in the slots")
     }
 
-    /// The rules that the policy itself has.
+    /// Returns the rules that are written in the policy, without their parts.
     pub fn written(&self) -> impl Iterator<Item = &Placed> {
         self.rules.iter().filter(|rule| rule.parent.is_none())
     }
 
-    /// The rule that this is, or is a part of.
+    /// Returns the rule that `rule` is a part of, or else `rule` itself.
     pub fn whole<'a>(&'a self, rule: &'a Placed) -> &'a Placed {
         rule.parent.map_or(rule, |parent| &self.rules[parent])
     }
@@ -153,26 +156,28 @@ impl Manifest {
         self.limits().find(|(_, buckets)| buckets.id == id)
     }
 
-    /// `switches` with the muted rules set: those in shadow, and those that are `disabled`.
+    /// Returns `switches` with a new epoch, and with the rules muted that are in shadow or
+    /// `disabled`.
     pub fn mute(&self, switches: Switches, disabled: impl Fn(&Placed) -> bool) -> Switches {
-        let those = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
+        let rules_where = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
             self.rules
                 .iter()
                 .filter(|rule| rule.role != Role::Allow && wanted(self.whole(rule)))
                 .map(|rule| rule.bit)
                 .collect()
         };
-        let disabled = those(&disabled);
+        let disabled = rules_where(&disabled);
         Switches {
             epoch: u64::from(self.generation) << 32
                 | u64::from((switches.epoch as u32).wrapping_add(1)),
-            muted: (disabled | those(&|rule| rule.mode == Mode::Shadow)).0,
+            muted: (disabled | rules_where(&|rule| rule.mode == Mode::Shadow)).0,
             disabled: disabled.0,
             ..switches
         }
     }
 }
 
+/// Returns why a limit's meter changes at run time, if it does.
 fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
     let part = |share: Share| share.part(percent, limit.rate.unit, limit.cost);
     let leased = |fallback| Varies::Leased(Share::of_fallback(fallback).map(part));
@@ -180,7 +185,8 @@ fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
     limit.fleet.map(leased).or(adaptive).or_else(|| limit.calendar.clone().map(Varies::Calendar))
 }
 
-fn free(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
+/// Returns the counter slots, or the cell arrays, that are not `taken`.
+fn unused(taken: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
     let taken: BTreeSet<_> = taken.collect();
-    (0..SLOTS as u32).filter(move |place| !taken.contains(place))
+    (0..SLOTS as u32).filter(move |index| !taken.contains(index))
 }

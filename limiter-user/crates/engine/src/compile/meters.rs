@@ -1,4 +1,4 @@
-//! All of a policy's meters, and how they go on from an earlier policy's.
+//! Makes all of a policy's meters, and continues them from those of an earlier generation.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,15 @@ use super::{
     Buckets, Cap, Gauge, Manifest, Moment, Placed, Share, Terms, Varies, lease::empty, quota,
 };
 
-/// By rule_index.
+/// The expiring meters of a policy, by rule index.
 pub type Schedules = BTreeMap<usize, ExpiringMeter>;
 
+/// All the meters of one generation of the policy.
 #[derive(Clone)]
 pub struct Metering {
     pub meters: Box<Meters>,
-    /// For the limits that vary. Their `meters` then say only what the policy says.
+    /// The meters that are in force for leased, adaptive and quota limits. For those limits,
+    /// `meters` holds only the rate in the policy.
     pub terms: Schedules,
 }
 
@@ -25,8 +27,8 @@ impl Default for Metering {
 }
 
 impl Metering {
-    /// Each limit's line goes on from where the `earlier` one stands. A fleet's limit that is new
-    /// starts empty, on its fallback, and admits nothing before `closed_until`.
+    /// Makes the meters, and continues each limit's virtual time from `earlier`. A new fleet limit
+    /// starts empty and on its fallback, and admits nothing before `closed_until`.
     pub fn new(
         manifest: &Manifest,
         earlier: Option<(&Manifest, &Self)>,
@@ -38,85 +40,91 @@ impl Metering {
             let before = earlier
                 .and_then(|(manifest, metering)| Some((manifest.limit(buckets.id)?.0, metering)));
             let old = before.map(|(rule, metering)| metering.in_force(rule, at.now));
-            let meter = placed_meter(manifest, rule, buckets, buckets.gauge.meter(old, at));
+            let meter = link_meter(manifest, rule, buckets, buckets.gauge.meter(old, at));
             metering.meters[rule.rule_index()] = meter;
 
             let Some(varies) = &rule.varies else { continue };
-            let held = before.and_then(|(rule, metering)| {
+            let previous = before.and_then(|(rule, metering)| {
                 Some((rule.varies.as_ref()?, metering.terms.get(&rule.rule_index())?))
             });
-            let term = match (varies, held) {
-                (Varies::Calendar(calendar), Some((was, term))) if was == varies => {
-                    quota::renew(calendar, &meter, term, at)
+            let expiring = match (varies, previous) {
+                (Varies::Calendar(calendar), Some((was, expiring))) if was == varies => {
+                    quota::renew(calendar, &meter, expiring, at)
                 }
                 (Varies::Calendar(calendar), _) => quota::first(calendar, &meter, at),
                 (Varies::Adaptive { .. }, _) => {
                     let ceiling = Share::of(buckets.gauge.rate, buckets.gauge.burst);
-                    let terms = match held {
-                        Some((Varies::Adaptive { .. }, term)) => Terms::of(term),
+                    let terms = match previous {
+                        Some((Varies::Adaptive { .. }, expiring)) => Terms::of(expiring),
                         _ => Terms { share: ceiling, asked: 0, expiry: 0, fallback: None },
                     };
-                    // A new one starts full, as any limit of the host's own does.
+                    // A new adaptive limit starts full, like any other local limit.
                     let old = old.copied().unwrap_or(Meter { base: 1, ..meter });
-                    within(Terms { fallback: Some(ceiling), ..terms }, buckets)
+                    clamp_to_limit(Terms { fallback: Some(ceiling), ..terms }, buckets)
                         .term(&meter, &old, at.now)
                 }
                 (&Varies::Leased(fallback), _) => {
-                    let terms = match held {
-                        Some((was, term)) if was == varies => Terms::of(term),
-                        Some((Varies::Leased(_), term)) => Terms { fallback, ..Terms::of(term) },
+                    let terms = match previous {
+                        Some((was, expiring)) if was == varies => Terms::of(expiring),
+                        Some((Varies::Leased(_), expiring)) => {
+                            Terms { fallback, ..Terms::of(expiring) }
+                        }
                         _ => {
                             let expiry = closed_until.unwrap_or(0);
                             Terms { share: Share::default(), asked: 0, expiry, fallback }
                         }
                     };
                     let old = old.copied().unwrap_or_else(|| empty(&meter, at.now));
-                    within(terms, buckets).term(&meter, &old, at.now)
+                    clamp_to_limit(terms, buckets).term(&meter, &old, at.now)
                 }
             };
-            metering.terms.insert(rule.rule_index(), term);
+            metering.terms.insert(rule.rule_index(), expiring);
         }
         metering
     }
 
+    /// Returns the meter that a limit's packets are charged by at `now`.
     pub fn in_force(&self, rule: &Placed, now: u64) -> &Meter {
         self.terms
             .get(&rule.rule_index())
-            .map_or(&self.meters[rule.rule_index()], |term| term.at(now))
+            .map_or(&self.meters[rule.rule_index()], |expiring| expiring.at(now))
     }
 
-    /// The terms that put a lease on this rule, and on its parts. Empty if it takes none.
+    /// Returns the expiring meters that put a lease on a rule and on its parts. There are none if
+    /// the rule takes no lease.
     pub fn lease(&self, manifest: &Manifest, name: &str, terms: &Terms, now: u64) -> Schedules {
         let leased = manifest.limits().filter(|(rule, _)| {
             rule.varies.as_ref().is_some_and(Varies::takes_terms)
                 && manifest.whole(rule).name.as_str() == name
         });
-        let term = |(rule, buckets): (&Placed, &Buckets)| {
+        let expiring = |(rule, buckets): (&Placed, &Buckets)| {
             let Gauge { rate, cost, .. } = buckets.gauge;
             let part = |share: Share| share.part(rule.percent, rate.unit, cost);
             let terms =
                 Terms { share: part(terms.share), fallback: terms.fallback.map(part), ..*terms };
-            let (whole, old) = (&self.meters[rule.rule_index()], self.in_force(rule, now));
-            (rule.rule_index(), within(terms, buckets).term(whole, old, now))
+            let (configured, old) = (&self.meters[rule.rule_index()], self.in_force(rule, now));
+            (rule.rule_index(), clamp_to_limit(terms, buckets).term(configured, old, now))
         };
-        leased.map(term).collect()
+        leased.map(expiring).collect()
     }
 
-    /// The terms of the quotas whose periods have turned.
+    /// Returns new expiring meters for the quotas whose periods have ended.
     pub fn turn(&self, manifest: &Manifest, at: Moment) -> Schedules {
-        let turned = |rule: &Placed| {
+        let renew = |rule: &Placed| {
             let Some(Varies::Calendar(calendar)) = &rule.varies else { return None };
-            let old = self.terms.get(&rule.rule_index()).filter(|term| term.ends <= at.now)?;
+            let old =
+                self.terms.get(&rule.rule_index()).filter(|expiring| expiring.ends <= at.now)?;
             Some((
                 rule.rule_index(),
                 quota::renew(calendar, &self.meters[rule.rule_index()], old, at),
             ))
         };
-        manifest.rules.iter().filter_map(turned).collect()
+        manifest.rules.iter().filter_map(renew).collect()
     }
 
-    /// Lifts each line to where the earlier one stands, once the earlier program has stopped. A
-    /// faster line ran ahead during the swap, and the buckets that it touched would owe the gap.
+    /// Advances each limit's virtual time to that of `earlier`, once the earlier program has
+    /// stopped. A faster meter ran ahead while both programs ran, and the buckets that it charged
+    /// would otherwise count that gap as spending.
     pub fn catch_up(&mut self, manifest: &Manifest, earlier: (&Manifest, &Self), now: u64) {
         for (rule, buckets) in manifest.limits().filter(|(rule, _)| rule.varies.is_none()) {
             if let Some((before, _)) = earlier.0.limit(buckets.id) {
@@ -130,8 +138,8 @@ impl Metering {
         }
     }
 
-    /// The limits whose bursts are smaller than they were in any of `earlier`. A share needs no
-    /// cap, since its ceiling stays where it was.
+    /// Returns a cap for each limit whose burst is smaller than in any of `earlier`. A leased limit
+    /// needs no cap, since its max TAT stays where it was.
     pub fn caps(
         &self,
         manifest: &Manifest,
@@ -149,19 +157,20 @@ impl Metering {
     }
 }
 
-fn within(terms: Terms, buckets: &Buckets) -> Terms {
-    let within = |share: Share| share.within(Share::of(buckets.gauge.rate, buckets.gauge.burst));
-    Terms { share: within(terms.share), fallback: terms.fallback.map(within), ..terms }
+/// Cuts a lease to the limit's own rate and burst, which the size of its quantum was chosen for.
+fn clamp_to_limit(terms: Terms, buckets: &Buckets) -> Terms {
+    let clamp = |share: Share| share.at_most(Share::of(buckets.gauge.rate, buckets.gauge.burst));
+    Terms { share: clamp(terms.share), fallback: terms.fallback.map(clamp), ..terms }
 }
 
-/// Adds what a meter takes from its rule's place among the others.
-fn placed_meter(manifest: &Manifest, rule: &Placed, buckets: &Buckets, meter: Meter) -> Meter {
+/// Fills in the fields of a meter that depend on its cells, its parent and its children.
+fn link_meter(manifest: &Manifest, rule: &Placed, buckets: &Buckets, meter: Meter) -> Meter {
     let parent = rule.borrows_from.as_ref().and_then(|name| manifest.rule(name.as_str()));
     Meter {
         stride: buckets.stride(),
         headroom: rule.headroom.unwrap_or(0) * meter.token,
         parent: parent.map_or(MAX_RULES, Placed::rule_index) as u32,
-        // A child's own debt says nothing of when it can borrow.
+        // A child's own TAT does not say when it can borrow, so the drop cache must not wait on it.
         pace: if parent.is_some() { 0 } else { meter.pace },
         ..meter
     }

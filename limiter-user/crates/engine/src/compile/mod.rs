@@ -1,5 +1,6 @@
 //! Turns a policy into the tables that the decision reads.
 
+mod actions;
 mod advice;
 mod bans;
 mod budget_id;
@@ -7,22 +8,21 @@ mod cap;
 mod check;
 mod classifier;
 pub mod digest;
-mod family;
 mod fields;
-mod gauge;
+mod fixed_point;
+mod hierarchy;
 mod lease;
+mod loaded_rule;
 mod manifest;
-mod meter;
+mod meter_spec;
 mod meters;
 mod newcomers;
 mod parts;
-mod placed;
 pub mod quota;
 mod rows;
 mod share;
 mod size;
 mod space;
-mod treatment;
 pub mod trie;
 mod usage;
 
@@ -34,22 +34,22 @@ pub use budget_id::BudgetId;
 pub use cap::Cap;
 pub use check::Check;
 pub use classifier::Classifier;
-pub use gauge::{Gauge, Moment};
 pub use lease::{Share, Terms};
 use limiter_common::abi::{
     Feature, MAX_LIMITS, MAX_RULES, Nat64Prefix, Tables, rule_index, trie::Node,
 };
 use limiter_policy::{Bundle, Effect, Per, Policy, Rule};
+pub use loaded_rule::{Buckets, Placed, Role, Varies};
 pub use manifest::Manifest;
+pub use meter_spec::{Gauge, Moment};
 pub use meters::{Metering, Schedules};
 pub use newcomers::newcomer_capacity;
-pub use placed::{Buckets, Placed, Role, Varies};
 use rows::Set;
 pub use size::TableSize;
 use space::Space;
 pub use usage::{Usage, Usages};
 
-/// A policy that is well written and still cannot be loaded.
+/// Says why a valid policy still cannot be loaded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Overreach {
     pub line: usize,
@@ -65,17 +65,17 @@ impl std::fmt::Display for Overreach {
 
 impl std::error::Error for Overreach {}
 
-/// A policy with its classifier. A [`Manifest`] adds what ties it to the state in the maps.
+/// A policy with its classification tables. A [`Manifest`] ties it to the state in the maps.
 pub struct Compiled {
     pub policy: Policy,
-    /// The optional fields that some rule asks about, as bits.
+    /// The set of [`Feature`]s that the policy uses.
     pub fields: u32,
-    /// Of the files that it was read from, if it was.
+    /// The digest of the files that the policy was read from, or zero if there were none.
     pub digest: u64,
     pub text_digest: u64,
     pub nodes: Vec<Node>,
     tables: Box<Tables>,
-    /// Each rule's bit, in the policy's order, and then their parts'.
+    /// The bit of each rule in the policy's order, and then the bit of each part.
     bits: Vec<usize>,
     space: Space,
 }
@@ -91,7 +91,7 @@ impl Compiled {
         Self::blaming(bundle.parse()?, bundle)
     }
 
-    /// `policy` was read from `bundle`, whose lines take the blame if it cannot be loaded.
+    /// Compiles a policy that was read from `bundle`. An error quotes the bundle's line.
     pub fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, limiter_policy::Error> {
         Self::new(policy)
             .map(|compiled| Self {
@@ -99,61 +99,62 @@ impl Compiled {
                 text_digest: digest::of_text(&bundle.text),
                 ..compiled
             })
-            .map_err(|over| {
+            .map_err(|error| {
                 limiter_policy::Error::at(
                     &bundle.file_name,
                     &bundle.text,
-                    over.line,
-                    over.message,
-                    over.remedy,
+                    error.line,
+                    error.message,
+                    error.remedy,
                 )
             })
     }
 
     pub fn new(policy: Policy) -> Result<Self, Overreach> {
-        let blame_last = |message: String, remedy: &str| Overreach {
+        let error_at_last_rule = |message: String, remedy: &str| Overreach {
             line: policy.rules.last().map_or(1, |rule| rule.line),
             message,
             remedy: remedy.into(),
         };
-        let pieces = parts::pieces(&policy.rules);
-        if pieces.len() > MAX_RULES {
+        let expanded = parts::expand(&policy.rules);
+        if expanded.len() > MAX_RULES {
             let message = format!(
                 "more than {MAX_RULES} rules, counting one more for each reserve and two for each that challenges or rejects"
             );
-            return Err(blame_last(message, "join rules by listing their ports"));
+            return Err(error_at_last_rule(message, "join rules by listing their ports"));
         }
-        let parts = &pieces[policy.rules.len()..];
+        let parts = &expanded[policy.rules.len()..];
         if let Some(rule) =
             policy.rules.iter().find(|rule| parts.iter().any(|part| part.rule.name == rule.name))
         {
             let message = format!("a part of another rule is already named \"{}\"", rule.name);
             return Err(Overreach { line: rule.line, message, remedy: "rename this one".into() });
         }
-        let mut order: Vec<_> = (0..pieces.len()).collect();
-        order.sort_by_key(|&index| rank(&pieces[index].rule));
+        let mut order: Vec<_> = (0..expanded.len()).collect();
+        order.sort_by_key(|&index| rank(&expanded[index].rule));
         let mut bits = vec![0; order.len()];
         for (bit, &index) in order.iter().enumerate() {
             bits[index] = bit;
         }
-        let ranked: Vec<_> = order.iter().map(|&index| &pieces[index]).collect();
-        let rules: Vec<&Rule> = ranked.iter().map(|piece| &*piece.rule).collect();
-        let those = |wanted: fn(&Effect) -> bool| Set::of(&rules, |rule| wanted(&rule.effect));
-        let limits = those(|effect| matches!(effect, Effect::Limit(_)));
+        let ranked: Vec<_> = order.iter().map(|&index| &expanded[index]).collect();
+        let rules: Vec<&Rule> = ranked.iter().map(|it| &*it.rule).collect();
+        let rules_where =
+            |wanted: fn(&Effect) -> bool| Set::of(&rules, |rule| wanted(&rule.effect));
+        let limits = rules_where(|effect| matches!(effect, Effect::Limit(_)));
 
-        let words = rules.len().div_ceil(64);
+        let chunks = rules.len().div_ceil(64);
         let mut tables = bytemuck::zeroed_box::<Tables>();
-        tables.row_len = words as u32;
-        tables.allows = those(|effect| matches!(effect, Effect::Allow)).0;
-        tables.filters = those(|effect| !matches!(effect, Effect::Limit(_))).0;
+        tables.row_len = chunks as u32;
+        tables.allows = rules_where(|effect| matches!(effect, Effect::Allow)).0;
+        tables.filters = rules_where(|effect| !matches!(effect, Effect::Limit(_))).0;
         let fields = fields::fill(&ranked, &mut tables).map_err(|full| {
-            blame_last(
+            error_at_last_rule(
                 full.to_string(),
                 "use fewer rules with lists that overlap, or shorter lists",
             )
         })?;
 
-        let mut features = fields.used;
+        let mut features = fields.features;
         // The well-known prefix comes first, and the program has that one built in.
         for (named, (address, length)) in
             tables.nat64_prefixes.iter_mut().zip(policy.nat64().prefixes().skip(1))
@@ -163,22 +164,24 @@ impl Compiled {
             features |= Feature::Nat64Prefixes as u32;
         }
 
-        match fields.space.crowd(limits, MAX_LIMITS) {
+        match fields.space.find_overlap(limits, MAX_LIMITS) {
             Ok(None) => {}
-            Ok(Some(crowd)) => return Err(crowded(crowd.iter().map(|bit| rules[bit]).collect())),
-            Err(space::TooIntricate) => {
+            Ok(Some(overlap)) => {
+                return Err(too_many_limits(overlap.iter().map(|bit| rules[bit]).collect()));
+            }
+            Err(space::SearchTooLong) => {
                 let message = format!(
                     "the limits overlap in too many ways to prove that no packet meets more than {MAX_LIMITS}"
                 );
-                return Err(blame_last(
+                return Err(error_at_last_rule(
                     message,
                     "give more of them ports or protocols of their own",
                 ));
             }
         }
-        drop(pieces);
-        treatment::check(&policy.rules)?;
-        family::check(&policy.rules, &bits, &fields.space)?;
+        drop(expanded);
+        actions::check(&policy.rules)?;
+        hierarchy::check(&policy.rules, &bits, &fields.space)?;
         Ok(Self {
             policy,
             digest: 0,
@@ -195,7 +198,7 @@ impl Compiled {
         Classifier { fields: self.fields, tables: self.tables(manifest), nodes: self.nodes.clone() }
     }
 
-    /// The tables to load, with each rule bound to its counters and buckets.
+    /// Returns the tables to load, with each rule bound to its counters and buckets.
     pub fn tables(&self, manifest: &Manifest) -> Box<Tables> {
         let mut tables = bytemuck::zeroed_box::<Tables>();
         bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
@@ -213,7 +216,8 @@ fn rule_index_of(bit: usize) -> usize {
     rule_index(bit / 64, 1 << (bit % 64))
 }
 
-/// Allows, denies, then limits from the narrowest to the widest, and children before parents.
+/// Orders the rules' bits: allows, then denies, then limits from the narrowest key to the widest,
+/// with children before their parents.
 fn rank(rule: &Rule) -> impl Ord + use<> {
     let detail = |per: Per| {
         let parts =
@@ -227,7 +231,7 @@ fn rank(rule: &Rule) -> impl Ord + use<> {
     }
 }
 
-fn crowded(mut rules: Vec<&Rule>) -> Overreach {
+fn too_many_limits(mut rules: Vec<&Rule>) -> Overreach {
     rules.sort_by_key(|rule| rule.line);
     let names: Vec<_> =
         rules.iter().take(MAX_LIMITS + 1).map(|rule| format!("\"{}\"", rule.name)).collect();

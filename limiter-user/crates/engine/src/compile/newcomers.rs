@@ -1,13 +1,13 @@
-//! How large a flood of new sources a limit's shared cells can take.
+//! Estimates how large a flood of new sources a limit's shared cells can take.
 
-use super::{Gauge, meter::tokens_per_packet};
+use super::{Gauge, fixed_point::tokens_per_packet};
 
-/// The packets a second, each from a new source, at which one newcomer in a hundred finds its
-/// cell dry. Byte rates are taken at full frames.
+/// Returns the packets per second, each from a new source, at which one new source in a hundred
+/// finds no room in its cell. A byte limit is taken to see full frames.
 ///
-/// A cell is a queue with random arrivals, even service and room for `burst`. This solves
-/// its loss for the load.
-/// A window or a log is taken for a bucket that holds one period, and a log has one entry to a cell.
+/// A cell is an M/D/1 queue with room for `burst`, and this bisects for the load at which it loses
+/// 1%. A window or a log is treated as a bucket that holds one period, and a log has one entry in
+/// each cell.
 pub fn newcomer_capacity(gauge: &Gauge, cells: u32) -> u64 {
     let Gauge { rate, burst, .. } = *gauge;
     let cost = (tokens_per_packet(rate) * u64::from(gauge.cost)) as f64;
@@ -26,9 +26,10 @@ pub fn newcomer_capacity(gauge: &Gauge, cells: u32) -> u64 {
     (load_at(steep) * per_second * f64::from(cells)) as u64
 }
 
-/// How often an endless queue with even service holds more than `backlog` packets' worth.
+/// Returns the probability that an unbounded M/D/1 queue holds more than `backlog` packets.
 fn chance_of_backlog(backlog: f64, load: f64, decay: f64) -> f64 {
-    // Erlang's sum is exact, but its terms grow and cancel. By then its asymptote is as good.
+    // Erlang's sum is exact, but for a long backlog its terms grow and cancel. Its asymptote is
+    // accurate there.
     if backlog > 8.0 {
         return (1.0 - load) / (load * decay.exp() - 1.0) * (-decay * backlog).exp();
     }

@@ -1,4 +1,5 @@
-//! The limits that a rule brings with it. They are limits like any other, and share its counters.
+//! Expands a rule into its *parts*: the extra limits that a reserve, a challenge or a rejection
+//! needs. A part is a limit like any other, and shares its rule's counters.
 
 use std::borrow::Cow;
 
@@ -7,30 +8,31 @@ use limiter_policy::{
     Action, Algorithm, Effect, Limit, Match, Mode, Only, Per, PrefixLengths, Rate, Rule,
 };
 
-use super::family;
+use super::hierarchy;
 
-/// The names of the limits on a rule's answers, from narrow to wide.
-pub const ANSWERS: [&str; 2] = ["answers per prefix", "answers"];
+/// The names of the limits on a rule's replies, from narrow to wide.
+pub const REPLY_LIMITS: [&str; 2] = ["answers per prefix", "answers"];
 
-/// A rule as the decision has it: one of the policy's, or a part of one.
-pub struct Piece<'a> {
+/// A rule as the decision sees it: one of the policy's rules, or a part of one.
+pub struct ExpandedRule<'a> {
     pub rule: Cow<'a, Rule>,
-    /// For a part, its rule's place in the policy.
+    /// For a part, this is the index of its rule in the policy.
     pub parent: Option<usize>,
-    /// The flags that say what it is for.
+    /// The flags that say what the limit is for.
     pub purpose: RuleFlags,
 }
 
-impl Piece<'_> {
-    /// The unreserved part of a limit, which known clients are spared.
-    pub fn is_for_strangers(&self) -> bool {
+impl ExpandedRule<'_> {
+    /// Returns whether this is the unreserved part of a limit, which known clients are not charged
+    /// to.
+    pub fn is_unreserved_part(&self) -> bool {
         self.parent.is_some() && self.purpose.contains(RuleFlags::RESERVES)
     }
 }
 
-/// The rules in their order, and then all their parts.
-pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
-    let (mut whole, mut parts) = (Vec::new(), Vec::new());
+/// Returns the rules in their order, and then all their parts.
+pub fn expand(rules: &[Rule]) -> Vec<ExpandedRule<'_>> {
+    let (mut written, mut parts) = (Vec::new(), Vec::new());
     for (index, rule) in rules.iter().enumerate() {
         let (purpose, reserve) =
             (purpose(rules, rule), rule.limit().and_then(|limit| limit.reserve));
@@ -44,26 +46,27 @@ pub fn pieces(rules: &[Rule]) -> Vec<Piece<'_>> {
                 action: Action::Drop,
             };
             let purpose = purpose | RuleFlags::PART;
-            parts.push(Piece { rule: Cow::Owned(rule), parent: Some(index), purpose });
+            parts.push(ExpandedRule { rule: Cow::Owned(rule), parent: Some(index), purpose });
         };
-        // Everybody pays the whole limit, and strangers pay this too.
+        // Every packet is charged to the whole limit, and an unknown client's to this part too.
         if let Some((limit, percent)) = rule.limit().zip(reserve) {
-            part("unreserved", &rule.matches, share(limit, 100 - percent), purpose);
+            part("unreserved", &rule.matches, scale(limit, 100 - percent), purpose);
         }
-        if let Action::Challenge(answers) | Action::Reject(answers) = rule.action {
-            // A rejection finds these through its rule, so they take no place among a packet's limits.
+        if let Action::Challenge(replies) | Action::Reject(replies) = rule.action {
+            // A rejection finds these limits through its rule. They match no packet, so they do not
+            // count towards the most limits that a packet may match.
             let nothing = Match { protocols: Some([].into()), ..Match::default() };
             let matches = if rule.action.challenges() { &rule.matches } else { &nothing };
             let per_prefix = Per { source: Some(PrefixLengths::PREFIX), ..Per::default() };
-            let limits = [(per_prefix, answers.per_prefix), (Per::default(), answers.total)];
-            for (name, (per, (rate, burst))) in ANSWERS.into_iter().zip(limits) {
+            let limits = [(per_prefix, replies.per_prefix), (Per::default(), replies.total)];
+            for (name, (per, (rate, burst))) in REPLY_LIMITS.into_iter().zip(limits) {
                 part(name, matches, Limit { per, ..Limit::new(rate, burst) }, RuleFlags::REPLIES);
             }
         }
-        whole.push(Piece { rule: Cow::Borrowed(rule), parent: None, purpose });
+        written.push(ExpandedRule { rule: Cow::Borrowed(rule), parent: None, purpose });
     }
-    whole.extend(parts);
-    whole
+    written.extend(parts);
+    written
 }
 
 fn purpose(rules: &[Rule], rule: &Rule) -> RuleFlags {
@@ -71,7 +74,7 @@ fn purpose(rules: &[Rule], rule: &Rule) -> RuleFlags {
     let is_plain = limit.algorithm == Algorithm::TokenBucket
         && limit.cost == 1
         && limit.parent.is_none()
-        && family::headroom(rules, rule).is_none();
+        && hierarchy::headroom(rules, rule).is_none();
     let flags = [
         (RuleFlags::PREPARED, !is_plain),
         (RuleFlags::CHALLENGES, rule.action.challenges()),
@@ -82,7 +85,8 @@ fn purpose(rules: &[Rule], rule: &Rule) -> RuleFlags {
     flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag).collect()
 }
 
-fn share(limit: &Limit, percent: u8) -> Limit {
+/// Returns a limit with a percentage of this one's rate and burst.
+fn scale(limit: &Limit, percent: u8) -> Limit {
     let Limit { rate, burst, .. } = *limit;
     let least = burst.min(rate.unit.least_burst_at(limit.cost));
     let burst = ((u128::from(burst) * u128::from(percent) / 100) as u64).max(least);
@@ -90,7 +94,7 @@ fn share(limit: &Limit, percent: u8) -> Limit {
         true => (u128::from(rate.amount) * u128::from(percent), u128::from(rate.period_ns) * 100),
         false => (burst.into(), rate.period_ns.into()),
     };
-    // Only a rate written with twenty digits loses anything here.
+    // Only a rate that is written with twenty digits loses precision here.
     let excess = (u128::BITS - amount.max(period).leading_zeros()).saturating_sub(64);
     let rate = Rate {
         amount: ((amount >> excess) as u64).max(1),

@@ -1,42 +1,53 @@
-//! Turns a calendar into windows. A term holds this window and the next, and any after those are
-//! taken to be as long as the second until the term is renewed.
+//! Turns a quota's calendar into windows. An expiring meter holds the current period and the next.
+//! Until it is renewed, any later period is taken to be as long as that next one.
 
 use limiter_common::abi::{ExpiringMeter, Meter};
 use limiter_policy::Calendar;
 
 use super::Moment;
 
-/// The term for `whole`, a quota's meter, in the period that holds `at`.
-pub fn first(calendar: &Calendar, whole: &Meter, at: Moment) -> ExpiringMeter {
-    term(calendar, whole, whole.bounds(at.now).virtual_now, calendar.next_start(at.unix), at)
+/// Makes a new quota's expiring meter, in the period that contains `at`.
+pub fn first(calendar: &Calendar, configured: &Meter, at: Moment) -> ExpiringMeter {
+    two_periods(
+        calendar,
+        configured,
+        configured.bounds(at.now).virtual_now,
+        calendar.next_start(at.unix),
+        at,
+    )
 }
 
-/// The term that goes on from `old`, a term of the same calendar.
+/// Makes the expiring meter that follows `old`, which has the same calendar.
 ///
-/// A period that has begun ends when it was to end. The next lasts at least half its usual time,
-/// so no step of the wall clock opens two in a row.
-pub fn renew(calendar: &Calendar, whole: &Meter, old: &ExpiringMeter, at: Moment) -> ExpiringMeter {
+/// A period that has begun keeps its end. The next lasts at least half its usual time, so that no
+/// step of the wall clock opens two periods in a row.
+pub fn renew(
+    calendar: &Calendar,
+    configured: &Meter,
+    old: &ExpiringMeter,
+    at: Moment,
+) -> ExpiringMeter {
     let meter = old.at(at.now);
-    let mut level = meter.bounds(at.now).virtual_now;
+    let mut virtual_now = meter.bounds(at.now).virtual_now;
     if at.now < old.ends {
         return ExpiringMeter {
             ends: old.ends,
-            ..term(calendar, whole, level, at.unix_at(old.ends), at)
+            ..two_periods(calendar, configured, virtual_now, at.unix_at(old.ends), at)
         };
     }
     let began = at.unix_at(meter.window_end(at.now) - meter.window);
     let mut ends = calendar.next_start(began + calendar.cycle.nominal() / 2);
-    // A month that was shorter than the one before it has ended unnoticed.
+    // A month that was shorter than the one before it has ended without a renewal.
     if ends <= at.unix {
-        (level, ends) = (level + whole.whole, calendar.next_start(at.unix));
+        (virtual_now, ends) = (virtual_now + configured.whole, calendar.next_start(at.unix));
     }
-    term(calendar, whole, level, ends, at)
+    two_periods(calendar, configured, virtual_now, ends, at)
 }
 
-fn term(
+fn two_periods(
     calendar: &Calendar,
-    whole: &Meter,
-    level: u64,
+    configured: &Meter,
+    virtual_now: u64,
     ends_unix: u64,
     at: Moment,
 ) -> ExpiringMeter {
@@ -45,12 +56,12 @@ fn term(
     ExpiringMeter {
         ends,
         record: [0; 7],
-        during: Meter { origin: at.now, base: level, window: ends - at.now, ..*whole },
+        during: Meter { origin: at.now, base: virtual_now, window: ends - at.now, ..*configured },
         after: Meter {
             origin: ends,
-            base: level + whole.whole,
+            base: virtual_now + configured.whole,
             window: next - ends_unix,
-            ..*whole
+            ..*configured
         },
     }
 }

@@ -1,4 +1,4 @@
-//! Sets of rules, and the pool that stores each distinct one once.
+//! Holds sets of rules, and the pool of rows that stores each distinct set once.
 
 use std::{
     collections::HashMap,
@@ -9,6 +9,7 @@ use std::{
 use limiter_common::abi::{Lookups, MAX_RULES, ROW_POOL_LEN, RuleSet};
 use limiter_policy::Rule;
 
+/// A set of rules, by their bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Set(pub RuleSet);
 
@@ -26,7 +27,7 @@ impl Set {
     }
 
     pub fn len(&self) -> usize {
-        self.0.iter().map(|word| word.count_ones() as usize).sum()
+        self.0.iter().map(|chunk| chunk.count_ones() as usize).sum()
     }
 
     pub fn iter(self) -> impl Iterator<Item = usize> {
@@ -46,7 +47,7 @@ impl BitAnd for Set {
     type Output = Self;
 
     fn bitand(self, other: Self) -> Self {
-        Self(std::array::from_fn(|word| self.0[word] & other.0[word]))
+        Self(std::array::from_fn(|chunk| self.0[chunk] & other.0[chunk]))
     }
 }
 
@@ -54,7 +55,7 @@ impl BitOr for Set {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        Self(std::array::from_fn(|word| self.0[word] | other.0[word]))
+        Self(std::array::from_fn(|chunk| self.0[chunk] | other.0[chunk]))
     }
 }
 
@@ -62,18 +63,18 @@ impl Not for Set {
     type Output = Self;
 
     fn not(self) -> Self {
-        Self(self.0.map(|word| !word))
+        Self(self.0.map(|chunk| !chunk))
     }
 }
 
-/// A table that a policy has outgrown.
+/// Names a table that is too small for a policy.
 #[derive(Debug)]
-pub enum Full {
+pub enum TableFull {
     Rows(usize),
     Nodes,
 }
 
-impl fmt::Display for Full {
+impl fmt::Display for TableFull {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rows(most) => write!(
@@ -89,39 +90,42 @@ impl fmt::Display for Full {
     }
 }
 
+/// Builds [`Tables::rows`](limiter_common::abi::Tables::rows).
 pub struct Rows {
     width: usize,
-    /// The rules that depend on a lookup, each with the flag that marks a row holding any.
-    asking: [(Set, Lookups); 3],
+    /// Each lookup's flag, with the rules that need it. A row that holds any of them gets the flag.
+    lookups: [(Set, Lookups); 3],
     sets: Vec<Set>,
     offsets: HashMap<Set, u32>,
-    /// A long list alternates between two sets, which this finds without hashing.
+    /// The last two offsets. A long list alternates between two sets, which this finds without
+    /// hashing.
     recent: [u32; 2],
 }
 
 impl Rows {
-    pub fn new(words: usize, asking: [(Set, Lookups); 3]) -> Self {
+    pub fn new(chunks: usize, lookups: [(Set, Lookups); 3]) -> Self {
         let empty = Set::default();
         Self {
-            width: words.max(1),
-            asking,
+            width: chunks.max(1),
+            lookups,
             sets: vec![empty],
             offsets: HashMap::from([(empty, 0)]),
             recent: [0; 2],
         }
     }
 
-    pub fn offset(&mut self, set: Set) -> Result<u32, Full> {
+    /// Returns the offset of a set's row, with its lookup flags. A new set is added to the pool.
+    pub fn offset(&mut self, set: Set) -> Result<u32, TableFull> {
         let recent = self.recent.into_iter().find(|&offset| *self.at(offset) == set);
         let offset = match recent.or_else(|| self.offsets.get(&set).copied()) {
             Some(offset) => offset,
             None if self.sets.len() == ROW_POOL_LEN / self.width => {
-                return Err(Full::Rows(self.sets.len()));
+                return Err(TableFull::Rows(self.sets.len()));
             }
             None => {
                 let offset = (self.sets.len() * self.width) as u32
                     | self
-                        .asking
+                        .lookups
                         .iter()
                         .filter(|(rules, _)| *rules & set != Set::default())
                         .map(|(_, lookup)| lookup.bits())

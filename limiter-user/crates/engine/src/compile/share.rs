@@ -1,4 +1,4 @@
-//! Arithmetic on shares. Rate and burst are separate sums, so each operation treats them apart.
+//! Does arithmetic on shares. Each operation treats the rate and the burst separately.
 
 use super::Share;
 

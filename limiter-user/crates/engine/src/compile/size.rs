@@ -1,9 +1,9 @@
-//! The sizes of the LRU maps.
+//! Sizes the LRU maps.
 
 use limiter_common::abi;
 use serde::{Deserialize, Serialize};
 
-/// How many source and prefix buckets have entries of their own. A power of two.
+/// The number of source and prefix buckets that can have entries. It is a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableSize(u32);
 
@@ -16,13 +16,13 @@ impl Default for TableSize {
 impl TableSize {
     pub const RANGE: std::ops::RangeInclusive<u32> = 1024..=1 << 24;
 
-    /// Rounds up to a power of two.
+    /// Rounds `keys` up to a power of two. Returns `None` if it is outside [`Self::RANGE`].
     pub fn new(keys: u32) -> Option<Self> {
         Self::RANGE.contains(&keys).then(|| Self(keys.next_power_of_two()))
     }
 
-    pub fn clients(self, roll: abi::ClientTable) -> u32 {
-        match roll {
+    pub fn clients(self, table: abi::ClientTable) -> u32 {
+        match table {
             abi::ClientTable::Known => self.0,
             abi::ClientTable::Candidates => (self.0 / 4).max(*Self::RANGE.start()),
         }

@@ -1,4 +1,4 @@
-//! Questions about all possible packets, answered by searching the few ways in which they differ.
+//! Answers questions about all possible packets, by searching the few ways in which they differ.
 
 use std::collections::HashSet;
 
@@ -6,11 +6,11 @@ use limiter_common::abi::kind::Kind;
 
 use super::{rows::Set, trie::Family};
 
-/// Sets that one search may try: a second or two of work.
-const PATIENCE: u32 = 30_000_000;
+/// The number of sets that one search may try, which is a second or two of work.
+const SEARCH_BUDGET: u32 = 30_000_000;
 
-/// A packet is one choice of a kind, and of a set from each of its family's fields. It matches
-/// the rules that are in all of them.
+/// All the packets that a policy can tell apart. A packet is a choice of one kind, and of one set
+/// from each field of its address family. It matches the rules that are in all of those sets.
 #[derive(Default)]
 pub struct Space {
     pub kinds: Vec<(Kind, Set)>,
@@ -18,14 +18,20 @@ pub struct Space {
 }
 
 #[derive(Debug)]
-pub struct TooIntricate;
+pub struct SearchTooLong;
 
 impl Space {
-    /// More than `most` of the rules in `among` that one packet matches.
-    pub fn crowd(&self, among: Set, most: usize) -> Result<Option<Set>, TooIntricate> {
+    /// Finds more than `most` of the rules in `among` that one packet can match.
+    pub fn find_overlap(&self, among: Set, most: usize) -> Result<Option<Set>, SearchTooLong> {
         for family in Family::BOTH {
-            let found =
-                self.search(family, |_| true, among, PATIENCE, |set| set.len() > most, |_| true)?;
+            let found = self.search(
+                family,
+                |_| true,
+                among,
+                SEARCH_BUDGET,
+                |set| set.len() > most,
+                |_| true,
+            )?;
             if found.is_some() {
                 return Ok(found);
             }
@@ -33,14 +39,14 @@ impl Space {
         Ok(None)
     }
 
-    /// Whether every packet that matches the rule `inner` matches `outer` too.
+    /// Returns whether every packet that matches the rule `inner` also matches `outer`.
     pub fn covers(&self, outer: usize, inner: usize) -> bool {
         let outside: Set = [outer].into_iter().collect();
         !Family::BOTH.into_iter().any(|family| self.escapes(family, |_| true, Some(inner), outside))
     }
 
-    /// Whether some packet of these kinds matches `rule`, if one is given, and none of `others`.
-    /// Where that takes too long to tell, assumes so.
+    /// Returns whether some packet of these kinds matches `rule`, if one is given, and none of
+    /// `others`. Returns true if the search takes too long.
     pub fn escapes(
         &self,
         family: Family,
@@ -49,41 +55,44 @@ impl Space {
         others: Set,
     ) -> bool {
         let wanted: Set = rule.into_iter().collect();
-        let alive = |set: &Set| rule.is_none_or(|bit| set.has(bit));
-        let found = self
-            .search(family, kinds, wanted | others, PATIENCE / 300, alive, |set| *set == wanted);
+        let viable = |set: &Set| rule.is_none_or(|bit| set.has(bit));
+        let found =
+            self.search(family, kinds, wanted | others, SEARCH_BUDGET / 300, viable, |set| {
+                *set == wanted
+            });
         !matches!(found, Ok(None))
     }
 
-    /// Narrows `start` field by field, giving up on sets that are not `alive`.
+    /// Narrows `start` field by field, and returns the first complete set that is `accepted`. A set
+    /// that is not `viable` is not narrowed further.
     fn search(
         &self,
         family: Family,
         kinds: impl Fn(Kind) -> bool,
         start: Set,
-        mut patience: u32,
-        alive: impl Fn(&Set) -> bool,
+        mut budget: u32,
+        viable: impl Fn(&Set) -> bool,
         accepted: impl Fn(&Set) -> bool,
-    ) -> Result<Option<Set>, TooIntricate> {
+    ) -> Result<Option<Set>, SearchTooLong> {
         let mut of_kinds: Vec<_> =
             self.kinds.iter().filter(|(kind, _)| kinds(*kind)).map(|(_, set)| *set).collect();
         of_kinds.dedup();
         let fields: Vec<_> = [&of_kinds].into_iter().chain(&self.fields[family as usize]).collect();
         let mut seen = HashSet::new();
-        let mut open = vec![(0, start)];
-        while let Some((field, set)) = open.pop() {
+        let mut pending = vec![(0, start)];
+        while let Some((field, set)) = pending.pop() {
             let Some(choices) = fields.get(field) else {
                 match accepted(&set) {
                     true => return Ok(Some(set)),
                     false => continue,
                 }
             };
-            patience = patience.checked_sub(choices.len() as u32).ok_or(TooIntricate)?;
-            for narrowed in choices.iter().map(|&choice| set & choice).filter(&alive) {
+            budget = budget.checked_sub(choices.len() as u32).ok_or(SearchTooLong)?;
+            for narrowed in choices.iter().map(|&choice| set & choice).filter(&viable) {
                 if seen.insert((field, narrowed)) {
                     // Remembering a set costs far more than trying one.
-                    patience = patience.saturating_sub(30);
-                    open.push((field + 1, narrowed));
+                    budget = budget.saturating_sub(30);
+                    pending.push((field + 1, narrowed));
                 }
             }
         }

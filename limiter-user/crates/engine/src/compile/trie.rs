@@ -1,4 +1,4 @@
-//! Builds the address trie that [`limiter_common::trie`] walks.
+//! Builds the address trie that [`limiter_common::classify::trie`] walks.
 
 use std::net::IpAddr;
 
@@ -9,7 +9,7 @@ use limiter_common::abi::{
 use limiter_policy::{Addresses, Prefix, Ranges};
 
 pub const MAX_BYTES: usize = 512 << 20;
-/// Branches with this many children get a sieve.
+/// A branch with this many children gets a bitmap.
 const WIDE: u32 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ impl Family {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    /// This family's ranges, as keys.
+    /// Returns this family's ranges as trie keys.
     pub fn spans(self, addresses: &Addresses) -> Box<dyn Iterator<Item = (u128, u128)> + '_> {
         let widen = |&(low, high): &(u32, u32)| {
             (u128::from(low) << 96, u128::from(high) << 96 | u128::MAX >> 32)
@@ -36,7 +36,7 @@ impl Family {
         }
     }
 
-    /// The inverse of [`halves`].
+    /// Converts the [`halves`] of a trie key back to an address.
     pub fn address(self, [high, low]: Address) -> IpAddr {
         match self {
             Self::V4 => IpAddr::V4(((high >> 32) as u32).into()),
@@ -45,7 +45,7 @@ impl Family {
     }
 }
 
-/// An address as the trie orders it: IPv4 fills the top 32 bits.
+/// Returns an address as a trie key, in which IPv4 fills the top 32 bits.
 pub fn key(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
@@ -53,7 +53,7 @@ pub fn key(address: IpAddr) -> u128 {
     }
 }
 
-/// A prefix's first and last keys.
+/// Returns a prefix's first and last keys.
 pub fn span(prefix: Prefix) -> (u128, u128) {
     let first = key(prefix.network());
     (first, first | u128::MAX.unbounded_shr(prefix.length().into()))
@@ -63,14 +63,14 @@ pub fn halves(key: u128) -> Address {
     [(key >> 64) as u64, key as u64]
 }
 
-/// Keys from `start` up to the next step have `value`.
+/// Gives `value` to the keys from `start` up to the next step.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
     pub start: u128,
     pub value: u32,
 }
 
-/// The steps that are one inside `ranges`, and zero outside.
+/// Returns the steps of a function that is one inside `ranges`, and zero outside.
 pub fn membership(ranges: &Ranges<u128>) -> Vec<Step> {
     let edges = ranges
         .spans()
@@ -85,22 +85,23 @@ pub fn membership(ranges: &Ranges<u128>) -> Vec<Step> {
         .collect()
 }
 
-/// Writes `nodes[root]` and appends what lies under it. `steps` rise, and the first starts at
-/// zero. `None` if the nodes would outgrow [`MAX_BYTES`].
+/// Writes `nodes[root]` and appends the nodes under it. `steps` are sorted, and the first starts at
+/// zero. Returns `None` if the nodes would outgrow [`MAX_BYTES`].
 pub fn build(nodes: &mut Vec<Node>, root: usize, steps: &[Step]) -> Option<()> {
     grow(nodes, root, steps, Region { last: u128::MAX, quarter: 0, depth: 0 })
 }
 
-/// The keys that reach a node. They agree in all the quarters before this one.
+/// The keys that reach a node. They agree in all the 32-bit quarters before this one.
 #[derive(Clone, Copy)]
 struct Region {
     last: u128,
     quarter: u32,
-    /// Branches passed in this quarter.
+    /// The number of branches above the node in this quarter.
     depth: u32,
 }
 
-/// `steps[0]` holds at the region's first key, and the others start inside it.
+/// Builds the subtree at `nodes[at]`. `steps[0]` gives the value of the region's first key, and the
+/// other steps start inside the region.
 fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Option<()> {
     let outside = steps[0].value;
     let (inner, last) = match steps {
@@ -122,28 +123,28 @@ fn grow(nodes: &mut Vec<Node>, at: usize, steps: &[Step], region: Region) -> Opt
         return Some(());
     }
 
-    // About one child for each range. Past the second level every branch takes four bits or
-    // more, so a quarter is at most nine branches deep, whatever the list.
+    // A branch gets about one child for each range. Past the second level every branch takes four
+    // bits or more, so a quarter is at most nine branches deep, whatever the list.
     let least_bits = if region.depth < 2 { 2 } else { 4 };
     let bits = inner.len().div_ceil(2).next_power_of_two().ilog2().max(least_bits);
     let shift = (u32::BITS - (high - low).leading_zeros()).saturating_sub(bits);
     let children = ((high - low) >> shift) + 1;
-    let sieved = children >= WIDE && shift >= BITMAP_BITS;
+    let has_bitmap = children >= WIDE && shift >= BITMAP_BITS;
     let first_child =
-        nodes.len() + if sieved { (children << BITMAP_BITS).div_ceil(128) as usize } else { 0 };
+        nodes.len() + if has_bitmap { (children << BITMAP_BITS).div_ceil(128) as usize } else { 0 };
     if (first_child + children as usize) * size_of::<Node>() > MAX_BYTES {
         return None;
     }
     nodes.resize(first_child + children as usize, Node::default());
     nodes[at] = Node::leaf(region.quarter, low, high, first_child as u32, outside).branching(shift);
-    if sieved {
+    if has_bitmap {
         nodes[at] = nodes[at].with_bitmap();
         let bit = |key: u128| ((key >> below) as u32 - low) >> (shift - BITMAP_BITS);
         let ends = inner.iter().skip(1).map(|next| next.start - 1).chain([last]);
         for (step, end) in inner.iter().zip(ends).filter(|(step, _)| step.value != outside) {
             for bit in bit(step.start)..=bit(end) {
-                let (holder, word, mask) = nodes[at].bitmap_bit(bit);
-                bytemuck::must_cast_mut::<Node, [u32; 4]>(&mut nodes[holder as usize])[word] |=
+                let (holder, element, mask) = nodes[at].bitmap_bit(bit);
+                bytemuck::must_cast_mut::<Node, [u32; 4]>(&mut nodes[holder as usize])[element] |=
                     mask;
             }
         }
@@ -209,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn lists_long_enough_for_a_sieve_are_found() {
+    fn lists_long_enough_for_a_bitmap_are_found() {
         let mut rng = fastrand::Rng::with_seed(9);
         for (shared, alignment) in [(0, 96), (0, 0), (32, 64), (70, 0)] {
             let starts =

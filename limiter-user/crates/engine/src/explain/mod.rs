@@ -1,12 +1,15 @@
 //! Says what would happen to one packet, by running the real decision on copies of its buckets.
 
 mod dry_run;
-mod sketch;
+mod explanation;
+mod partial_probe;
+mod probe;
 
 use std::net::IpAddr;
 
 use anyhow::Result;
 use dry_run::DryRun;
+pub use explanation::{Cause, Explanation, Fate, MetRule, RuleState};
 use limiter_common::{
     abi::{
         Action, Cpu, Feature, Filter, LimitList, MAX_SUB_BUCKETS, Outcomes, Packet, Reason, Rules,
@@ -19,7 +22,8 @@ use limiter_common::{
     meter,
 };
 use limiter_policy::{Mode, SECOND};
-pub use sketch::Sketch;
+pub use partial_probe::Sketch;
+pub use probe::Probe;
 
 use crate::{
     compile::{
@@ -27,7 +31,7 @@ use crate::{
         trie::Family,
     },
     model::Model,
-    report::{Balance, Cause, Explanation, Fate, ListedBan, MetRule, Probe, RuleState},
+    report::{Balance, ListedBan},
 };
 
 /// A loaded policy at one instant.

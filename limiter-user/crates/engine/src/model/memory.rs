@@ -1,4 +1,5 @@
-//! Hints about tables far larger than the CPU's caches. None changes what the program does.
+//! Gives the CPU and the kernel hints about tables that are far larger than the caches. No hint
+//! changes a result.
 
 #![allow(unsafe_code)]
 
@@ -17,7 +18,8 @@ pub fn prefetch<T>(value: &T) {
     let _ = value;
 }
 
-/// Spares random accesses their TLB misses. It works on memory that is not yet touched.
+/// Asks for huge pages, which spare random accesses their TLB misses. This affects only memory that
+/// has not been touched yet.
 pub fn prefer_huge_pages<T>(table: &[T]) {
     let start = table.as_ptr().addr();
     let first = start.next_multiple_of(HUGE_PAGE);

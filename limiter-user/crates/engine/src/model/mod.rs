@@ -1,4 +1,4 @@
-//! The decision in user space, over plain memory and a clock that the caller moves.
+//! Runs the decision in user space, on plain memory and a clock that the caller moves.
 
 mod memory;
 mod table;
@@ -16,32 +16,32 @@ use limiter_common::{
     meter,
     parse::{Frame, Unjudged, parse_for},
 };
-use table::Cache;
+use table::LruTable;
 
 use crate::compile::{
     Bans, Buckets, Compiled, Manifest, Metering, Moment, TableSize, Terms, Varies,
 };
 
-/// What the kernel would hold. Threads may share it, each with a [`Cpu`] of its own.
+/// Holds what the kernel's maps would hold. Threads may share it, each with its own [`Cpu`].
 pub struct Model {
     pub manifest: Manifest,
     pub switches: Switches,
-    fields: u32,
+    features: u32,
     tables: Box<Tables>,
     nodes: Vec<Node>,
     bans: Vec<Node>,
     metering: Metering,
-    caches: [Cache; 3],
-    /// By [`ClientTable`], once a policy has a reserve.
-    clients: Option<[Cache; 2]>,
-    overload: Atomic64,
+    bucket_tables: [LruTable; 3],
+    /// The index is a [`ClientTable`]. These exist once a policy has had a reserve.
+    clients: Option<[LruTable; 2]>,
+    overloaded_until: Atomic64,
     cell_arrays: Vec<Box<[Atomic64]>>,
     /// The first few limits that have a bucket for each source.
-    scattered: Vec<Rule>,
+    prefetched_rules: Vec<Rule>,
     now: Atomic64,
     /// The Unix time at which `now` is zero.
     epoch: u64,
-    alone: bool,
+    single_threaded: bool,
     /// The resolution of the coarse clock, in nanoseconds.
     pub tick: u64,
 }
@@ -51,19 +51,19 @@ impl Model {
         let mut model = Self {
             manifest: Manifest { table_size, ..Manifest::default() },
             switches: Switches::default(),
-            fields: 0,
+            features: 0,
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
             bans: Vec::new(),
             metering: Metering::default(),
-            caches: Table::ALL.map(|table| Cache::new(table_size.entries(table))),
+            bucket_tables: Table::ALL.map(|table| LruTable::new(table_size.entries(table))),
             cell_arrays: (0..SLOTS).map(|_| Box::default()).collect(),
-            scattered: Vec::new(),
+            prefetched_rules: Vec::new(),
             clients: None,
-            overload: Atomic64::new(0),
+            overloaded_until: Atomic64::new(0),
             now: Atomic64::new(now),
             epoch: 0,
-            alone: false,
+            single_threaded: false,
             tick: 1,
         };
         model.reload(compiled);
@@ -74,7 +74,8 @@ impl Model {
         bytemuck::zeroed_box()
     }
 
-    /// Salts are seeded, so that the same packets always meet the same fate.
+    /// Puts a new policy in force. Salts are seeded, so the same packets always get the same
+    /// verdicts.
     pub fn reload(&mut self, compiled: &Compiled) {
         let (old, now) = (&self.manifest, self.now.load());
         let mut rng = fastrand::Rng::with_seed(old.generation.into());
@@ -88,22 +89,22 @@ impl Model {
         }
         for (buckets, cap) in self.metering.caps(&new, &[old], now) {
             cap.apply(&self.cell_arrays[buckets.cell_array as usize], || now);
-            for cache in &mut self.caches[..Table::Offenders as usize] {
-                cache.remove(buckets.id, |word| cap.exceeded_by(word, || now));
+            for table in &mut self.bucket_tables[..Table::Offenders as usize] {
+                table.remove(buckets.id, |tat| cap.exceeded_by(tat, || now));
             }
         }
         self.switches = new.mute(self.switches, |_| false);
-        (self.fields, self.tables, self.nodes) =
+        (self.features, self.tables, self.nodes) =
             (compiled.fields, compiled.tables(&new), compiled.nodes.clone());
         if self.uses(Feature::Learning) {
             self.clients.get_or_insert_with(|| {
                 [ClientTable::Known, ClientTable::Candidates]
-                    .map(|roll| Cache::new(new.table_size.clients(roll)))
+                    .map(|table| LruTable::new(new.table_size.clients(table)))
             });
         }
-        self.overload.store(0);
+        self.overloaded_until.store(0);
         let by_source = self.tables.rules.iter().filter(|rule| rule.is(RuleFlags::BY_SOURCE));
-        self.scattered = by_source.take(MAX_LIMITS).copied().collect();
+        self.prefetched_rules = by_source.take(MAX_LIMITS).copied().collect();
         self.manifest = new;
     }
 
@@ -111,10 +112,10 @@ impl Model {
         Moment { now: self.now(), unix: self.epoch.wrapping_add(self.now()) }
     }
 
-    /// Before any packet: tells the date, and makes this host the whole of its fleet. Only one
-    /// thread may use it from then on.
+    /// Sets the date, and gives this host the whole of each fleet budget. Call this before any
+    /// packet. From then on, only one thread may use the model.
     pub fn stand_alone(&mut self, unix: u64) {
-        self.alone = true;
+        self.single_threaded = true;
         self.epoch = unix.wrapping_sub(self.now());
         self.metering = Metering::new(&self.manifest, None, self.moment(), None);
         let rules = self.manifest.rules.iter();
@@ -128,22 +129,23 @@ impl Model {
         self.metering.terms.extend(leased);
     }
 
-    /// Renews the quotas whose periods have turned, as the daemon would.
+    /// Renews the quotas whose periods have ended, as the daemon would.
     #[inline]
     pub fn turn_calendars(&mut self) {
-        if self.metering.terms.values().any(|term| term.ends <= self.now()) {
-            let turned = self.metering.turn(&self.manifest, self.moment());
-            self.metering.terms.extend(turned);
+        if self.metering.terms.values().any(|expiring| expiring.ends <= self.now()) {
+            let renewed = self.metering.turn(&self.manifest, self.moment());
+            self.metering.terms.extend(renewed);
         }
     }
 
-    /// Starts loading the buckets that `packet` may need. A guess is cheaper than classifying it.
+    /// Starts loading the buckets that `packet` may need. Guessing them is cheaper than classifying
+    /// it.
     #[inline]
     pub fn prefetch(&self, packet: &Packet) {
-        for rule in &self.scattered {
-            let key = rule.hash(packet);
-            self.caches[Table::Sources as usize].prefetch(key);
-            if let Some(cell) = self.cell(rule.cell_array, rule.cell(key, packet)) {
+        for rule in &self.prefetched_rules {
+            let hash = rule.hash(packet);
+            self.bucket_tables[Table::Sources as usize].prefetch(hash);
+            if let Some(cell) = self.cell(rule.cell_array, rule.cell(hash, packet)) {
                 memory::prefetch(cell);
             }
         }
@@ -165,11 +167,11 @@ impl Model {
 
     #[inline]
     pub fn decide(&self, cpu: &mut Cpu, frame: &(impl Frame + ?Sized)) -> Verdict {
-        let parsed = parse_for(&|field| self.uses(field), frame, &mut cpu.local.scratch.packet);
+        let parsed = parse_for(&|feature| self.uses(feature), frame, &mut cpu.local.scratch.packet);
         self.decide_parsed(cpu, frame, parsed)
     }
 
-    /// For a frame that is parsed into `cpu.local.scratch.packet` already.
+    /// Decides on a frame that has been parsed into `cpu.local.scratch.packet` already.
     #[inline]
     pub fn decide_parsed(
         &self,
@@ -183,7 +185,7 @@ impl Model {
     }
 
     pub fn entries(&self, table: Table) -> usize {
-        self.caches[table as usize].len()
+        self.bucket_tables[table as usize].len()
     }
 
     pub fn cells(&self, buckets: &Buckets) -> &[Atomic64] {
@@ -192,8 +194,8 @@ impl Model {
 }
 
 impl Rules for Model {
-    fn uses(&self, field: Feature) -> bool {
-        self.fields & field as u32 != 0
+    fn uses(&self, feature: Feature) -> bool {
+        feature.is_in(self.features)
     }
 
     fn tables(&self) -> &Tables {
@@ -220,11 +222,11 @@ impl Maps for Model {
 
     #[inline]
     fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
-        self.caches[table as usize].get(hash)
+        self.bucket_tables[table as usize].get(hash)
     }
 
     fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry) {
-        self.caches[table as usize].insert(hash, entry);
+        self.bucket_tables[table as usize].insert(hash, entry);
     }
 
     #[inline]
@@ -247,12 +249,12 @@ impl Maps for Model {
     }
 
     fn overloaded_until(&self) -> &Atomic64 {
-        &self.overload
+        &self.overloaded_until
     }
 
     #[inline]
     fn is_single_threaded(&self) -> bool {
-        self.alone
+        self.single_threaded
     }
 }
 

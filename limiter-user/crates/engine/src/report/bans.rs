@@ -115,7 +115,7 @@ pub fn first_of(prefixes: &[Prefix]) -> Option<String> {
 }
 
 /// Formats a time, rounded up to the largest unit of which it holds at least two.
-pub(super) fn roughly(seconds: f64) -> String {
+pub(crate) fn roughly(seconds: f64) -> String {
     let unit =
         [86_400.0, 3600.0, 60.0].into_iter().find(|unit| seconds >= 2.0 * unit).unwrap_or(1.0);
     format_duration(Duration::from_secs_f64((seconds / unit).ceil().max(1.0) * unit))

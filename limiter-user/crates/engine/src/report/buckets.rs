@@ -1,4 +1,4 @@
-//! The report of `buckets`, and one bucket's balance.
+//! Holds the report of `buckets`, and the balance of one bucket.
 
 use std::{fmt, net::IpAddr};
 
@@ -11,9 +11,9 @@ use crate::compile::{Buckets, trie::Family};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BucketList {
-    /// Emptiest first.
+    /// The emptiest bucket comes first.
     pub buckets: Vec<ListedBucket>,
-    /// How many others there are.
+    /// The number of buckets that were left out.
     pub more: u64,
 }
 
@@ -27,13 +27,13 @@ pub struct ListedBucket {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Balance {
     pub key: Key,
-    /// Whole packets or bytes that may pass now.
+    /// The whole packets or bytes that may pass now.
     pub balance: u64,
     pub burst: u64,
     pub unit: Unit,
 }
 
-/// Whose bucket it is. With no part at all, everybody's.
+/// A bucket's flow key, for display. A limit on the total has none of the fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Key {
     pub source: Option<Prefix>,
@@ -43,19 +43,19 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn new(buckets: &Buckets, who: &FlowKey) -> Self {
-        let (per, ends) = (buckets.per, who.packet());
+    pub fn new(buckets: &Buckets, flow_key: &FlowKey) -> Self {
+        let (per, ends) = (buckets.per, flow_key.packet());
         Self {
-            source: buckets.source_of(who),
+            source: buckets.source_of(flow_key),
             source_port: per.source_port.then(|| ends.source_port()),
             destination: per
                 .destination
-                .then(|| Family::BOTH[ends.header_family()].address(who.destination)),
+                .then(|| Family::BOTH[ends.header_family()].address(flow_key.destination)),
             port: per.port.then(|| ends.port()),
         }
     }
 
-    /// Whether it stands for any address in `prefix`.
+    /// Returns whether the key's source or destination overlaps `prefix`.
     pub fn touches(&self, prefix: Prefix) -> bool {
         [self.source, self.destination.map(Prefix::from)]
             .into_iter()
@@ -78,24 +78,30 @@ impl fmt::Display for Key {
 }
 
 impl Balance {
-    /// `words` are the key's lanes.
-    pub fn new(buckets: &Buckets, who: &FlowKey, meter: &Meter, words: &[u64], now: u64) -> Self {
+    /// Works out a key's balance from the TATs of its sub-buckets.
+    pub fn new(
+        buckets: &Buckets,
+        flow_key: &FlowKey,
+        meter: &Meter,
+        tats: &[u64],
+        now: u64,
+    ) -> Self {
         let gauge = &buckets.gauge;
-        // A share of a fleet's budget has a burst of its own.
+        // A leased limit has its share's burst, not the policy's.
         let burst = if meter.floor > 0 && meter.token > 0 {
             meter.burst / meter.token
         } else {
             gauge.burst
         };
         Self {
-            key: Key::new(buckets, who),
-            balance: meter.balance(now, |lane| words[lane as usize]).min(burst),
+            key: Key::new(buckets, flow_key),
+            balance: meter.balance(now, |sub_bucket| tats[sub_bucket as usize]).min(burst),
             burst,
             unit: gauge.rate.unit,
         }
     }
 
-    /// `3 of 40 packets`
+    /// Formats the balance, as in `3 of 40 packets`.
     pub fn amount(&self) -> String {
         let unit = if self.unit == Unit::Bytes { "bytes" } else { "packets" };
         format!("{} of {} {unit}", grouped(self.balance), grouped(self.burst))

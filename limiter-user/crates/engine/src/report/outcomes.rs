@@ -1,17 +1,17 @@
-//! How many packets were rejected, redirected and marked.
+//! Reports how many packets were rejected, redirected and marked.
 
 use limiter_common::abi::Outcomes;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutcomeTally {
-    /// Of the dropped: answered with a reset or an ICMP error.
+    /// The dropped packets that were answered with a reset or an ICMP error.
     pub rejected: u64,
-    /// Of the dropped: sent out of another interface.
+    /// The dropped packets that were sent out of another interface.
     pub redirected: u64,
-    /// Of the passed: given another DSCP.
+    /// The passed packets that were given another DSCP.
     pub marked: u64,
-    /// Of the passed: left as they were, since the rule is in shadow or disabled.
+    /// The passed packets that were left unmarked because the rule is in shadow or disabled.
     pub would_mark: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What a policy has done to packets, in all and rule by rule.
+//! Reports what a policy has done to packets, in total and for each rule.
 
 use std::fmt;
 
@@ -18,15 +18,15 @@ pub struct Tally {
     pub packets: u64,
     pub passed: u64,
     pub dropped: u64,
-    /// Of the dropped.
+    /// The dropped packets that were malformed.
     pub malformed: u64,
-    /// Of the dropped: under a ban, manual or a rule's.
+    /// The dropped packets that were under a manual ban or a rule's ban.
     pub banned: u64,
-    /// Of the dropped: answered with a SYN cookie.
+    /// The dropped packets that were answered with a SYN cookie.
     pub challenged: u64,
-    /// Of the passed.
+    /// The passed packets that a muted rule refused.
     pub would_drop: u64,
-    /// Refused by one limit after paying another, through a race between CPUs.
+    /// The packets that one limit refused after another had been charged, in a race between CPUs.
     pub raced: u64,
     pub passed_bytes: u64,
     pub dropped_bytes: u64,
@@ -47,9 +47,9 @@ pub struct RuleTally {
     pub matched: u64,
     pub dropped: u64,
     pub would_drop: u64,
-    /// Of `dropped`.
+    /// The packets in `dropped` that were answered with a SYN cookie.
     pub challenged: u64,
-    /// Dropped under its bans, and not counted in `dropped`.
+    /// The packets that were dropped under the rule's bans. They are not counted in `dropped`.
     pub banned: u64,
     pub banned_bytes: u64,
     pub matched_bytes: u64,
@@ -105,7 +105,7 @@ impl Tally {
         }
     }
 
-    /// From the counters of a single CPU.
+    /// Makes a tally from the counters of a single CPU.
     pub fn of(manifest: &Manifest, switches: &Switches, counters: &Counters) -> Self {
         Self::new(manifest, switches, counters.totals, |slot| counters.rules[slot as usize])
     }
@@ -114,24 +114,25 @@ impl Tally {
         self.rules.iter().find(|rule| rule.name.as_str() == name)
     }
 
-    /// Takes in the counts of an `earlier` interval, for the rules that are still there.
+    /// Adds the counts of an `earlier` interval, for the rules that are still there.
     pub fn add(&mut self, earlier: &Self) {
         *self = self.zip(earlier, u64::wrapping_add);
     }
 
-    /// What has been added since `earlier`.
+    /// Returns what has been counted since `earlier`.
     pub fn since(&self, earlier: &Self) -> Self {
         self.zip(earlier, growth)
     }
 
-    /// The packets and the bytes that were dropped under bans that no rule made.
+    /// Returns the packets and the bytes that were dropped under manual bans.
     pub fn banned_by_hand(&self) -> [u64; 2] {
         self.rules.iter().fold([self.banned, self.banned_bytes], |[packets, bytes], rule| {
             [packets.saturating_sub(rule.banned), bytes.saturating_sub(rule.banned_bytes)]
         })
     }
 
-    /// A rule that `other` lacks stays as it is.
+    /// Combines each count with the same count in `other`. A rule that `other` lacks stays as it
+    /// is.
     fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
         let rules = self.rules.iter().map(|rule| match other.rule(rule.name.as_str()) {
             Some(other) => rule.zip(other, join),
@@ -159,12 +160,12 @@ impl Tally {
     }
 }
 
-/// A counter that has started again counts from zero.
+/// Returns how much a counter has grown. One that has been reset counts from zero.
 pub fn growth(now: u64, then: u64) -> u64 {
     now.checked_sub(then).unwrap_or(now)
 }
 
-/// A rule's kind, and why it refuses nothing if that is so.
+/// Formats a rule's kind, with the reason if it is muted, as in `limit` or `deny (shadow)`.
 pub fn standing(kind: &str, disabled: bool, mode: Mode) -> String {
     match (disabled, mode) {
         (true, _) => format!("{kind} (disabled)"),
@@ -174,12 +175,12 @@ pub fn standing(kind: &str, disabled: bool, mode: Mode) -> String {
 }
 
 impl RuleTally {
-    /// The packets that it dropped, or would have.
+    /// Returns the packets that the rule dropped, or would have dropped.
     pub fn refused(&self) -> u64 {
         self.dropped + self.banned + self.would_drop
     }
 
-    /// `limit`, `deny (shadow)`
+    /// Formats the rule's kind, as in `limit` or `deny (shadow)`.
     pub fn standing(&self) -> String {
         standing(self.kind.name(), self.disabled, self.mode)
     }

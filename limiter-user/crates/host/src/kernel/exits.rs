@@ -1,4 +1,5 @@
-//! Finds the interfaces that a policy redirects to, and follows them as they come and go.
+//! Finds the interfaces that a policy redirects to, and keeps the switches up to date as they come
+//! and go.
 
 use anyhow::Result;
 use limiter_common::abi::{MAX_REDIRECT_TARGETS, RedirectTarget, Switches};
@@ -7,25 +8,26 @@ use limiter_engine::compile::Manifest;
 use super::{Generation, Interface};
 
 pub(super) fn find(manifest: &Manifest) -> [RedirectTarget; MAX_REDIRECT_TARGETS] {
-    let mut exits = [RedirectTarget::default(); MAX_REDIRECT_TARGETS];
-    for (exit, name) in exits.iter_mut().zip(manifest.exits()) {
+    let mut targets = [RedirectTarget::default(); MAX_REDIRECT_TARGETS];
+    for (target, name) in targets.iter_mut().zip(manifest.exits()) {
         match Interface::find(name) {
-            Ok(Interface { index, mac, .. }) => (exit.interface, exit.mac) = (index, mac),
-            Err(_) => exit.gone = 1,
+            Ok(Interface { index, mac, .. }) => (target.interface, target.mac) = (index, mac),
+            Err(_) => target.gone = 1,
         }
     }
-    exits
+    targets
 }
 
 impl Generation {
-    /// Returns the interfaces that have gone, or come back, each with whether it is there now.
+    /// Updates the redirect targets. Returns the name of each that has gone or come back, and
+    /// whether it exists now.
     pub fn follow_exits(&self) -> Result<Vec<(&str, bool)>> {
-        let (exits, switches) = (find(&self.manifest), self.switches()?);
-        if exits != switches.redirect_targets {
-            self.set_switches(&Switches { redirect_targets: exits, ..switches })?;
+        let (targets, switches) = (find(&self.manifest), self.switches()?);
+        if targets != switches.redirect_targets {
+            self.set_switches(&Switches { redirect_targets: targets, ..switches })?;
         }
         let states =
-            self.manifest.exits().into_iter().zip(exits.iter().zip(&switches.redirect_targets));
+            self.manifest.exits().into_iter().zip(targets.iter().zip(&switches.redirect_targets));
         let changed = states.filter(|(_, (now, before))| now.gone != before.gone);
         Ok(changed.map(|(name, (now, _))| (name, now.gone == 0)).collect())
     }

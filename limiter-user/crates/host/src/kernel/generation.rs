@@ -1,4 +1,4 @@
-//! One pinned version of the policy: its program, its own maps and its manifest.
+//! Pins and opens one generation of the policy: its program, its own maps and its manifest.
 
 use std::{
     fs,
@@ -21,13 +21,14 @@ pub struct Generation {
     program: OwnedFd,
     meters: Map<u32, Meters>,
     schedules: Map<u32, Schedule>,
-    /// Mapped on first use, since most policies have no limit that varies.
+    /// This is mapped on first use, since most policies have no expiring meter.
     mapped_schedules: OnceLock<Words>,
     switches: Map<u32, Switches>,
 }
 
 impl Generation {
-    /// Pins everything aside and renames it into place, so that a policy is there whole or not at all.
+    /// Pins everything in a staging directory and renames that into place, so that a generation
+    /// appears atomically.
     pub(super) fn pin(layout: &Path, program: &Program, manifest: &Manifest) -> Result<Self> {
         let staging = layout.join("staging");
         if staging.exists() {
@@ -67,7 +68,7 @@ impl Generation {
         })
     }
 
-    /// Renames first, so that nobody finds half a policy.
+    /// Removes a generation. It is renamed first, so that no reader finds half of it.
     pub(super) fn unpin(directory: &Path) -> Result<()> {
         let retired = directory.with_file_name("retired");
         if retired.exists() {
@@ -85,39 +86,40 @@ impl Generation {
         self.program.as_fd()
     }
 
-    /// A copy of the tables that the program reads.
+    /// Copies the tables that the program reads.
     pub fn classifier(&self) -> Result<Classifier> {
         let map = Map::<u32, Node>::open(&self.directory.join("nodes"))?;
-        let words = map.words()?;
+        let mapped = map.words()?;
         Ok(Classifier {
             fields: self.manifest.fields,
             tables: Map::open(&self.directory.join("tables"))?.only()?,
             nodes: (0..map.capacity() as usize)
-                .map(|index| words.read(index * size_of::<Node>()))
+                .map(|index| mapped.read(index * size_of::<Node>()))
                 .collect(),
         })
     }
 
     fn schedules(&self) -> Result<&Words> {
-        if let Some(words) = self.mapped_schedules.get() {
-            return Ok(words);
+        if let Some(mapped) = self.mapped_schedules.get() {
+            return Ok(mapped);
         }
-        let words = self.schedules.words()?;
-        Ok(self.mapped_schedules.get_or_init(|| words))
+        let mapped = self.schedules.words()?;
+        Ok(self.mapped_schedules.get_or_init(|| mapped))
     }
 
-    /// A copy of every meter that a policy has room for: the kernel gives them only all at once.
+    /// Copies the meters. They are one map value, so the kernel gives them only all at once.
     pub fn metering(&self) -> Result<Metering> {
         let terms = schedules::read(self.schedules()?, &self.manifest);
         Ok(Metering { meters: self.meters.only()?, terms })
     }
 
-    /// Puts a lease in force, whole, from one packet to the next. Only one thread may do this.
+    /// Puts a lease in force atomically. Only one thread may do this.
     pub fn lease(&self, rule: &str, terms: &Terms, now: u64) -> Result<()> {
         self.lease_each(&[(rule, *terms)], now)
     }
 
-    /// [`lease`](Self::lease) for several rules, each named once, on one copy of the meters.
+    /// Does [`lease`](Self::lease) for several rules, with one copy of the meters. Each rule may be
+    /// named only once.
     pub fn lease_each(&self, leases: &[(&str, Terms)], now: u64) -> Result<()> {
         if leases.is_empty() {
             return Ok(());
@@ -131,7 +133,7 @@ impl Generation {
         Ok(())
     }
 
-    /// The terms that a rule is under, if it takes a lease. A share is cut to the rule's own rate.
+    /// Returns a rule's lease, if it takes one. The share has been cut to the rule's own rate.
     pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
         match self.manifest.rule(rule) {
             Some(rule) if rule.varies.as_ref().is_some_and(Varies::takes_terms) => {
@@ -141,7 +143,7 @@ impl Generation {
         }
     }
 
-    /// Renews the quotas whose periods have turned. The meters are copied only if one has.
+    /// Renews the quotas whose periods have ended. The meters are copied only if there is one.
     pub fn turn_calendars(&self, at: Moment) -> Result<()> {
         let rules = self.manifest.rules.iter();
         for quota in rules.filter(|rule| matches!(rule.varies, Some(Varies::Calendar(_)))) {
@@ -161,7 +163,8 @@ impl Generation {
     }
 
     pub fn set_switches(&self, switches: &Switches) -> Result<()> {
-        // The epoch goes last, or a CPU could keep a plan drawn from half-written switches.
+        // The epoch is written last, or a CPU could cache rules that it matched under half-written
+        // switches.
         let epoch = self.switches()?.epoch;
         if epoch != switches.epoch {
             self.switches.set(0, &Switches { epoch, ..*switches })?;

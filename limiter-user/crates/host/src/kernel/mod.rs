@@ -1,11 +1,11 @@
-//! Every call into the kernel: programs, maps, links and their pins.
+//! Makes every call into the kernel, for programs, maps, links and their pins.
 //!
-//! All state is pinned, so it can be read, and goes on limiting, with no daemon:
+//! All state is pinned, so the program goes on limiting, and can be inspected, with no daemon:
 //!
 //! ```text
-//! PIN_DIR/links/native-eth0        one per interface
-//! PIN_DIR/layout-2/state/…         buckets, cells and counters, which every policy shares
-//! PIN_DIR/layout-2/policy-7/…      a program, with its tables, samples and manifest
+//! PIN_DIR/links/native-eth0        one link for each interface
+//! PIN_DIR/layout-2/state/…         buckets, cells and counters, which all generations share
+//! PIN_DIR/layout-2/policy-7/…      one generation's program, tables, samples and manifest
 //! ```
 
 mod bans;
@@ -37,7 +37,8 @@ pub use install::{Installed, Settings, install};
 pub use interface::{Interface, InterfaceEvents};
 pub use link::{Link, XdpMode};
 pub use map::Words;
-pub use pins::{DEFAULT_PIN_DIR, Footing, Pins};
+pub(crate) use pins::Footing;
+pub use pins::{DEFAULT_PIN_DIR, Pins};
 pub(crate) use privilege::missing_capabilities;
 pub use privilege::require_privilege;
 pub use program::KernelLog;
@@ -46,20 +47,20 @@ pub use state::State;
 pub(crate) use version::Softirqs;
 pub use version::Version;
 
-/// The program's fine clock: `CLOCK_MONOTONIC`, in nanoseconds.
+/// Reads the program's fine clock, which is `CLOCK_MONOTONIC`, in nanoseconds.
 pub fn now() -> u64 {
     let time = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
     std::time::Duration::from(time).as_nanos() as u64
 }
 
-/// That clock and the wall clock, together.
+/// Reads the program's clock and the wall clock together.
 pub fn moment() -> limiter_engine::compile::Moment {
     let unix = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     limiter_engine::compile::Moment { now: now(), unix: unix.as_nanos() as u64 }
 }
 
-/// The CPUs that this machine can ever have, online or not.
-pub fn possible_cpus() -> anyhow::Result<u32> {
+/// Returns the number of CPUs that this machine can ever have, online or not.
+pub(crate) fn possible_cpus() -> anyhow::Result<u32> {
     let cpus = aya::util::nr_cpus();
     Ok(cpus.map_err(|(path, error)| anyhow::anyhow!("cannot read {path}: {error}"))? as u32)
 }

@@ -1,4 +1,4 @@
-//! The pin directory: what lies where in it, who may change it, and which policy is live.
+//! Lays out the pin directory, locks it for writers, and finds the policy that is in force.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -20,11 +20,11 @@ use super::{Generation, Interface, Link, State, XdpMode, upgrade};
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/limiter";
 const BPFFS: &str = "/sys/fs/bpf";
 
-/// Whether a pin directory lies in a BPF file system.
+/// Says whether a pin directory is in a BPF file system.
 #[derive(Clone, Copy, Debug)]
-pub enum Footing {
+pub(crate) enum Footing {
     Mounted,
-    /// It lies at the usual place for one, where none is mounted yet.
+    /// The directory is under `/sys/fs/bpf`, where nothing is mounted yet.
     Mountable,
     Elsewhere,
 }
@@ -43,7 +43,7 @@ impl Pins {
         &self.root
     }
 
-    /// Whether `path` leads to this directory, by whatever links or mounts.
+    /// Returns whether `path` leads to this directory, through any symbolic links or mounts.
     pub fn are_at(&self, path: &Path) -> bool {
         let identity = |path| fs::metadata(path).map(|found| (found.dev(), found.ino())).ok();
         path == self.root || identity(path).is_some_and(|it| Some(it) == identity(&self.root))
@@ -67,7 +67,7 @@ impl Pins {
         self.layout_dir().join("state")
     }
 
-    pub fn footing(&self) -> Footing {
+    pub(crate) fn footing(&self) -> Footing {
         let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
         match statfs(existing) {
             Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => Footing::Mounted,
@@ -76,8 +76,8 @@ impl Pins {
         }
     }
 
-    /// Makes the directory, and becomes its only writer until the file is dropped. `None` if
-    /// another process is.
+    /// Creates the directory and locks it against other writers until the file is dropped. Returns
+    /// `None` if another process holds the lock.
     pub fn claim(&self) -> Result<Option<File>> {
         match self.footing() {
             Footing::Mounted => {}
@@ -101,11 +101,11 @@ impl Pins {
         }
     }
 
-    /// [`claim`](Self::claim), giving another command a few seconds to finish.
+    /// Takes the lock, and waits a few seconds for it if another command holds it.
     pub fn claim_soon(&self) -> Result<Option<File>> {
         for _ in 0..250 {
-            if let Some(claim) = self.claim()? {
-                return Ok(Some(claim));
+            if let Some(lock) = self.claim()? {
+                return Ok(Some(lock));
             }
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
@@ -127,13 +127,13 @@ impl Pins {
             .collect()
     }
 
-    /// The indexes of the interfaces that are there, and guarded.
+    /// Returns the indexes of the guarded interfaces that still exist.
     pub fn guarded(&self) -> Result<Vec<u32>> {
         Ok(self.links()?.iter().filter_map(|link| link.index).collect())
     }
 
-    /// Every pinned policy, oldest first. There are several only during a reload, or after one
-    /// was cut short.
+    /// Returns every pinned generation, oldest first. There are several only during a reload, or
+    /// after one was cut short.
     pub fn generations(&self) -> Result<Vec<Generation>> {
         let directory = self.layout_dir();
         if let Some(other) = self.layouts()?.into_iter().find(|path| *path != directory) {
@@ -152,7 +152,7 @@ impl Pins {
         Ok(generations)
     }
 
-    /// The policy in force, with the maps that it runs on.
+    /// Returns the generation that is in force, with the maps that it runs on.
     pub fn live(&self) -> Result<(Generation, State)> {
         let attempt = || {
             let mut generations = self.generations()?;
@@ -164,18 +164,18 @@ impl Pins {
             })?;
             Ok((generations.swap_remove(live), State::open(&self.state_dir())?))
         };
-        // A reload may unpin a policy between our listing it and our opening it.
+        // A reload may unpin a generation after it has been listed and before it is opened.
         attempt().or_else(|_: anyhow::Error| attempt())
     }
 
-    /// Changes the switches of every policy that may be running.
+    /// Changes the switches of every generation that may be running.
     pub fn flip(&self, change: impl Fn(&Manifest, Switches) -> Switches) -> Result<()> {
         self.generations()?.iter().try_for_each(|generation| {
             generation.set_switches(&change(&generation.manifest, generation.switches()?))
         })
     }
 
-    /// Guards an interface that has come back. False if it is guarded already.
+    /// Attaches to an interface that has come back. Returns false if it is guarded already.
     pub fn reattach(&self, interface: &Interface, mode: XdpMode) -> Result<bool> {
         let links = self.links()?;
         if links.iter().any(|link| link.index == Some(interface.index)) {
@@ -189,7 +189,8 @@ impl Pins {
         link.pin(&self.links_dir()).map(|()| true)
     }
 
-    /// Detaches, and unpins all that any version of limiter pinned here. Returns the interfaces.
+    /// Detaches, and unpins all that any version of limiter has pinned here. Returns the names of
+    /// the interfaces.
     pub fn remove(&self) -> Result<Vec<String>> {
         let mut interfaces = Vec::new();
         for link in self.links()? {
@@ -209,7 +210,7 @@ impl Pins {
     }
 }
 
-/// The newest policy that an interface runs, or else the newest.
+/// Returns the index of the newest generation that an interface runs, or else of the newest of all.
 pub(super) fn live_among(generations: &[Generation], links: &[Link]) -> Option<usize> {
     let attached = generations
         .iter()

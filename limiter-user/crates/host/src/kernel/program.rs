@@ -1,4 +1,4 @@
-//! Loads the XDP program for one policy, over the pinned state.
+//! Loads the XDP program for one policy, on top of the pinned state.
 
 use std::{
     os::fd::{AsFd, OwnedFd},
@@ -22,7 +22,7 @@ use super::{State, Version, map::Map, pins::make_dir, successor::Successor};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/limiter-xdp"));
 
-/// Verified, and not yet attached to anything.
+/// A program that has passed the verifier, and is not yet attached to anything.
 pub struct Program {
     pub fd: OwnedFd,
     pub tables: Map<u32, Tables>,
@@ -32,7 +32,7 @@ pub struct Program {
     pub switches: Map<u32, Switches>,
     pub samples: Map<u32, SampleRing>,
     pub log: KernelLog,
-    /// The array through which it hands packets on, and the program that takes them.
+    /// The program array for the tail call, and the program that is called for packets that pass.
     pub successor: Option<(Map<u32, u32>, Successor)>,
 }
 
@@ -40,7 +40,8 @@ pub struct Program {
 pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
 
 impl Program {
-    /// Creates and pins whichever of the state maps are missing.
+    /// Loads the program, and creates and pins any state map that is missing. `before` is the pin
+    /// of a program to run ahead of.
     pub fn load(
         compiled: &Compiled,
         manifest: &Manifest,
@@ -52,7 +53,8 @@ impl Program {
         let Some(successor) = before.map(Successor::open).transpose()? else {
             return Ok(load(leanest_for(compiled.fields))?.0);
         };
-        // The kernel does not say which kind the other program is, so both are tried.
+        // The kernel does not say whether the other program supports multi-buffer frames, so both
+        // builds are tried.
         for build in ["limiter_before", "limiter_before_frags"] {
             let (program, array) = load(build)?;
             if successor.follow(&array)? {
@@ -62,7 +64,7 @@ impl Program {
         Err(successor.unfit())
     }
 
-    /// With its array for a successor, which is empty.
+    /// Loads one build of the program. Also returns its program array, which is still empty.
     fn load_build(
         build: &str,
         compiled: &Compiled,
@@ -76,7 +78,7 @@ impl Program {
         let scheduled = manifest.rules.iter().filter(|rule| rule.varies.is_some());
         let last_scheduled = scheduled.map(|rule| rule.rule_index() as u32).max();
         let mut loader = EbpfLoader::new();
-        // A trace of every step makes a refusal ten times slower, and the reason needs none.
+        // A trace of every step makes a refusal ten times slower, and the error does not need it.
         let traced = tracing::enabled!(tracing::Level::DEBUG);
         loader
             .verifier_log_level(if traced {
@@ -98,17 +100,18 @@ impl Program {
         for name in State::MAPS {
             loader.map_pin_path(name, state_dir.join(name.to_lowercase()));
         }
-        if compiled.fields & Feature::Learning as u32 != 0 {
-            for (name, roll) in
+        if Feature::Learning.is_in(compiled.fields) {
+            for (name, table) in
                 [("KNOWN", ClientTable::Known), ("CANDIDATES", ClientTable::Candidates)]
             {
                 loader
-                    .map_max_entries(name, manifest.table_size.clients(roll))
+                    .map_max_entries(name, manifest.table_size.clients(table))
                     .map_pin_path(name, state_dir.join(name.to_lowercase()));
             }
         }
         let mut object = loader.load(OBJECT).context("cannot create the BPF maps")?;
-        // aya takes a pinned map on trust. This checks them all before the program meets them.
+        // aya does not check the shape of a pinned map, so this checks them all before the program
+        // uses them.
         State::open(state_dir)?;
 
         let xdp: &mut Xdp =
@@ -135,11 +138,12 @@ impl Program {
     }
 }
 
-fn leanest_for(fields: u32) -> &'static str {
+/// Returns the name of the smallest build of the program that has these features.
+fn leanest_for(features: u32) -> &'static str {
     let programs = [("limiter", Feature::COMMON), ("limiter_headers", Feature::HEADERS)];
     programs
         .into_iter()
-        .find(|(_, built_for)| fields & !built_for == 0)
+        .find(|(_, built_for)| features & !built_for == 0)
         .map_or("limiter_full", |(name, _)| name)
 }
 
@@ -150,18 +154,18 @@ fn take<V: Pod>(object: &mut Ebpf, name: &str) -> Result<Map<u32, V>> {
     }
 }
 
-/// The verifier's log runs to megabytes, and its last lines say what matters.
+/// Makes an error of the verifier's last complaint, since its whole log runs to megabytes.
 fn rejection(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
     tracing::debug!("verifier log:\n{log}");
-    let last_word = log.lines().rev().find(|line| {
+    let reason = log.lines().rev().find(|line| {
         !["processed ", "stack depth", "subprog ", "verification time"]
             .iter()
             .any(|stat| line.starts_with(stat))
     });
     anyhow!(
         "the kernel refused the XDP program ({io_error}): {}; LIMITER_LOG=debug shows the verifier's log",
-        last_word.unwrap_or("it gave no reason")
+        reason.unwrap_or("it gave no reason")
     )
 }

@@ -1,4 +1,4 @@
-//! Reads and writes the terms of the limits whose meters change while the program runs.
+//! Reads and writes the expiring meters of the limits whose rates change while the program runs.
 
 use std::mem::offset_of;
 
@@ -7,29 +7,30 @@ use limiter_engine::compile::{Manifest, Schedules};
 
 use super::Words;
 
-fn place(rule_index: usize, turn: u64) -> usize {
-    let term = turn as usize % Schedule::LEN * size_of::<ExpiringMeter>();
-    rule_index * size_of::<Schedule>() + offset_of!(Schedule, ring) + term
+fn meter_offset(rule_index: usize, sequence: u64) -> usize {
+    let in_ring = sequence as usize % Schedule::LEN * size_of::<ExpiringMeter>();
+    rule_index * size_of::<Schedule>() + offset_of!(Schedule, ring) + in_ring
 }
 
-fn counter(rule_index: usize) -> usize {
+fn counter_offset(rule_index: usize) -> usize {
     rule_index * size_of::<Schedule>() + offset_of!(Schedule, current)
 }
 
-pub fn current(words: &Words, rule_index: usize) -> ExpiringMeter {
-    words.read(place(rule_index, words.read(counter(rule_index))))
+pub fn current(map: &Words, rule_index: usize) -> ExpiringMeter {
+    map.read(meter_offset(rule_index, map.read(counter_offset(rule_index))))
 }
 
-pub fn read(words: &Words, manifest: &Manifest) -> Schedules {
+pub fn read(map: &Words, manifest: &Manifest) -> Schedules {
     let rule_indexes =
         manifest.rules.iter().filter(|rule| rule.varies.is_some()).map(|rule| rule.rule_index());
-    rule_indexes.map(|rule_index| (rule_index, current(words, rule_index))).collect()
+    rule_indexes.map(|rule_index| (rule_index, current(map, rule_index))).collect()
 }
 
-pub fn write(words: &Words, terms: &Schedules) {
-    for (&rule_index, term) in terms {
-        let next = words.read::<u64>(counter(rule_index)) + 1;
-        words.write(place(rule_index, next), &[*term]);
-        words.write(counter(rule_index), &[next]);
+/// Fills the next element of each ring and then makes it current, so no packet reads half a meter.
+pub fn write(map: &Words, meters: &Schedules) {
+    for (&rule_index, meter) in meters {
+        let next = map.read::<u64>(counter_offset(rule_index)) + 1;
+        map.write(meter_offset(rule_index, next), &[*meter]);
+        map.write(counter_offset(rule_index), &[next]);
     }
 }

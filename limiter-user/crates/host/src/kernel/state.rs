@@ -1,4 +1,4 @@
-//! The pinned maps that outlive policies: buckets, cells, bans, known clients and counters.
+//! Opens the pinned maps that outlive policies: buckets, cells, bans, known clients and counters.
 
 use std::{
     os::fd::{AsFd, AsRawFd},
@@ -64,7 +64,7 @@ impl State {
     }
 
     /// Tells the program which ports have sockets that its socket lookup cannot see.
-    pub fn set_device_bound_ports(&self, tcp: &[u16], udp: &[u16]) -> Result<()> {
+    pub(super) fn set_device_bound_ports(&self, tcp: &[u16], udp: &[u16]) -> Result<()> {
         let mut bitmaps: DeviceBoundPorts = bytemuck::zeroed();
         for (bitmap, ports) in bitmaps.chunks_mut((1 << 16) / 64).zip([tcp, udp]) {
             ports.iter().for_each(|port| bitmap[usize::from(port / 64)] |= 1 << (port % 64));
@@ -84,11 +84,11 @@ impl State {
             .context("cannot list the buckets")
     }
 
-    pub fn entry(&self, table: Table, key: u64) -> Result<Option<Entry>> {
+    pub(crate) fn entry(&self, table: Table, key: u64) -> Result<Option<Entry>> {
         Ok(self.tables[table as usize].get(key)?.map(|entry| *entry))
     }
 
-    /// When a client that has become known was last seen.
+    /// Returns the time at which a known client was last seen.
     pub fn last_seen(&self, client: u64) -> Result<Option<u64>> {
         Ok(self
             .known
@@ -99,7 +99,7 @@ impl State {
             .map(|time| *time))
     }
 
-    pub fn remove_entry(&self, table: Table, key: u64) -> Result<bool> {
+    pub(crate) fn remove_entry(&self, table: Table, key: u64) -> Result<bool> {
         Ok(self.tables[table as usize].remove(key)?)
     }
 
@@ -113,7 +113,7 @@ impl State {
 
     /// Gives each of these limits empty cells.
     pub(super) fn create_cells(&self, limits: &[&Buckets]) -> Result<()> {
-        together(limits, |buckets| {
+        in_parallel(limits, |buckets| {
             let cells = Map::<u32, u64>::array("limiter_cells", buckets.cells, INNER | MMAPABLE)?;
             cells.pin(&self.clear_pin(buckets.cell_array)?)?;
             Ok(self.cell_arrays.set(buckets.cell_array, &(cells.as_fd().as_raw_fd() as u32))?)
@@ -122,7 +122,7 @@ impl State {
     }
 
     pub(super) fn remove_cells(&self, cell_arrays: &[u32]) -> Result<()> {
-        together(cell_arrays, |&cell_array| {
+        in_parallel(cell_arrays, |&cell_array| {
             self.clear_pin(cell_array)?;
             Ok(self.cell_arrays.remove(cell_array).map(drop)?)
         })
@@ -132,7 +132,8 @@ impl State {
         Ok(Map::<u32, u64>::open(&self.pin_of(buckets.cell_array))?.words()?)
     }
 
-    /// A cell_array gives back only its array's id, and opening that would take `CAP_SYS_ADMIN`.
+    /// Returns the path of a cell array's own pin. The outer map gives back only the array's id,
+    /// and opening a map by its id would take `CAP_SYS_ADMIN`.
     fn pin_of(&self, cell_array: u32) -> PathBuf {
         self.directory.join(format!("cells-{cell_array}"))
     }
@@ -145,13 +146,15 @@ impl State {
         Ok(path)
     }
 
-    /// Caps the cells, and evicts the entries that owe too much so that they start again from
-    /// their cells. Rewriting an entry from here could undo a packet's payment.
+    /// Caps the cells, and evicts the entries whose TATs are too high, so that they start again
+    /// from their cells. Rewriting an entry from here could undo a packet's charge.
     pub(super) fn cap(&self, caps: &[(Buckets, Cap)], now: impl Fn() -> u64 + Sync) -> Result<()> {
         if caps.is_empty() {
             return Ok(());
         }
-        together(caps, |(buckets, cap)| self.cells(buckets).map(|cells| cap.apply(&cells, &now)))?;
+        in_parallel(caps, |(buckets, cap)| {
+            self.cells(buckets).map(|cells| cap.apply(&cells, &now))
+        })?;
         for table in &self.tables[..Table::Offenders as usize] {
             let mut over = Vec::new();
             table.scan(|&key, entry| {
@@ -167,13 +170,14 @@ impl State {
     }
 }
 
-/// Each write to a map of maps waits out an RCU grace period. Threads wait it out together.
-fn together<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+/// Runs `work` on many threads. Each write to a map of maps waits for an RCU grace period, and
+/// threads can share one.
+fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
     const THREADS: usize = 128;
     thread::scope(|scope| {
-        let shares = items.chunks(items.len().div_ceil(THREADS).max(1));
-        let workers = shares.map(|share| {
-            thread::Builder::new().spawn_scoped(scope, || share.iter().try_for_each(&work))
+        let chunks = items.chunks(items.len().div_ceil(THREADS).max(1));
+        let workers = chunks.map(|chunk| {
+            thread::Builder::new().spawn_scoped(scope, || chunk.iter().try_for_each(&work))
         });
         let workers: Vec<_> = workers.collect::<Result<_, _>>()?;
         workers.into_iter().try_for_each(|worker| worker.join().expect("map writes do not panic"))

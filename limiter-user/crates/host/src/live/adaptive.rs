@@ -1,4 +1,4 @@
-//! The rates at which the kernel's adaptive limits stand.
+//! Reads the current rates of the kernel's adaptive limits.
 
 use anyhow::Result;
 use limiter_engine::compile::Varies;

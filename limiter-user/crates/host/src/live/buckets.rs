@@ -26,7 +26,7 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
         })?;
         ensure!(rule.buckets.is_some(), "\"{name}\" is not a limit, so it has no buckets");
     }
-    // Entries of retired rules stay until they are evicted, and are in nobody's way.
+    // The entries of removed rules stay until they are evicted, and are not listed.
     let limits: HashMap<_, _> = manifest
         .limits()
         .filter(|(rule, _)| {
@@ -35,26 +35,31 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
                 .as_ref()
                 .is_none_or(|name| *name == rule.name || *name == manifest.whole(rule).name)
         })
-        .map(|(rule, buckets)| (buckets.id, (rule, Lanes::new(&state, &metering, rule, buckets))))
+        .map(|(rule, buckets)| {
+            (buckets.id, (rule, TatReader::new(&state, &metering, rule, buckets)))
+        })
         .collect();
 
     let (mut emptiest, mut found) = (BTreeMap::new(), 0);
-    let mut visit = |key: u64, entry: &Entry| {
-        let Some(&(rule, ref lanes)) = limits.get(&entry.rule) else { return };
-        let (who, buckets) = (&entry.flow_key, lanes.buckets);
-        if selection.address.is_some_and(|prefix| !Key::new(buckets, who).touches(prefix)) {
+    let mut visit = |hash: u64, entry: &Entry| {
+        let Some(&(rule, ref reader)) = limits.get(&entry.rule) else { return };
+        let (flow_key, buckets) = (&entry.flow_key, reader.buckets);
+        if selection.address.is_some_and(|prefix| !Key::new(buckets, flow_key).touches(prefix)) {
             return;
         }
-        // Only a reload that has just retired the rule takes its cells away.
-        let Ok(Held { words, first }) = lanes.of(&who.packet(), Some((key, entry))) else { return };
-        if first != Some(key) {
+        // This fails only if a reload has just removed the rule and its cells.
+        let Ok(KeyTats { tats, first_hash }) = reader.read(&flow_key.packet(), Some((hash, entry)))
+        else {
+            return;
+        };
+        if first_hash != Some(hash) {
             return;
         }
         let now = kernel::now();
-        let balance = Balance::new(buckets, who, metering.in_force(rule, now), &words, now);
+        let balance = Balance::new(buckets, flow_key, metering.in_force(rule, now), &tats, now);
         let fullness = (u128::from(balance.balance) << 64) / u128::from(balance.burst.max(1));
         found += 1;
-        emptiest.insert((fullness, rule.bit, balance.key.source, key), (rule, balance));
+        emptiest.insert((fullness, rule.bit, balance.key.source, hash), (rule, balance));
         if emptiest.len() > selection.limit as usize {
             emptiest.pop_last();
         }
@@ -66,25 +71,25 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
     Ok(BucketList { more: found - buckets.len() as u64, buckets })
 }
 
-/// Reads the words that one limit's keys pay from.
-pub(super) struct Lanes<'a> {
+/// Reads the TATs that one limit's keys are charged to.
+pub(super) struct TatReader<'a> {
     state: &'a State,
     buckets: &'a Buckets,
     rule: Rule,
     meter: &'a Meter,
-    /// Mapped on first use, which on Linux 6.1 takes milliseconds.
+    /// The cells are mapped on first use, since on Linux 6.1 that takes milliseconds.
     cells: OnceCell<Result<Words>>,
 }
 
 #[derive(Default)]
-pub(super) struct Held {
-    /// Each lane's entry's, or its cell's until it has one.
-    pub words: [u64; MAX_SUB_BUCKETS as usize],
-    /// The entry that stands for them all.
-    first: Option<u64>,
+pub(super) struct KeyTats {
+    /// The TAT of each sub-bucket, from its entry, or from its cell if it has no entry.
+    pub tats: [u64; MAX_SUB_BUCKETS as usize],
+    /// The hash of the first sub-bucket that has an entry. A key is listed only under that entry.
+    first_hash: Option<u64>,
 }
 
-impl<'a> Lanes<'a> {
+impl<'a> TatReader<'a> {
     pub fn new(
         state: &'a State,
         metering: &'a Metering,
@@ -95,23 +100,26 @@ impl<'a> Lanes<'a> {
         Self { state, buckets, rule: rule.entry(), meter, cells: OnceCell::new() }
     }
 
-    /// `at_hand` is an entry that needs no looking up.
-    pub fn of(&self, packet: &Packet, at_hand: Option<(u64, &Entry)>) -> Result<Held> {
+    /// Reads the TATs of a packet's key. `known_entry` is one that the caller has already, with its
+    /// hash.
+    pub fn read(&self, packet: &Packet, known_entry: Option<(u64, &Entry)>) -> Result<KeyTats> {
         let Self { state, rule, meter, .. } = self;
-        let (base, mut held) = (rule.hash(packet), Held::default());
-        for lane in 0..meter.sub_buckets {
-            let key = Rule::sub_bucket_hash(base, lane);
-            let entry = match at_hand {
-                Some((its_key, entry)) if its_key == key => Some(*entry),
-                _ => state.entry(rule.table(), key)?,
+        let (key_hash, mut found) = (rule.hash(packet), KeyTats::default());
+        for sub_bucket in 0..meter.sub_buckets {
+            let hash = Rule::sub_bucket_hash(key_hash, sub_bucket);
+            let entry = match known_entry {
+                Some((known_hash, entry)) if known_hash == hash => Some(*entry),
+                _ => state.entry(rule.table(), hash)?,
             };
-            held.first = held.first.or(entry.map(|_| key));
-            held.words[lane as usize] = match entry.map_or(UNSET, |entry| entry.tat) {
-                UNSET => self.cell(rule.sub_bucket_cell(meter, rule.cell(base, packet), lane))?,
-                word => word,
+            found.first_hash = found.first_hash.or(entry.map(|_| hash));
+            found.tats[sub_bucket as usize] = match entry.map_or(UNSET, |entry| entry.tat) {
+                UNSET => {
+                    self.cell(rule.sub_bucket_cell(meter, rule.cell(key_hash, packet), sub_bucket))?
+                }
+                tat => tat,
             };
         }
-        Ok(held)
+        Ok(found)
     }
 
     fn cell(&self, index: u32) -> Result<u64> {

@@ -3,17 +3,14 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use limiter_common::classify::translate_nat64;
 use limiter_common::{
     abi::{Rule, Table},
     admit::known,
+    classify::translate_nat64,
 };
-use limiter_engine::{
-    explain::{Account, Snapshot},
-    report::{Explanation, Probe},
-};
+use limiter_engine::explain::{Account, Explanation, Probe, Snapshot};
 
-use super::buckets::Lanes;
+use super::buckets::TatReader;
 use crate::{
     guard::Network,
     kernel::{self, Pins},
@@ -39,13 +36,13 @@ pub fn explain(pins: &Pins, probe: Probe) -> Result<Explanation> {
     snapshot.explain(Probe { to, ..probe }, |rule, buckets, packet| {
         let ban = state.entry(Table::Offenders, Rule::ban_hash(rule.entry().hash(packet)))?;
         Ok(Account {
-            words: Lanes::new(&state, &metering, rule, buckets).of(packet, None)?.words,
+            words: TatReader::new(&state, &metering, rule, buckets).read(packet, None)?.tats,
             banned_until: ban.map_or(0, |ban| ban.tat),
         })
     })
 }
 
-/// Where a packet from `sender` would most likely be going.
+/// Returns the local address that a packet from `sender` would most likely go to.
 fn own_address(pins: &Pins, sender: IpAddr) -> Option<IpAddr> {
     Network::behind(pins.guarded().ok()?).ok()?.address_for(sender)
 }

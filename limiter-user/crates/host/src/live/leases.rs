@@ -1,4 +1,4 @@
-//! The fleet limits of the policy in force, and the terms that each is under.
+//! Lists the fleet limits of the policy in force, and the lease of each.
 
 use anyhow::Result;
 use limiter_engine::compile::{BudgetId, Gauge, Manifest, Placed, Share, Varies};
@@ -12,7 +12,7 @@ pub struct FleetLimit<'a> {
     pub id: BudgetId,
     pub rule: &'a Placed,
     pub gauge: Gauge,
-    /// As the policy has it. `None` is open.
+    /// The fallback in the policy. `None` lets everything through.
     pub fallback: Option<Share>,
 }
 

@@ -1,5 +1,5 @@
-//! Reads and changes what is pinned. The daemon runs this for its callers, and the command line
-//! runs it itself, so none of it needs a daemon.
+//! Reads and changes what is pinned. The daemon calls this for its clients, and the command line
+//! calls it directly, so none of it needs a daemon.
 
 mod adaptive;
 mod bans;
@@ -29,7 +29,7 @@ pub use traffic::{LONGEST_WATCH, POLL};
 
 use crate::{api::Query, kernel::Pins};
 
-/// `daemon` is whether one is running.
+/// Answers a query. `daemon` says whether a daemon is running.
 pub fn answer(pins: &Pins, query: Query, daemon: bool) -> Result<Value> {
     Ok(match query {
         Query::Status => to_value(status(pins, daemon)?)?,

@@ -1,4 +1,4 @@
-//! How much of each quota has been used.
+//! Reads how much of each quota has been used.
 
 use anyhow::Result;
 use limiter_common::abi::Packet;
@@ -31,17 +31,17 @@ pub fn quotas<'a>(generation: &'a Generation, state: &State) -> Result<Vec<Quota
 }
 
 impl Quota<'_> {
-    /// The part of it that the heaviest key has used.
+    /// Returns the fraction of the quota that the heaviest key has used.
     pub fn ratio(&self) -> f64 {
         self.usage.most() as f64 / self.buckets.gauge.burst as f64
     }
 
-    /// The keys that pay from these cells, as far as the tables still name them.
+    /// Returns the keys that are charged to the `wanted` cells, as far as they still have entries.
     pub fn keys(&self, state: &State, wanted: impl Fn(u32) -> bool) -> Result<Vec<Key>> {
         let (rule, mut keys) = (self.rule.entry(), Vec::new());
-        state.entries(rule.table(), |key, entry| {
+        state.entries(rule.table(), |hash, entry| {
             let packet = Packet { ends: entry.flow_key.ends, ..Packet::default() };
-            if entry.rule == rule.id && wanted(rule.cell(key, &packet)) {
+            if entry.rule == rule.id && wanted(rule.cell(hash, &packet)) {
                 keys.push(Key::new(self.buckets, &entry.flow_key));
             }
         })?;

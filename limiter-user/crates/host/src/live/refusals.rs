@@ -1,4 +1,4 @@
-//! Follows the sampled frames that were refused, and says why each was.
+//! Reads the samples of refused frames as they arrive, and says why each was refused.
 
 use std::{
     collections::HashMap,
@@ -13,59 +13,62 @@ use limiter_policy::{RuleName, printable};
 
 use crate::kernel::{self, Pins, SampleReader};
 
-/// How long the names are trusted. It takes two reloads to give a slot to another rule.
-const FRESH: Duration = Duration::from_millis(250);
+/// The time for which cached names are trusted. It takes two reloads to give a counter slot to
+/// another rule.
+const NAMES_TTL: Duration = Duration::from_millis(250);
 
 pub struct Refusals {
     pins: Pins,
     reader: SampleReader,
-    /// By slot. A rule that is gone stays, for the samples that it left behind.
+    /// The rules' names by counter slot. A removed rule stays, for the samples that it left behind.
     rules: HashMap<u32, RuleName>,
     interfaces: HashMap<u32, String>,
-    named: Instant,
+    names_read_at: Instant,
 }
 
 pub struct Refusal {
     sample: Sample,
-    /// Nanoseconds since 1970.
+    /// The Unix time in nanoseconds.
     stamp: u64,
     pub rule: Option<RuleName>,
-    /// `dropped on eth0: over the limit "dns"`
+    /// The reason, as in `dropped on eth0: over the limit "dns"`.
     pub comment: String,
 }
 
 impl Refusals {
-    /// Starts at the present.
+    /// Starts reading at the present, and skips older samples.
     pub fn follow(pins: Pins) -> Result<Self> {
         let reader = pins.sample_reader()?;
         let (rules, interfaces) = Default::default();
-        let mut refusals = Self { pins, reader, rules, interfaces, named: Instant::now() };
-        refusals.learn_names().map(|()| refusals)
+        let mut refusals = Self { pins, reader, rules, interfaces, names_read_at: Instant::now() };
+        refusals.read_names().map(|()| refusals)
     }
 
     pub fn knows(&self, rule: &RuleName) -> bool {
         self.rules.values().any(|name| name == rule)
     }
 
-    /// Those since the last call, oldest first.
+    /// Returns the refusals since the last call, oldest first.
     pub fn take(&mut self) -> Result<Vec<Refusal>> {
         let mut samples = self.reader.read();
         samples.retain(|sample| sample.captured > 0);
         samples.sort_by_key(|sample| sample.time);
         let mut slots = samples.iter().filter_map(|sample| sample.verdict().reason.slot());
-        if self.named.elapsed() > FRESH || slots.any(|slot| !self.rules.contains_key(&slot)) {
-            self.learn_names()?;
+        if self.names_read_at.elapsed() > NAMES_TTL
+            || slots.any(|slot| !self.rules.contains_key(&slot))
+        {
+            self.read_names()?;
         }
         let boot = (Timestamp::now().as_nanosecond() as u64).saturating_sub(kernel::now());
         Ok(samples.into_iter().map(|sample| self.explain(sample, boot)).collect())
     }
 
-    fn learn_names(&mut self) -> Result<()> {
+    fn read_names(&mut self) -> Result<()> {
         let (generation, _) = self.pins.live()?;
         self.rules.extend(generation.manifest.written().map(|rule| (rule.slot, rule.name.clone())));
         let links = self.pins.links()?.into_iter();
         self.interfaces.extend(links.filter_map(|link| Some((link.index?, link.interface))));
-        self.named = Instant::now();
+        self.names_read_at = Instant::now();
         Ok(())
     }
 
@@ -82,14 +85,14 @@ impl Refusals {
             Reason::Malformed => "malformed".into(),
             Reason::Exempt | Reason::Admitted | Reason::Allowed(_) => "not refused".into(),
         };
-        let fate = if verdict.action == Action::Drop { "dropped" } else { "would drop" };
+        let action = if verdict.action == Action::Drop { "dropped" } else { "would drop" };
         let interface = self.interfaces.get(&sample.interface);
         let place = interface.map_or(String::new(), |name| format!(" on {}", printable(name)));
         Refusal {
             sample,
             stamp: boot + sample.time,
             rule,
-            comment: format!("{fate}{place}: {why}"),
+            comment: format!("{action}{place}: {why}"),
         }
     }
 }

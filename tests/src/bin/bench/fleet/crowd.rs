@@ -1,5 +1,5 @@
-//! One real allocator and a real etcd under a thousand hosts. Each is the daemon's own lease code on
-//! a connection of its own, with a made-up demand and no kernel.
+//! Measures one real allocator and a real etcd under a thousand hosts. Each host is the daemon's
+//! own lease code on its own connection, with a made-up demand and no kernel.
 
 use std::{
     fs,
@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use limiter_engine::compile::{BudgetId, Share};
 use limiter_fleet::{
     Etcd,
-    budget::Uplink,
-    lease::{Demand, Tenure},
+    budget::LeaseClient,
+    lease::{Demand, HeldLease},
 };
 use limiter_host::kernel;
 use limiter_lab::fleet::Fleet;
@@ -41,38 +41,40 @@ fn dns() -> BudgetId {
     BudgetId::new("dns", Unit::Packets)
 }
 
-/// From nothing to three times an equal share, so half as much again as the budget in all.
+/// Returns a host's demand, from nothing to three times an equal share. The demands add up to 150%
+/// of the budget.
 fn demand(host: usize) -> u64 {
     BUDGET.rate / HOSTS as u64 * (host as u64 % 4)
 }
 
-struct Crowd(Arc<Mutex<Vec<Tenure>>>);
+struct Crowd(Arc<Mutex<Vec<HeldLease>>>);
 
 impl Crowd {
     async fn host(self, etcd: Etcd, host: usize) -> Result<()> {
-        let mut uplink = Uplink::new(etcd, format!("edge{host}").parse()?);
+        let mut client = LeaseClient::new(etcd, format!("edge{host}").parse()?);
         let (mut rng, mut stored) = (fastrand::Rng::with_seed(host as u64), Default::default());
         loop {
-            let wavering = demand(host) / 100 * rng.u64(95..=105);
-            uplink.report(&Demand::from([(dns(), wavering)]), &stored);
-            if let Ok(Some(tenure)) = timeout(SAMPLE, uplink.next()).await {
-                (stored, self.0.lock().unwrap()[host]) = (tenure.fallbacks(), tenure.clone());
-                uplink.enforced(tenure);
+            let jittered = demand(host) / 100 * rng.u64(95..=105);
+            client.report(&Demand::from([(dns(), jittered)]), &stored);
+            if let Ok(Some(lease)) = timeout(SAMPLE, client.next()).await {
+                (stored, self.0.lock().unwrap()[host]) = (lease.fallbacks(), lease.clone());
+                client.enforced(lease);
             }
         }
     }
 
-    /// How many have no lease, and the part of the budget that would carry packets.
-    fn look(&self) -> Result<(usize, f64)> {
-        let (tenures, now) = (self.0.lock().unwrap(), kernel::now());
-        let shares = tenures.iter().map(|tenure| {
-            let grant = tenure.grants.get(&dns()).copied().unwrap_or_default();
-            if now < tenure.expiry { grant.share } else { grant.fallback }
+    /// Returns the number of hosts without a lease, and the fraction of the budget that would carry
+    /// packets.
+    fn sample(&self) -> Result<(usize, f64)> {
+        let (leases, now) = (self.0.lock().unwrap(), kernel::now());
+        let shares = leases.iter().map(|lease| {
+            let grant = lease.grants.get(&dns()).copied().unwrap_or_default();
+            if now < lease.expiry { grant.share } else { grant.fallback }
         });
         let sum: Share = shares.clone().sum();
         ensure!(BUDGET.covers(sum), "{sum:?} is in force, over the budget");
         let used: u64 = shares.enumerate().map(|(host, share)| share.rate.min(demand(host))).sum();
-        let unleased = tenures.iter().filter(|tenure| tenure.expiry <= now).count();
+        let unleased = leases.iter().filter(|lease| lease.expiry <= now).count();
         Ok((unleased, used as f64 / BUDGET.rate as f64))
     }
 }
@@ -119,26 +121,26 @@ pub fn measure() -> Result<Vec<Score>> {
 
     fleet.store.session(&access, async |etcd| {
         let (crowd, start) =
-            (Crowd(Arc::new(vec![Tenure::default(); HOSTS].into())), Instant::now());
+            (Crowd(Arc::new(vec![HeldLease::default(); HOSTS].into())), Instant::now());
         for host in 0..HOSTS {
             tokio::spawn(Crowd(crowd.0.clone()).host(Etcd::open(&access).await?, host));
         }
-        while crowd.look()?.0 > 0 {
-            ensure!(start.elapsed() < PATIENCE, "{} hosts got no lease", crowd.look()?.0);
+        while crowd.sample()?.0 > 0 {
+            ensure!(start.elapsed() < PATIENCE, "{} hosts got no lease", crowd.sample()?.0);
             sleep(SAMPLE / 5).await;
         }
         let enrolled = start.elapsed().as_secs_f64();
         sleep(SETTLE).await;
 
-        let (before, mut looks) = (Load::read(&etcd, &members, allocator).await?, Vec::new());
+        let (before, mut samples) = (Load::read(&etcd, &members, allocator).await?, Vec::new());
         while before.time.elapsed() < WATCH {
-            looks.push(crowd.look()?);
+            samples.push(crowd.sample()?);
             sleep(SAMPLE / 5).await;
         }
         let after = Load::read(&etcd, &members, allocator).await?;
         let seconds = (after.time - before.time).as_secs_f64();
-        let lapsed = looks.iter().map(|look| look.0).max().unwrap_or(HOSTS);
-        let used = looks.iter().map(|look| look.1).sum::<f64>() / looks.len() as f64;
+        let lapsed = samples.iter().map(|sample| sample.0).max().unwrap_or(HOSTS);
+        let used = samples.iter().map(|sample| sample.1).sum::<f64>() / samples.len() as f64;
 
         let over = || format!("over {seconds:.0} s");
         let load = |what: &str, amount: f64, unit| {

@@ -1,4 +1,4 @@
-//! A host with one defence in force, and the flood against it.
+//! Sets up a host with one defence in force, and floods it.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -10,11 +10,12 @@ use anyhow::{Context, Result};
 use limiter_lab::{End, Flood, Wire, cpus, internet, output_of, packet::Packet, pin_to_cpu};
 use limiter_tests::daemon::{Instance, Running};
 
-/// Packets a second, and the burst, for all sources together and for each.
+/// The packets per second, which are also the burst, for all sources together and for each source.
 pub const SHARED_RATE: u64 = 200;
 pub const SOURCE_RATE: u64 = 3;
 
-/// Time for the flood to spend the shared burst, which would otherwise flatter a plain limit.
+/// The time that the flood gets to spend the shared burst, which would otherwise flatter a plain
+/// limit.
 const HEAD_START: Duration = Duration::from_millis(200);
 const LONGEST_FLOOD: Duration = Duration::from_secs(30);
 
@@ -82,7 +83,7 @@ impl Stage {
         let open = |(packet, seed)| Flood::of(packet).random_sources(seed).open(&self.flooded.peer);
         let mut senders = packets.iter().zip(1..).map(open).collect::<Result<Vec<_>>>()?;
         let over = AtomicBool::new(false);
-        // A client that took the flood's CPU would send in the very pause that it caused.
+        // A client on the flood's CPU would pause the flood just as it sent.
         let cpus = cpus()?;
         let (&first, &last) = cpus.first().zip(cpus.last()).context("there is no CPU")?;
         thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! One policy in three languages, and how each tool tells what it dropped.
+//! Writes one policy for each of three tools, and reads what each tool dropped.
 //!
 //! nftables and iptables get the earliest hook they have. Their limits go narrowest first, the only
 //! order in which one source cannot use up its prefix's and its port's allowance.
@@ -57,7 +57,8 @@ impl Limit {
     };
     const ALL: [Self; 3] = [Self::SOURCE, Self::PREFIX, Self::PORT];
 
-    /// What one flooded bucket may let by in `span`. Every tool rounds a little, in its own way.
+    /// Returns what one flooded bucket may admit in `span`. Every tool rounds a little, in its own
+    /// way.
     pub fn admits(&self, span: Duration) -> RangeInclusive<u64> {
         self.burst..=self.burst + (self.per_second as f64 * span.as_secs_f64() * 1.05) as u64
     }
@@ -110,7 +111,7 @@ pub struct Filter {
     pub tool: Tool,
     pub rules: Rules,
     daemon: Option<Running>,
-    /// Takes what passes, which would otherwise be answered with ICMP.
+    /// This socket takes the packets that pass, which would otherwise be answered with ICMP.
     _server: UdpSocket,
     host: Instance,
 }
@@ -133,12 +134,12 @@ impl Filter {
         &self.host.wire
     }
 
-    /// By the count of the host's stack.
+    /// Returns the packets that passed, as the host's stack counts them.
     pub fn passed(&self) -> Result<u64> {
         self.wire().host.namespace.counter("Ip", "InDelivers")
     }
 
-    /// By the tool's own count.
+    /// Returns the packets that were dropped, as the tool counts them.
     pub fn dropped(&self) -> Result<u64> {
         match self.tool {
             Tool::Limiter => Ok(self.host.status().total("dropped")),
@@ -186,7 +187,7 @@ fn load_iptables(host: &Instance, rules: Rules) -> Result<()> {
         Rules::Policy => Limit::ALL.map(|limit| limit.iptables()).into(),
         Rules::DropAll => vec!["-j DROP".into()],
     };
-    // The chain counts what it accepts only if told to start from somewhere.
+    // The chain counts what it accepts only if it is given a starting count.
     run(host, "iptables", "-t raw -P PREROUTING ACCEPT -c 0 0")?;
     for rule in rules {
         run(host, "iptables", &format!("-t raw -A PREROUTING {rule}"))?;

@@ -1,9 +1,9 @@
-//! One rule of a manifest: where its counters and buckets are, and how the decision reads it.
+//! Describes one rule of a manifest: where its counters and buckets are, and how the data path
+//! reads it.
 
 use std::time::Duration;
 
-use limiter_common::abi::RuleFlags;
-use limiter_common::abi::{self, FlowKey, Packet, Switches};
+use limiter_common::abi::{self, FlowKey, Packet, RuleFlags, Switches};
 use limiter_policy::{Action, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -22,29 +22,32 @@ pub enum Role {
     Limit,
 }
 
+/// A rule, or a part of a rule, with the counters and buckets that it has been given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placed {
     pub name: RuleName,
     pub role: Role,
     pub mode: Mode,
     pub description: String,
-    /// Of the addresses that it names, which the description may give only as files.
+    /// The digest of the rule's addresses, which the description may name only as files.
     pub digest: u64,
-    /// For a limit that another rule brings with it: that rule's place. It has the same slot.
+    /// For a part, this is the index of its rule in the manifest. The two share a counter slot.
     pub parent: Option<usize>,
-    /// Those of its flags that say what it is for.
+    /// The bits of the [`RuleFlags`] that say what the limit is for.
     pub purpose: u32,
     pub action: Action,
     pub asks_socket: bool,
+    /// The rule's bit in a [`RuleSet`](abi::RuleSet).
     pub bit: usize,
+    /// The index of the rule's counters.
     pub slot: u32,
     pub buckets: Option<Buckets>,
     pub varies: Option<Varies>,
-    /// How much of its rule's lease a part gets.
+    /// The percentage of its rule's lease that a part gets.
     pub percent: u8,
     /// The limit that the policy names as this one's parent.
     pub borrows_from: Option<RuleName>,
-    /// For a limit that others borrow from: the tokens that borrowers must leave.
+    /// For a parent limit, this is the number of tokens that borrowers must leave.
     pub headroom: Option<u64>,
 }
 
@@ -52,13 +55,12 @@ pub struct Placed {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Varies {
-    /// With the policy's fallback, as [`Terms`](super::Terms) has it.
+    /// The limit is leased from a fleet. This holds the policy's fallback, where `None` is open.
     Leased(Option<Share>),
+    /// The limit is a quota, which starts again with each period of the calendar.
     Calendar(Calendar),
-    /// Its terms give way to the limit's own rate.
-    Adaptive {
-        floor: Rate,
-    },
+    /// The daemon steers the rate, which returns to the policy's if the daemon stops.
+    Adaptive { floor: Rate },
 }
 
 impl Varies {
@@ -80,8 +82,8 @@ pub struct Buckets {
     pub ban: Option<Duration>,
 }
 
-/// The number of keys, where they are few enough for each to have a cell to itself.
-pub fn own_cells(per: Per) -> Option<u32> {
+/// Returns the number of possible keys, if they are few enough for each to have its own cell.
+pub(super) fn own_cells(per: Per) -> Option<u32> {
     match per {
         Per { source: Some(_), .. }
         | Per { destination: true, .. }
@@ -92,17 +94,17 @@ pub fn own_cells(per: Per) -> Option<u32> {
 }
 
 impl Buckets {
-    /// From one lane's cell to the next's.
+    /// Returns the distance from one sub-bucket's cell to the next one's.
     pub(super) fn stride(&self) -> u32 {
         own_cells(self.per).unwrap_or(1)
     }
 
-    /// The sources that a key stands for, if it has any.
-    pub fn source_of(&self, who: &FlowKey) -> Option<Prefix> {
+    /// Returns the source prefix in a flow key, if the limit's key has one.
+    pub fn source_of(&self, flow_key: &FlowKey) -> Option<Prefix> {
         let lengths = self.per.source?;
-        Some(match who.ends & Packet::IPV6 {
-            0 => Prefix::new(Family::V4.address(who.source), lengths.v4),
-            _ => Prefix::new(Family::V6.address(who.source), lengths.v6),
+        Some(match flow_key.ends & Packet::IPV6 {
+            0 => Prefix::new(Family::V4.address(flow_key.source), lengths.v4),
+            _ => Prefix::new(Family::V6.address(flow_key.source), lengths.v6),
         })
     }
 
@@ -141,7 +143,7 @@ impl Placed {
         Set(switches.disabled).has(self.bit)
     }
 
-    /// The rule as the decision reads it.
+    /// Returns the rule as the data path reads it.
     pub fn entry(&self) -> abi::Rule {
         let Some(buckets) = &self.buckets else {
             return abi::Rule { slot: self.slot, ..Default::default() };

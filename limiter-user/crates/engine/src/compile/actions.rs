@@ -1,17 +1,18 @@
-//! Turns each rule's action into what the decision reads after a verdict.
+//! Turns each rule's action into the [`RuleAction`] that the data path reads after a verdict.
 
 use std::collections::BTreeSet;
 
 use limiter_common::abi::{MAX_REDIRECT_TARGETS, RuleAction};
 use limiter_policy::{Action, Rule};
 
-use super::{Manifest, Overreach, Placed, parts::ANSWERS};
+use super::{Manifest, Overreach, Placed, parts::REPLY_LIMITS};
 
+/// Checks that the policy does not redirect to too many interfaces.
 pub(super) fn check(rules: &[Rule]) -> Result<(), Overreach> {
-    let mut exits = BTreeSet::new();
+    let mut targets = BTreeSet::new();
     for rule in rules {
-        exits.extend(rule.action.exit());
-        if exits.len() > MAX_REDIRECT_TARGETS {
+        targets.extend(rule.action.exit());
+        if targets.len() > MAX_REDIRECT_TARGETS {
             return Err(Overreach {
                 line: rule.line,
                 message: format!(
@@ -25,7 +26,8 @@ pub(super) fn check(rules: &[Rule]) -> Result<(), Overreach> {
 }
 
 impl Manifest {
-    /// The interfaces that it redirects to, in the order of their places in the switches.
+    /// Returns the interfaces that the policy redirects to, in the order that the switches hold
+    /// them.
     pub fn exits(&self) -> Vec<&str> {
         BTreeSet::from_iter(self.written().filter_map(|rule| rule.action.exit()))
             .into_iter()
@@ -33,24 +35,24 @@ impl Manifest {
     }
 
     pub fn treatment(&self, rule: &Placed) -> RuleAction {
-        let mut treatment = RuleAction::default();
+        let mut action = RuleAction::default();
         match &rule.action {
             Action::Drop | Action::Challenge(_) => {}
-            Action::Mark(dscp) => treatment.dscp = dscp.0,
+            Action::Mark(dscp) => action.dscp = dscp.0,
             Action::Reject(_) => {
                 let part =
                     |name| self.rule(rule.name.part(name).as_str()).expect("it has its parts");
-                treatment.action = RuleAction::REJECT;
-                treatment.reply_limits = ANSWERS.map(|name| part(name).rule_index() as u16);
+                action.action = RuleAction::REJECT;
+                action.reply_limits = REPLY_LIMITS.map(|name| part(name).rule_index() as u16);
             }
             Action::Redirect { interface, mac } => {
-                treatment.action = RuleAction::REDIRECT;
-                treatment.redirect_target =
+                action.action = RuleAction::REDIRECT;
+                action.redirect_target =
                     self.exits().partition_point(|name| name < &interface.as_str()) as u8;
-                treatment.rewrite_mac = mac.is_some().into();
-                treatment.mac = mac.map_or([0; 6], |mac| mac.0);
+                action.rewrite_mac = mac.is_some().into();
+                action.mac = mac.map_or([0; 6], |mac| mac.0);
             }
         }
-        treatment
+        action
     }
 }

@@ -1,4 +1,4 @@
-//! A packet that is described and never sent.
+//! Describes the packet that `explain` is asked about, which is never sent.
 
 use std::{
     fmt,
@@ -17,7 +17,7 @@ use crate::compile::trie::{halves, key};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Probe {
     pub from: IpAddr,
-    /// `None` until one of the host's own is picked.
+    /// This is `None` until one of the host's own addresses has been picked.
     pub to: Option<IpAddr>,
     pub protocol: u8,
     pub port: Option<u16>,
@@ -28,12 +28,13 @@ pub struct Probe {
     pub fragment: bool,
     pub length: u16,
     pub payload: Option<Payload>,
-    /// Whether it is for a connected socket, or for none. `None` for a socket open to anybody.
+    /// Whether the packet is for a connected socket (true) or for no socket (false). `None` means a
+    /// socket that takes packets from anybody.
     pub connected: Option<bool>,
 }
 
 impl Probe {
-    /// What the parser would make of it.
+    /// Returns what the parser would make of the packet.
     pub fn packet(&self) -> Packet {
         let transport = match *self {
             Self { tcp_flags: Some(flags), .. } => Transport::Tcp { flags },

@@ -1,4 +1,4 @@
-//! Limits that share a parent.
+//! Tests limits that share a parent.
 
 use std::time::Duration;
 
@@ -11,19 +11,20 @@ use limiter_tests::{
 
 on_both!(
     a_child_borrows_what_the_others_leave_idle,
-    a_guarantee_holds_against_a_sibling_and_against_strangers,
+    a_guarantee_holds_against_a_sibling_and_against_other_traffic,
     a_child_charges_its_cost_to_the_parent,
     all_cpus_together_keep_the_parents_bound,
 );
 
-const FAMILY: &str = "
+const POLICY: &str = "
     [[limit]]\nname = 'link'\nper = 'total'\nprotocol = 'udp'\nrate = '1000/s'\nburst = 200
     [[limit]]\nname = 'dns'\nper = 'total'\nprotocol = 'udp'\nport = 53\nparent = 'link'
     rate = '300/s'\nburst = 30
     [[limit]]\nname = 'game'\nper = 'total'\nprotocol = 'udp'\nport = 27015\nparent = 'link'
     rate = '200/s'\nburst = 20\n";
 
-/// Floods the ports in this order for ten seconds, after one to settle. Returns what passed a second.
+/// Floods the ports in this order for ten seconds, after one second to settle. Returns what passed
+/// per second.
 fn rates<const N: usize>(scene: &Scene, ports: [u16; N]) -> [u64; N] {
     let mut passed = [0; N];
     for step in 0..1100 {
@@ -36,32 +37,32 @@ fn rates<const N: usize>(scene: &Scene, ports: [u16; N]) -> [u64; N] {
 }
 
 fn a_child_borrows_what_the_others_leave_idle(backend: Backend) {
-    let scene = backend.scene(FAMILY);
+    let scene = backend.scene(POLICY);
     assert_eq!(rates(&scene, [53]), [1000]);
     let dropped: Vec<_> = scene.tally().rules.iter().map(|rule| rule.dropped).collect();
     assert_eq!(dropped, [0, 1100, 0]);
 }
 
-fn a_guarantee_holds_against_a_sibling_and_against_strangers(backend: Backend) {
-    let scene = backend.scene(FAMILY);
+fn a_guarantee_holds_against_a_sibling_and_against_other_traffic(backend: Backend) {
+    let scene = backend.scene(POLICY);
     assert_eq!(rates(&scene, [27015, 53]), [700, 300]);
     assert_eq!(rates(&scene, [9, 53, 27015]), [500, 300, 200]);
 }
 
 fn a_child_charges_its_cost_to_the_parent(backend: Backend) {
-    let scene = backend.scene(&format!("{FAMILY}cost = 2"));
+    let scene = backend.scene(&format!("{POLICY}cost = 2"));
     assert_eq!(rates(&scene, [27015]), [500]);
     assert_eq!(rates(&scene, [53, 27015]), [800, 100]);
 }
 
 fn all_cpus_together_keep_the_parents_bound(backend: Backend) {
-    let scene = backend.scene(FAMILY);
+    let scene = backend.scene(POLICY);
     let passed = [9, 53, 27015].map(|port| scene.flood(&udp().port(port), 1000));
     assert_eq!(passed, [150, 30, 20]);
 }
 
 #[test]
-fn a_family_that_cannot_keep_its_promises_is_refused() {
+fn a_parent_that_cannot_keep_its_guarantees_is_refused() {
     for (written, instead, message) in [
         ("port = 53\nparent = 'link'", "parent = 'lnk'", "no limit has that name"),
         ("port = 53\nparent = 'link'", "port = 53\nparent = 'game'", "has a parent itself"),
@@ -72,7 +73,7 @@ fn a_family_that_cannot_keep_its_promises_is_refused() {
         ("burst = 200", "burst = 200\ncost = 2", "higher cost"),
         ("burst = 30", "algorithm = 'fixed-window'", "plain token buckets"),
     ] {
-        let policy = FAMILY.replace(written, instead).parse().unwrap();
+        let policy = POLICY.replace(written, instead).parse().unwrap();
         let refusal = Compiled::new(policy).err().expect(instead).to_string();
         assert!(refusal.contains(message), "{refusal}");
     }

@@ -1,12 +1,15 @@
-//! The report of `explain`.
+//! Holds the report of `explain`.
 
 use std::fmt;
 
 use limiter_policy::RuleName;
 use serde::{Deserialize, Serialize};
 
-use super::{Balance, BanList, ListedBan, Probe, bans::roughly, table::Table};
-use crate::compile::Role;
+use super::Probe;
+use crate::{
+    compile::Role,
+    report::{Balance, BanList, ListedBan, roughly, table::Table},
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Explanation {
@@ -15,11 +18,11 @@ pub struct Explanation {
     pub reason: Cause,
     /// The rule that decides, if one does.
     pub rule: Option<RuleName>,
-    /// Why nothing at all is dropped, if that is so.
+    /// The reason why nothing at all is dropped, if there is one.
     pub off: Option<RuleState>,
-    /// Whether the source is a known client. `None` under a policy that does not ask.
+    /// Whether the source is a known client. This is `None` if the policy has no known clients.
     pub known: Option<bool>,
-    /// In the order in which they are asked.
+    /// The rules that the packet matches, in the order in which they are checked.
     pub rules: Vec<MetRule>,
     /// The manual bans on the source.
     pub bans: Vec<ListedBan>,
@@ -57,23 +60,24 @@ pub enum RuleState {
     Unconfirmed,
 }
 
+/// A rule that the packet matches.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MetRule {
     pub name: RuleName,
     pub role: Role,
     pub state: RuleState,
     pub bucket: Option<Balance>,
-    /// Zero if the bucket has room now, and `None` if the packet is larger than the burst.
+    /// This is zero if the bucket has room now, and `None` if the packet is larger than the burst.
     pub seconds_until_room: Option<f64>,
-    /// What is left of this rule's ban on the key.
+    /// The time that is left of this rule's ban on the key.
     pub seconds_banned: Option<f64>,
 }
 
 impl MetRule {
-    /// Why this limit turns the packet away, if it does.
+    /// Returns why this limit refuses the packet, if it does.
     pub fn refusal(&self) -> Option<Cause> {
-        let dry = (self.seconds_until_room != Some(0.0)).then_some(Cause::Limited);
-        self.seconds_banned.map(|_| Cause::Banned).or(dry)
+        let over_limit = (self.seconds_until_room != Some(0.0)).then_some(Cause::Limited);
+        self.seconds_banned.map(|_| Cause::Banned).or(over_limit)
     }
 
     fn room(&self) -> String {
@@ -88,7 +92,7 @@ impl MetRule {
 }
 
 impl RuleState {
-    fn words(self) -> &'static str {
+    fn label(self) -> &'static str {
         match self {
             Self::Enforced => "enforced",
             Self::Shadow => "in shadow",
@@ -121,10 +125,10 @@ impl Explanation {
             _ if self.rules.is_empty() => "it meets no rule".into(),
             _ => "every limit that it meets has room".into(),
         };
-        let spared = self.verdict == Fate::WouldDrop || self.reason == Cause::WouldMark;
-        match (spared, self.off, rule) {
-            (true, Some(off), _) => format!("{why}, but the policy is {}", off.words()),
-            (true, _, Some(rule)) => format!("{why}, but is {}", rule.state.words()),
+        let is_muted = self.verdict == Fate::WouldDrop || self.reason == Cause::WouldMark;
+        match (is_muted, self.off, rule) {
+            (true, Some(off), _) => format!("{why}, but the policy is {}", off.label()),
+            (true, _, Some(rule)) => format!("{why}, but is {}", rule.state.label()),
             _ => why,
         }
     }
@@ -141,7 +145,7 @@ impl fmt::Display for Explanation {
             for rule in &self.rules {
                 let kind = match rule.state {
                     RuleState::Enforced => rule.role.name().into(),
-                    state => format!("{}, {}", rule.role.name(), state.words()),
+                    state => format!("{}, {}", rule.role.name(), state.label()),
                 };
                 let bucket = rule.bucket.iter();
                 let bucket = bucket.flat_map(|it| [it.key.to_string(), it.amount(), rule.room()]);

@@ -1,12 +1,13 @@
-//! How a limit counts, and how its count goes on across a reload.
+//! Makes a limit's meter from its parameters, and continues its virtual time across a reload.
 
 use limiter_common::abi::{MAX_SUB_BUCKETS, Meter};
 use limiter_policy::{Algorithm, Limit, Rate};
 use serde::{Deserialize, Serialize};
 
-use super::meter;
+use super::fixed_point;
 
-/// Two readings of the clocks' offset differ by less than this, unless the wall clock was set.
+/// Two readings of the offset between the clocks differ by less than this, unless the wall clock
+/// has been set.
 const JITTER_NS: u64 = 100_000;
 
 /// One instant, by the decision's clock and by the wall clock, in nanoseconds.
@@ -17,85 +18,97 @@ pub struct Moment {
 }
 
 impl Moment {
-    /// On a clock that tells Unix time.
+    /// Makes a moment for a decision whose clock tells Unix time.
     pub fn unix(now: u64) -> Self {
         Self { now, unix: now }
     }
 
+    /// Converts a time on the decision's clock to Unix time.
     pub fn unix_at(self, time: u64) -> u64 {
         self.unix.saturating_add_signed(time.wrapping_sub(self.now) as i64)
     }
 
+    /// Converts a Unix time to the decision's clock.
     pub fn time_at(self, unix: u64) -> u64 {
         self.now.wrapping_add(unix.wrapping_sub(self.unix))
     }
 }
 
-/// All that a [`Meter`] is made from.
+/// The parameters that a [`Meter`] is made from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gauge {
     pub algorithm: Algorithm,
     pub rate: Rate,
     pub burst: u64,
     pub cost: u32,
-    /// The quanta in a token, or in the leap from one window to the next. Words are written in
-    /// these, so it stays for as long as they do.
+    /// The quanta in a token. For a window algorithm, this is instead the step that virtual time
+    /// takes as each window opens. TATs are stored in quanta, so it is fixed for the life of the
+    /// buckets.
     pub scale: u64,
-    /// It never shrinks, since the words in a log's last lanes still count.
+    /// The number of sub-buckets for each key. A reload never lowers it, since the TATs in a
+    /// sliding log's last sub-buckets still count.
     pub lanes: u32,
 }
 
 impl Gauge {
     pub fn new(&Limit { algorithm, rate, burst, cost, .. }: &Limit) -> Self {
         let (scale, lanes) = match algorithm {
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => (meter::token(rate), 1),
-            Algorithm::FixedWindow => (meter::leap(rate), 1),
-            Algorithm::SlidingWindow => (meter::leap(rate), 2),
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+                (fixed_point::quanta_per_token(rate), 1)
+            }
+            Algorithm::FixedWindow => (fixed_point::window_step(rate), 1),
+            Algorithm::SlidingWindow => (fixed_point::window_step(rate), 2),
             Algorithm::SlidingLog => (rate.period_ns, (burst / u64::from(cost)) as u32),
         };
         Self { algorithm, rate, burst, cost, scale, lanes }
     }
 
-    /// The gauge that goes on counting in this one's words, if they can serve the new limit.
+    /// Returns the parameters for `limit` that keep the present TATs valid, or `None` if the limit
+    /// needs new buckets.
     pub fn carry(&self, limit: &Limit) -> Option<Self> {
         let new = Self::new(limit);
         let new = Self { scale: self.scale, lanes: self.lanes.max(new.lanes), ..new };
-        let alike = new.algorithm == self.algorithm
+        let same_algorithm = new.algorithm == self.algorithm
             || new.algorithm.is_bucket() && self.algorithm.is_bucket();
         let fits = match new.algorithm {
-            _ if new.algorithm.is_bucket() => meter::fits(new.rate, new.scale),
-            Algorithm::SlidingLog => meter::fits(new.once_a_period(), new.scale),
-            _ => new.burst <= new.scale && meter::fits(new.once_a_period(), new.scale),
+            _ if new.algorithm.is_bucket() => fixed_point::fits(new.rate, new.scale),
+            Algorithm::SlidingLog => fixed_point::fits(new.one_per_period(), new.scale),
+            _ => new.burst <= new.scale && fixed_point::fits(new.one_per_period(), new.scale),
         };
-        (alike && fits && new.rate.unit == self.rate.unit).then_some(new)
+        (same_algorithm && fits && new.rate.unit == self.rate.unit).then_some(new)
     }
 
-    fn once_a_period(&self) -> Rate {
+    fn one_per_period(&self) -> Rate {
         Rate { amount: 1, ..self.rate }
     }
 
-    /// The most lanes that any reload can give it.
+    /// Returns the most sub-buckets that any reload can give the limit.
     pub fn most_lanes(&self) -> u32 {
         if self.algorithm == Algorithm::SlidingLog { MAX_SUB_BUCKETS } else { self.lanes }
     }
 
     pub fn needs_fine_clock(&self) -> bool {
-        // CPUs that disagreed on which window it is would refuse each other's packets.
+        // A window needs it because CPUs that disagreed on the current window would refuse each
+        // other's packets.
         self.algorithm != Algorithm::TokenBucket
-            || meter::needs_fine_clock(self.rate, self.burst, self.cost)
+            || fixed_point::needs_fine_clock(self.rate, self.burst, self.cost)
     }
 
-    /// Its meter, going on from where the `earlier` one stands. That must be one of a gauge that
-    /// this was carried from.
+    /// Makes the meter, whose virtual time continues from that of `earlier`. The parameters of
+    /// `earlier` must be those that [`carry`](Self::carry) made these from.
     pub fn meter(&self, earlier: Option<&Meter>, at: Moment) -> Meter {
         let mut meter = match self.algorithm {
-            _ if self.algorithm.is_bucket() => {
-                line(meter::line(self.rate, self.burst, self.scale), earlier, at)
-            }
-            Algorithm::SlidingLog => {
-                line(meter::line(self.once_a_period(), 1, self.scale), earlier, at)
-            }
-            _ => self.windows(earlier, at),
+            _ if self.algorithm.is_bucket() => continue_from(
+                fixed_point::steady_meter(self.rate, self.burst, self.scale),
+                earlier,
+                at,
+            ),
+            Algorithm::SlidingLog => continue_from(
+                fixed_point::steady_meter(self.one_per_period(), 1, self.scale),
+                earlier,
+                at,
+            ),
+            _ => self.window_meter(earlier, at),
         };
         meter.algorithm = self.algorithm as u32;
         (meter.cost, meter.sub_buckets) = (self.cost, self.lanes);
@@ -105,9 +118,9 @@ impl Gauge {
         meter
     }
 
-    fn windows(&self, earlier: Option<&Meter>, at: Moment) -> Meter {
+    fn window_meter(&self, earlier: Option<&Meter>, at: Moment) -> Meter {
         let window = self.rate.period_ns;
-        // A wall clock that has been set may lengthen the present window, and never cuts it short.
+        // Setting the wall clock may lengthen the current window, but never cuts it short.
         let open_until = match earlier.filter(|old| old.window == window) {
             Some(old) => old.window_end(at.now).saturating_sub(JITTER_NS),
             None => at.now,
@@ -127,9 +140,10 @@ impl Gauge {
     }
 }
 
-fn line(new: Meter, earlier: Option<&Meter>, at: Moment) -> Meter {
+/// Starts the virtual time of `new` where that of `earlier` stands.
+fn continue_from(new: Meter, earlier: Option<&Meter>, at: Moment) -> Meter {
     let (origin, base) = match earlier {
-        // The very same line loses not even a part of a quantum.
+        // At an unchanged rate the origin stays, so that no fraction of a quantum is lost.
         Some(old) if (old.whole, old.fraction, old.floor) == (new.whole, new.fraction, 0) => {
             (old.origin, old.base)
         }

@@ -1,4 +1,4 @@
-//! Makes a whole packet of the little that somebody says about one.
+//! Completes an operator's partial description of a packet.
 
 use std::net::IpAddr;
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use limiter_common::abi::kind::{self, ACK, SYN};
 use limiter_policy::{IcmpTypes, Only, Payload, TcpFlags, describe_protocol, parse_protocol};
 
-use crate::report::Probe;
+use super::Probe;
 
 const DEFAULT_PORT: u16 = 443;
 const DEFAULT_SOURCE_PORT: u16 = 49_152;
@@ -14,7 +14,7 @@ const DEFAULT_LENGTH: u16 = 100;
 /// A client pads its first QUIC datagram to this many bytes.
 const QUIC_PAYLOAD: u16 = 1200;
 
-/// As much of a packet as somebody cared to say, in the words of the match keys.
+/// A partial description of a packet, in terms of a policy's match keys.
 #[derive(Clone, Debug, Default)]
 pub struct Sketch {
     pub to: Option<IpAddr>,
@@ -29,7 +29,8 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    /// Fills in what was left unsaid. A fragment with nothing from a transport header is a later one.
+    /// Fills in the defaults. A fragment with no field of a transport header is taken to be a later
+    /// fragment.
     pub fn complete(self, from: IpAddr) -> Result<Probe> {
         let (from, to) = (from.to_canonical(), self.to.map(|to| to.to_canonical()));
         ensure!(
@@ -43,7 +44,7 @@ impl Sketch {
             "{} has no ports; leave out --port and --source-port",
             describe_protocol(protocol)
         );
-        // No socket is asked about a SYN, so one would match neither of these.
+        // A SYN gets no socket lookup, so it would match neither of these.
         let asks_socket = matches!(self.only, Some(Only::Replies | Only::Unsolicited));
         let flags = self.tcp_flags.map_or(if asks_socket { ACK } else { SYN }, |flags| flags.set);
         ensure!(
@@ -61,16 +62,16 @@ impl Sketch {
 
         let (fragment, quic_initial) =
             (self.only == Some(Only::Fragments), self.only == Some(Only::QuicInitial));
-        let headed =
+        let has_header =
             !fragment || names_port || self.tcp_flags.is_some() || self.icmp_type.is_some();
-        let ported = headed && kind::has_ports(protocol);
+        let has_ports = has_header && kind::has_ports(protocol);
         let headers = match from {
             IpAddr::V4(_) => 34,
             IpAddr::V6(_) => 54 + 8 * u16::from(fragment),
         } + match protocol {
-            kind::TCP if headed => 20,
-            kind::UDP | kind::ICMP | kind::ICMPV6 if headed => 8,
-            _ => 4 * u16::from(ported),
+            kind::TCP if has_header => 20,
+            kind::UDP | kind::ICMP | kind::ICMPV6 if has_header => 8,
+            _ => 4 * u16::from(has_ports),
         };
         let usual = if quic_initial { headers + QUIC_PAYLOAD } else { DEFAULT_LENGTH };
         let length = self.length.unwrap_or(usual);
@@ -79,10 +80,10 @@ impl Sketch {
             from,
             to,
             protocol,
-            port: ported.then(|| self.port.unwrap_or(DEFAULT_PORT)),
-            source_port: ported.then(|| self.source_port.unwrap_or(DEFAULT_SOURCE_PORT)),
-            tcp_flags: (headed && protocol == kind::TCP).then_some(flags),
-            icmp_type: (headed && protocol == icmp_of(from)).then_some(icmp_type),
+            port: has_ports.then(|| self.port.unwrap_or(DEFAULT_PORT)),
+            source_port: has_ports.then(|| self.source_port.unwrap_or(DEFAULT_SOURCE_PORT)),
+            tcp_flags: (has_header && protocol == kind::TCP).then_some(flags),
+            icmp_type: (has_header && protocol == icmp_of(from)).then_some(icmp_type),
             quic_initial,
             fragment,
             length,
@@ -95,11 +96,11 @@ impl Sketch {
         })
     }
 
-    /// The one protocol that all the flags agree on.
+    /// Returns the protocol that the flags imply, or an error if they disagree.
     fn protocol(&self, from: IpAddr) -> Result<u8> {
         let named = self.protocol.as_deref().map(parse_protocol).transpose()?;
         let named = named.and_then(|all| all.get(&icmp_of(from)).or(all.first()).copied());
-        let claims = [
+        let implied = [
             ("--protocol", named),
             ("--tcp-flags", self.tcp_flags.map(|_| kind::TCP)),
             ("--icmp-type", self.icmp_type.as_ref().map(|_| icmp_of(from))),
@@ -110,11 +111,12 @@ impl Sketch {
             ("--payload-prefix", self.payload.map(|_| kind::UDP)),
             ("--only quic-initial", (self.only == Some(Only::QuicInitial)).then_some(kind::UDP)),
         ];
-        let mut claims = claims.into_iter().filter_map(|(flag, claim)| Some((flag, claim?)));
-        let Some((flag, protocol)) = claims.next() else { return Ok(kind::TCP) };
-        if let Some((rival, other)) = claims.find(|&(_, other)| other != protocol) {
+        let mut implied =
+            implied.into_iter().filter_map(|(flag, protocol)| Some((flag, protocol?)));
+        let Some((flag, protocol)) = implied.next() else { return Ok(kind::TCP) };
+        if let Some((other_flag, other)) = implied.find(|&(_, other)| other != protocol) {
             bail!(
-                "{flag} means {} and {rival} means {}; leave one out",
+                "{flag} means {} and {other_flag} means {}; leave one out",
                 describe_protocol(protocol),
                 describe_protocol(other)
             );
