@@ -7,7 +7,7 @@ mod trie;
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use limiter_common::trie::Node;
+use limiter_common::abi::trie::Node;
 use limiter_policy::Prefix;
 use serde::{Deserialize, Serialize};
 pub use table::{BanEdit, BanTable, Owner};

@@ -18,7 +18,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use limiter_common::trie::Node;
+use limiter_common::abi::trie::Node;
 use limiter_engine::compile::{BanEdit, BanTable, BanTrie, Bans};
 
 use super::{

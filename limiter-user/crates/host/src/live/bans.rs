@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use limiter_common::layout::{Entry, Switches, Table};
+use limiter_common::abi::{Entry, Switches, Table};
 use limiter_engine::{
     compile::{Ban, BanEdit, Bans, Manifest, Owner, Placed},
     report::{BanList, Changed, ListedBan, Outcome, first_of},
@@ -29,9 +29,9 @@ fn packet_rule_bans<'a>(
     let (mut bans, now) = (Vec::new(), kernel::now());
     state.entries(Table::Offenders, |key, entry| {
         if let Some((rule, buckets)) = manifest.limit(entry.rule)
-            && let Some(prefix) = buckets.source_of(&entry.who)
+            && let Some(prefix) = buckets.source_of(&entry.flow_key)
             && buckets.ban.is_some()
-            && entry.word > now
+            && entry.tat > now
         {
             bans.push((key, prefix, rule, *entry));
         }
@@ -50,7 +50,7 @@ pub fn list(pins: &Pins) -> Result<BanList> {
     for (_, prefix, rule, entry) in packet_rule_bans(&generation.manifest, &state)? {
         list.bans.push(ListedBan {
             prefix,
-            seconds_left: Some(seconds_until(entry.word)),
+            seconds_left: Some(seconds_until(entry.tat)),
             rule: Some(rule.name.clone()),
             enforced: dropping && rule.mode == Mode::Enforce && !rule.is_disabled(&switches),
             by: None,

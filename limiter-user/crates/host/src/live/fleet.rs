@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, mem, time::Duration};
 
 use anyhow::Result;
-use limiter_common::layout::Switches;
+use limiter_common::abi::Switches;
 use limiter_engine::{
     compile::{Ban, BanEdit, Bans, Owner},
     report::{Changed, Outcome},

@@ -2,12 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use limiter_common::layout::{FROM_ROOT, Field, ROW_WORDS, TO_ROOT};
+use limiter_common::{
+    abi::{FROM_ROOT, Feature, Packet, ROW_POOL_LEN, Rules, TO_ROOT},
+    classify::translate_nat64,
+};
 use limiter_policy::{Prefix, printable};
 
 use super::trie::{Keys, Unpacked};
 use crate::{
-    compile::{Classifier, Manifest, Placed, Role, trie::Family},
+    compile::{
+        Classifier, Manifest, Placed, Role,
+        trie::{Family, halves},
+    },
     report::first_of,
 };
 
@@ -27,20 +33,19 @@ impl Manifest {
         // Prefixes with the same rows meet the same allows, so each group is tested once.
         let mut groups = BTreeMap::<_, Vec<Prefix>>::new();
         for &prefix in banned {
-            let root = Family::of(prefix.network()) as u32;
-            let sources = classifier.address_rows(Field::From, FROM_ROOT + root, Keys::of(prefix));
-            groups.entry((root, sources)).or_default().push(prefix);
+            let family = Family::of(prefix.network()) as usize;
+            groups.entry((family, classifier.source_rows(prefix))).or_default().push(prefix);
         }
         // An allow whose `to` names only IPv4 addresses matches no IPv6 source.
         let destinations =
-            [0, 1].map(|root| classifier.address_rows(Field::To, TO_ROOT + root, Keys::ALL));
+            [0, 1].map(|root| classifier.address_rows(Feature::To, TO_ROOT + root, Keys::ALL));
 
         let mut warnings = Vec::new();
         for allow in allows {
             let (mut whole, mut partial) = (Vec::new(), Vec::new());
-            for ((root, sources), prefixes) in &groups {
+            for ((family, sources), prefixes) in &groups {
                 let accepts = |&row: &Option<u32>| row.is_none_or(|row| classifier.has(row, allow));
-                if destinations[*root as usize].iter().any(accepts) && sources.iter().any(accepts) {
+                if destinations[*family].iter().any(accepts) && sources.iter().any(accepts) {
                     let list = if sources.iter().all(accepts) { &mut whole } else { &mut partial };
                     list.extend(prefixes);
                 }
@@ -62,10 +67,29 @@ fn warning(allow: &Placed, extent: &str, prefixes: &[Prefix]) -> Option<String> 
 }
 
 impl Classifier {
+    /// Returns the rows of the sources in `prefix`. A client behind NAT64 matches as its IPv4 address.
+    fn source_rows(&self, prefix: Prefix) -> BTreeSet<Option<u32>> {
+        let (family, keys) = (Family::of(prefix.network()), Keys::of(prefix));
+        let carried_ipv4 = |key| {
+            let mut packet =
+                Packet { source: halves(key), ends: Packet::IPV6, ..Packet::default() };
+            translate_nat64(self, &mut packet);
+            (packet.ends & Packet::NAT64 != 0).then(|| Family::V4.address(packet.source))
+        };
+        let (family, keys) = match (family, carried_ipv4(keys.first), carried_ipv4(keys.last)) {
+            (Family::V6, Some(first), Some(last)) if first <= last => {
+                let (first, last) = (Keys::of(first.into()).first, Keys::of(last.into()).last);
+                (Family::V4, Keys { first, last })
+            }
+            _ => (family, keys),
+        };
+        self.address_rows(Feature::From, FROM_ROOT + family as u32, keys)
+    }
+
     /// Returns the rows that the addresses in `keys` have in one field. A row of `None` accepts
     /// every rule, and stands for a field that the policy does not use.
-    fn address_rows(&self, field: Field, root: u32, keys: Keys) -> BTreeSet<Option<u32>> {
-        if self.fields & field as u32 == 0 {
+    fn address_rows(&self, field: Feature, root: u32, keys: Keys) -> BTreeSet<Option<u32>> {
+        if !self.uses(field) {
             return [None].into();
         }
         let (mut rows, mut pending) = (BTreeSet::new(), vec![(root as usize, keys)]);
@@ -91,7 +115,7 @@ impl Classifier {
     }
 
     fn has(&self, row: u32, rule: &Placed) -> bool {
-        self.tables.rows[row as usize % ROW_WORDS + rule.bit / 64] >> (rule.bit % 64) & 1 == 1
+        self.tables.rows[row as usize % ROW_POOL_LEN + rule.bit / 64] >> (rule.bit % 64) & 1 == 1
     }
 }
 
@@ -121,6 +145,9 @@ mod tests {
             (office, "2001:db8::/32", Some("part of 2001:db8::/32")),
             (office, "2001:db8::5", Some("2001:db8::5")),
             (office, "192.0.2.128/26 2001:db8::6 2001:db9::5", None),
+            (office, "64:ff9b::c000:207", Some("64:ff9b::c000:207")),
+            (office, "64:ff9b::c000:200/120", Some("part of 64:ff9b::c000:200/120")),
+            (office, "64:ff9b::c000:307", None),
             ("port = 22", "2001:db8::1", Some("2001:db8::1")),
             ("port = 22\nexcept-from = '192.0.2.0/24'", "192.0.2.7", None),
             ("to = '198.51.100.1'", "192.0.2.7", Some("192.0.2.7")),

@@ -6,10 +6,7 @@
 
 use std::{collections::HashMap, ops::RangeInclusive};
 
-use limiter_common::{
-    ban::deadline,
-    trie::{MAX_STEPS, Node, SIEVE_BITS, VALUE_BITS},
-};
+use limiter_common::abi::trie::{BITMAP_BITS, MAX_STEPS, Node, VALUE_BITS};
 use limiter_policy::Prefix;
 
 use super::BanTable;
@@ -27,8 +24,8 @@ const MIN_NODES: usize = 1024;
 /// An inclusive range of trie keys.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Keys {
-    first: u128,
-    last: u128,
+    pub(super) first: u128,
+    pub(super) last: u128,
 }
 
 impl Keys {
@@ -56,7 +53,7 @@ pub(super) struct Unpacked {
     pub(super) inside: u32,
     pub(super) outside: u32,
     pub(super) is_branch: bool,
-    has_sieve: bool,
+    has_bitmap: bool,
     shift: u32,
 }
 
@@ -70,7 +67,7 @@ impl Unpacked {
             inside,
             outside: packed >> (32 - VALUE_BITS),
             is_branch: node.branching(0) == node,
-            has_sieve: node.sieved() == node,
+            has_bitmap: node.with_bitmap() == node,
             shift: packed & 0x1f,
         }
     }
@@ -90,8 +87,8 @@ impl Unpacked {
         })
     }
 
-    fn sieve_bits(self, keys: Keys) -> RangeInclusive<u32> {
-        let bit = |key| self.offset(key) >> (self.shift - SIEVE_BITS);
+    fn bitmap_bits(self, keys: Keys) -> RangeInclusive<u32> {
+        let bit = |key| self.offset(key) >> (self.shift - BITMAP_BITS);
         bit(keys.first)..=bit(keys.last)
     }
 
@@ -174,8 +171,8 @@ impl<'a> Builder<'a> {
             && node.children(changed).len() <= MAX_PATCHED_CHILDREN
             && self.bans_in(region).nth(SMALL_SUBTREE).is_some()
         {
-            if node.has_sieve {
-                node.sieve_bits(changed).for_each(|bit| self.set_sieve_bit(index, bit));
+            if node.has_bitmap {
+                node.bitmap_bits(changed).for_each(|bit| self.set_bitmap_bit(index, bit));
             }
             let patch_child = |(child, keys): (usize, Keys)| {
                 let region = keys.intersection(region);
@@ -190,8 +187,8 @@ impl<'a> Builder<'a> {
     }
 
     /// A lifted ban leaves its bits set, which only sends lookups on to the branch's children.
-    fn set_sieve_bit(&mut self, branch: usize, bit: u32) {
-        let (holder, word, mask) = self.nodes[branch].sieve_bit(bit);
+    fn set_bitmap_bit(&mut self, branch: usize, bit: u32) {
+        let (holder, word, mask) = self.nodes[branch].bitmap_bit(bit);
         bytemuck::must_cast_mut::<Node, [u32; 4]>(&mut self.nodes[holder as usize])[word] |= mask;
         self.overwritten.push(holder as usize);
     }
@@ -221,7 +218,7 @@ impl<'a> Builder<'a> {
         let bans = self.bans_in(region);
         let mut step = |start: u128, until: u64| {
             let value = *deadline_nodes.entry(until).or_insert_with(|| {
-                self.nodes.push(deadline(until));
+                self.nodes.push(Node::from_deadline(until));
                 self.nodes.len() as u32 - 1
             });
             let start = if start <= region.first { 0 } else { start };
@@ -282,7 +279,7 @@ mod tests {
 
     use fastrand::Rng;
     use jiff::Timestamp;
-    use limiter_common::{ban::manual, packet::Packet};
+    use limiter_common::classify::trie::find_ban;
 
     use super::*;
     use crate::compile::{Ban, BanEdit, Owner};
@@ -334,9 +331,8 @@ mod tests {
     }
 
     fn lookup(nodes: &[Node], source: IpAddr) -> u64 {
-        let ends = if source.is_ipv6() { Packet::IPV6 } else { 0 };
-        let packet = Packet { source: trie::halves(trie::key(source)), ends, ..Packet::default() };
-        manual(|index| nodes.get(index as usize), &packet)
+        let (family, address) = (Family::of(source), trie::halves(trie::key(source)));
+        find_ban(family as usize, &address, |index| nodes.get(index as usize))
     }
 
     /// Returns a prefix's first and last addresses, and their neighbours outside it.
@@ -386,13 +382,13 @@ mod tests {
     }
 
     #[test]
-    fn a_patched_trie_with_a_sieve_agrees_with_a_rebuilt_trie() {
+    fn a_patched_trie_with_a_bitmap_agrees_with_a_rebuilt_trie() {
         let rng = &mut Rng::with_seed(1);
         let scattered =
             |rng: &mut Rng, length| Prefix::new(Ipv4Addr::from(rng.u32(..)).into(), length);
         let mut used = Vec::from_iter((0..30_000).map(|_| scattered(rng, 32)));
         let mut host = Host::with(used.clone());
-        assert!(Unpacked::of(host.copy[0]).has_sieve);
+        assert!(Unpacked::of(host.copy[0]).has_bitmap);
         for round in 0..2000 {
             let length = if round % 20 == 0 { rng.u8(10..32) } else { 32 };
             let new = scattered(rng, length);
