@@ -7,7 +7,7 @@
 
 use aya_ebpf::bindings::xdp_md;
 use limiter_common::{
-    abi::{LimitList, Maps, MatchedRules, Scratch},
+    abi::{Address, LimitList, MatchedRules, RuleSet, Scratch},
     admit::{self, known},
     classify,
     meter::{self, SubBucket},
@@ -56,8 +56,11 @@ macro_rules! global_subprograms {
 pub(crate) use global_subprograms;
 
 global_subprograms! {
-    fn limiter_match_rules(matched: *mut MatchedRules) {
-        classify::match_rules(&HOST, &HOST.switches().muted, matched);
+    fn limiter_find_in_trie(; root: u32, high: u64, low: u64) {
+        classify::find_in_trie(&HOST, root, &[high, low]).into()
+    }
+    fn limiter_match_rules(muted: *const RuleSet, matched: *mut MatchedRules) {
+        classify::match_rules(&HOST, muted, matched);
         0
     }
     fn limiter_prepare_charges(scratch: *mut Scratch, limits: *const LimitList) {
@@ -93,9 +96,15 @@ global_subprograms! {
 
 impl<const FEATURES: u32> classify::Subprograms for Kernel<FEATURES> {
     #[inline(always)]
-    fn match_rules(&self, matched: &mut MatchedRules) {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { limiter_match_rules(matched) };
+    fn find_in_trie(&self, root: u32, &[high, low]: &Address) -> u32 {
+        // SAFETY: the subprogram takes no pointer.
+        unsafe { limiter_find_in_trie(root, high, low) as u32 }
+    }
+
+    #[inline(always)]
+    fn match_rules(&self, muted: &RuleSet, matched: &mut MatchedRules) {
+        // SAFETY: the pointers come from references.
+        unsafe { limiter_match_rules(muted, matched) };
     }
 }
 

@@ -4,6 +4,7 @@
 //! while there was room. Nothing is learned during overload, so a flood can neither become known nor
 //! evict the clients that are.
 
+use super::Subprograms;
 use crate::{
     abi::{
         ClientTable, Feature, Host, Packet, Scratch, Socket,
@@ -30,13 +31,13 @@ pub fn key(packet: &Packet) -> u64 {
 }
 
 #[inline(always)]
-pub fn is_known(host: &impl Host, packet: &Packet, now: u64) -> bool {
+pub fn is_known(host: &impl Subprograms, packet: &Packet, now: u64) -> bool {
     is_listed_client(host, packet) || host.uses(Feature::Learning) && is_learned(host, packet, now)
 }
 
 /// Returns whether no limit may ban this client. A reserve that is only in shadow protects nobody.
 #[inline(always)]
-pub(super) fn skips_bans(host: &impl Host, packet: &Packet, now: u64) -> bool {
+pub(super) fn skips_bans(host: &impl Subprograms, packet: &Packet, now: u64) -> bool {
     is_listed_client(host, packet)
         || host.uses(Feature::KnownClientsSkipBans) && is_learned(host, packet, now)
 }

@@ -82,7 +82,7 @@ impl LimitExceeded {
 /// The caller has run [`meter::prepare_charges`] if any limit in the list needs it.
 #[inline(always)]
 pub fn admit(
-    host: &impl Host,
+    host: &impl Subprograms,
     scratch: &mut Scratch,
     matched: &mut MatchedRules,
     list: usize,

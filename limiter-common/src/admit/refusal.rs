@@ -1,6 +1,6 @@
 //! Handles a limit that has no room: records it, perhaps bans the key, and fills the drop cache.
 
-use super::{LimitExceeded, ban, known};
+use super::{LimitExceeded, Subprograms, ban, known};
 use crate::{
     abi::{
         BucketCharge, Feature, Host, MatchedRules, Meter, Refusal, Rule, RuleFlags, Scratch, UNSET,
@@ -12,7 +12,7 @@ use crate::{
 
 #[inline(always)]
 pub(super) fn record(
-    host: &impl Host,
+    host: &impl Subprograms,
     scratch: &mut Scratch,
     matched: &mut MatchedRules,
     list: usize,
@@ -75,7 +75,7 @@ fn reset_to_cell(host: &impl Host, rule: &Rule, pending: &BucketCharge) -> bool 
 /// Bans a key whose own packets have used up the limit, unless it is a known client.
 #[inline(always)]
 fn ban_if_guilty(
-    host: &impl Host,
+    host: &impl Subprograms,
     scratch: &mut Scratch,
     rule: &Rule,
     meter: &Meter,

@@ -20,10 +20,15 @@ use crate::{
 
 /// The steps of this module that the XDP program calls as global subprograms. The verifier checks such
 /// a function once, however many paths lead to it. User space keeps these default bodies.
-pub trait Subprograms: Host {
+pub trait Subprograms: Rules + Sized {
     #[inline]
-    fn match_rules(&self, matched: &mut MatchedRules) {
-        match_rules(self, &self.switches().muted, matched);
+    fn find_in_trie(&self, root: u32, address: &Address) -> u32 {
+        find_in_trie(self, root, address)
+    }
+
+    #[inline]
+    fn match_rules(&self, muted: &RuleSet, matched: &mut MatchedRules) {
+        match_rules(self, muted, matched);
     }
 }
 
@@ -48,7 +53,7 @@ const PEER_STATE: Place = Place(2, ROW_BITS);
 /// `peer_state` is called last, with the lookups that some remaining rule needs.
 #[inline(always)]
 pub fn classify(
-    rules: &impl Rules,
+    rules: &impl Subprograms,
     packet: &Packet,
     peer_state: impl FnOnce(Lookups) -> PeerState,
 ) -> Option<Class> {
@@ -68,7 +73,8 @@ pub fn classify(
         lookups &= Lookups::from_bits_retain(row);
     };
     if rules.uses(Feature::From) {
-        put(FROM, find(rules, FROM_ROOT + packet.family() as u32, &packet.source));
+        // Most policies match on sources, so this one walk is inlined and saves the call.
+        put(FROM, find_in_trie(rules, FROM_ROOT + packet.family() as u32, &packet.source));
     }
     if rules.uses(Feature::SourcePort) {
         put(SOURCE_PORT, tables.source_ports[usize::from(packet.source_port())]);
@@ -77,12 +83,12 @@ pub fn classify(
         put(LENGTH, *at(&tables.lengths, packet.length.min(0xffff) as usize));
     }
     if rules.uses(Feature::To) {
-        put(TO, find(rules, TO_ROOT + packet.header_family() as u32, &packet.destination));
+        put(TO, rules.find_in_trie(TO_ROOT + packet.header_family() as u32, &packet.destination));
     }
     // A packet that is not UDP has a stale payload, but its kind already excludes the rules that look.
     if rules.uses(Feature::Payload) {
         let root = PAYLOAD_ROOT + packet.inner.payload_length;
-        put(PAYLOAD, find(rules, root, &address_of(&packet.inner.payload)));
+        put(PAYLOAD, rules.find_in_trie(root, &address_of(&packet.inner.payload)));
     }
     if rules.uses(Feature::PeerState) {
         let row = *at(&tables.peer_states, peer_state(lookups).index());
@@ -93,13 +99,14 @@ pub fn classify(
 
 /// Returns whether the policy lists the packet's source as a known client.
 #[inline(always)]
-pub(crate) fn is_listed_client(rules: &impl Rules, packet: &Packet) -> bool {
+pub(crate) fn is_listed_client(rules: &impl Subprograms, packet: &Packet) -> bool {
     rules.uses(Feature::ListedClients)
-        && find(rules, KNOWN_ROOT + packet.family() as u32, &packet.source) != 0
+        && rules.find_in_trie(KNOWN_ROOT + packet.family() as u32, &packet.source) != 0
 }
 
+/// Looks an address, or a payload, up in one of the policy's tries.
 #[inline(always)]
-fn find(rules: &impl Rules, root: u32, address: &Address) -> u32 {
+pub fn find_in_trie(rules: &impl Rules, root: u32, address: &Address) -> u32 {
     trie::find(root, address, |index| rules.node(index))
 }
 
@@ -112,7 +119,7 @@ pub(crate) fn cache_index(class: &Class) -> usize {
 
 /// Makes an element of the match cache hold the rules of `class`, unless it does already.
 #[inline(always)]
-pub(crate) fn refresh<H: Subprograms>(host: &H, cached: &mut MatchedRules, class: Class) {
+pub(crate) fn refresh<H: Subprograms + Host>(host: &H, cached: &mut MatchedRules, class: Class) {
     let epoch = host.switches().epoch;
     // The leanest build uses only the first part of a class.
     if cached.class[0] != class[0]
@@ -121,7 +128,7 @@ pub(crate) fn refresh<H: Subprograms>(host: &H, cached: &mut MatchedRules, class
             && (cached.class[1] != class[1] || cached.class[2] != class[2])
     {
         (cached.class, cached.epoch) = (class, epoch);
-        host.match_rules(cached);
+        host.match_rules(&host.switches().muted, cached);
     }
 }
 

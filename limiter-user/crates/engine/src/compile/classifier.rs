@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use limiter_common::{
     abi::{Feature, MatchedRules, Packet, PeerState, RuleSet, Rules, Tables, trie::Node},
-    classify::{classify, match_rules, translate_nat64},
+    classify::{Subprograms, classify, match_rules, translate_nat64},
 };
 
 /// The tables of a loaded policy.
@@ -44,3 +44,5 @@ impl Rules for Classifier {
         self.nodes.get(index as usize)
     }
 }
+
+impl Subprograms for Classifier {}
