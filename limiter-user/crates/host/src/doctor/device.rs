@@ -8,6 +8,7 @@ use netlink_bindings::{
     ethtool,
     netdev::{self, XdpAct},
     rt_link::{Ifinfomsg, IterableLinkAttrs, LinkinfoDataMsg},
+    traits::Pusher,
 };
 
 use crate::kernel::{Version, netlink};
@@ -137,8 +138,14 @@ fn xdp_support(index: u32) -> Option<XdpSupport> {
     Some(XdpSupport { native: has(XdpAct::Basic), multi_buffer: has(XdpAct::RxSg) })
 }
 
+// The bindings misnumber ethtool's commands, so each request's first byte, its command, is replaced
+// with the number in `linux/ethtool_netlink.h`.
+const ETHTOOL_MSG_FEATURES_GET: u8 = 11;
+const ETHTOOL_MSG_CHANNELS_GET: u8 = 17;
+
 fn queues(index: u32) -> Option<Queues> {
     let mut request = ethtool::Request::new().op_channels_get_do();
+    request.encode().as_vec_mut()[0] = ETHTOOL_MSG_CHANNELS_GET;
     request.encode().nested_header().push_dev_index(index);
     netlink::query(&request, |reply| {
         Some(Queues { used: reply.get_combined_count().ok()?, max: reply.get_combined_max().ok()? })
@@ -147,6 +154,7 @@ fn queues(index: u32) -> Option<Queues> {
 
 fn offloads(index: u32) -> Option<BTreeSet<String>> {
     let mut request = ethtool::Request::new().op_features_get_do();
+    request.encode().as_vec_mut()[0] = ETHTOOL_MSG_FEATURES_GET;
     request.encode().nested_header().push_dev_index(index);
     netlink::query(&request, |features| {
         let active = features.get_active().ok()?.get_bits().ok()?.get_bit();

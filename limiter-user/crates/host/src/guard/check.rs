@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use limiter_common::abi::{MatchedRules, RuleSet, Switches};
+use limiter_common::abi::{Filter, MatchedRules, RuleSet, Switches};
 use limiter_engine::compile::{Classifier, Compiled, Manifest, TableSize};
 use limiter_policy::{Prefix, printable};
 
@@ -32,7 +32,7 @@ pub fn check_policy(
     let mut lock_out = LockOut::default();
     for flow in flows {
         let plans: Vec<_> = plans(flow, &classifier, &muted).collect();
-        if plans.iter().any(|plan| plan.filter != MatchedRules::DENIED) {
+        if plans.iter().any(|plan| plan.filter != Filter::Denied) {
             continue;
         }
         for (placed, rule) in manifest.rules.iter().zip(&compiled.policy.rules) {
@@ -60,7 +60,7 @@ pub(crate) fn check_ban(
         let Some(prefix) = prefixes.iter().find(covers) else { continue };
         ensure!(
             plans(flow, &classifier()?, &RuleSet::default())
-                .any(|plan| plan.filter == MatchedRules::ALLOWED),
+                .any(|plan| plan.filter == Filter::Allowed),
             "a ban on {prefix} would cut off {}, so nothing was banned. Use --force, or first add this to the policy:\n\n{}",
             flow.description,
             flow.allow
