@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
-use limiter_common::layout::Count;
+use limiter_common::abi::Count;
 use limiter_engine::compile::{BudgetId, Share};
 use limiter_fleet::{
     budget::LeaseClient,

@@ -27,7 +27,3 @@ pub use limiter_host::store::{encode, versioned as decode};
 pub use mirror::Mirror;
 pub use name::Name;
 pub use store::{Entries, Entry, Etcd, block_on};
-
-mod report {
-    pub(crate) use crate::history as fleet;
-}

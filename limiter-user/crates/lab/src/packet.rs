@@ -3,14 +3,15 @@
 //! The defaults describe a valid packet from the peer to the host of a first [`Wire`](super::Wire).
 //! A description that makes no sense is a mistake in the calling code, and panics.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::ops::Range;
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::Range,
+};
 
 use bytes::BufMut;
-pub use limiter_common::kind::{ACK, FIN, RST, SYN};
+pub use limiter_common::abi::kind::{ACK, FIN, RST, SYN};
 
-use super::checksum;
-use super::wire::Side;
+use super::{checksum, wire::Side};
 
 pub const PSH: u8 = 0x08;
 

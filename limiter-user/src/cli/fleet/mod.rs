@@ -64,8 +64,6 @@ impl Fleet {
     }
 }
 
-pub(crate) use broadcast as order;
-
 /// Has every host make `change`.
 pub(crate) fn broadcast(change: Change, access: &Access) -> Result<Outcome> {
     Etcd::session(access, async |etcd| {

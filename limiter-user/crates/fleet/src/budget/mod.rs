@@ -10,7 +10,7 @@ mod records;
 mod report;
 mod survey;
 
-pub use client::{LeaseClient, LeaseClient as Uplink};
+pub use client::LeaseClient;
 pub use command::Command;
 pub use control::{Control, Upstream};
 pub(crate) use report::Holdings;

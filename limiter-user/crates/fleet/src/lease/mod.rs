@@ -26,7 +26,7 @@ pub use config::Portion;
 pub(crate) use config::{Config, MemberConfig, Reserve};
 pub use demand::DemandEstimator;
 pub(crate) use holder::Holder;
-pub use holder::{Fallbacks, HeldLease, HeldLease as Tenure};
+pub use holder::{Fallbacks, HeldLease};
 use limiter_engine::compile::{BudgetId, Share, Terms};
 use limiter_policy::{MILLISECOND, SECOND};
 pub use message::{Demand, Serial};
