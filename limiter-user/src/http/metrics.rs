@@ -3,7 +3,7 @@
 use std::{fmt, iter::zip};
 
 use anyhow::Result;
-use limiter_common::layout::{self, Table};
+use limiter_common::abi::{self, Table};
 use limiter_engine::report::{RuleTally, Tally};
 use limiter_host::{
     kernel::Pins,
@@ -242,7 +242,7 @@ impl Page<'_> {
         self.gauge("shadow", "Whether the daemon runs in shadow.", [([], status.shadow)])?;
         let unconfirmed = status.confirm_within.is_some();
         self.gauge("unconfirmed", "Whether the policy awaits confirmation.", [([], unconfirmed)])?;
-        let layout = layout::VERSION.to_string();
+        let layout = abi::LAYOUT_VERSION.to_string();
         let labels = [("version", env!("CARGO_PKG_VERSION")), ("layout", &layout)];
         self.gauge("build_info", "The version of the daemon and of its maps.", [(labels, 1)])
     }

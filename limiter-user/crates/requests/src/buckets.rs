@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use limiter_common::{algorithm::MAX_LANES, bucket::Meter, term::Term};
+use limiter_common::abi::{ExpiringMeter, MAX_SUB_BUCKETS, Meter};
 use limiter_engine::compile::{Gauge, Moment, quota};
 use limiter_policy::{Calendar, DAY, Limit, SECOND, request::Key};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ const SLOW_REFILL_NS: u64 = 60 * SECOND;
 pub(crate) struct Buckets {
     gauge: Gauge,
     meter: Meter,
-    quota: Option<(Calendar, Term)>,
+    quota: Option<(Calendar, ExpiringMeter)>,
     table: Table,
     /// The TAT of the key that has spent most.
     highest_tat: u64,
@@ -85,7 +85,7 @@ impl Buckets {
         let burst = self.gauge.burst;
         self.adapt(limit, entries, at);
         if self.gauge.burst < burst {
-            let ceiling = self.meter(at.now).bounds(at.now).ceiling;
+            let ceiling = self.meter(at.now).bounds(at.now).max_tat;
             self.table.cap(ceiling);
             self.highest_tat = self.highest_tat.min(ceiling);
         }
@@ -105,7 +105,7 @@ impl Buckets {
         });
         let width = gauge.lanes as usize;
         if !self.table.has_shape(entries, width) {
-            self.table = self.table.resized(entries, width, earlier.horizon(at.now));
+            self.table = self.table.resized(entries, width, earlier.unused_below(at.now));
         }
         self.gauge = gauge;
     }
@@ -127,7 +127,7 @@ impl Buckets {
     /// Returns the verdict that the charge would get after the reserved ones, and changes nothing.
     pub(crate) fn evaluate(&self, charge: Charge, now: u64) -> Verdict {
         let (meter, stored) = (self.meter(now), self.table.tats(charge.key));
-        let mut tats = [0; MAX_LANES as usize];
+        let mut tats = [0; MAX_SUB_BUCKETS as usize];
         tats[..stored.len()].copy_from_slice(stored);
         for &reserved in self.reserved.get(&charge.key).into_iter().flatten() {
             spend(meter, &mut tats, reserved, now);
@@ -224,12 +224,12 @@ impl Buckets {
             unix_ns: at.unix,
             gauge: self.gauge,
             calendar: self.quota.as_ref().map(|(calendar, _)| calendar.clone()),
-            level: meter.bounds(at.now).level,
+            level: meter.bounds(at.now).virtual_now,
             table: SavedTable::default(),
         });
         match extent {
             Extent::Changes => self.table.save_changes(start, &mut saved.table),
-            _ => self.table.save_all(start, meter.horizon(at.now), &mut saved.table),
+            _ => self.table.save_all(start, meter.unused_below(at.now), &mut saved.table),
         }
     }
 }
@@ -238,10 +238,10 @@ impl Buckets {
 fn spend(meter: &Meter, tats: &mut [u64], charge: Charge, now: u64) -> Verdict {
     let tat = |index: u32| tats[index as usize];
     let delay = meter.room_at(now, charge.cost, tat).map_or(LONGEST_REFILL_NS, |time| time - now);
-    let due = meter.stake(now + delay, charge.cost, tat);
-    match due.charge.on(tat(due.lane)) {
+    let due = meter.charge_sub_bucket(now + delay, charge.cost, tat);
+    match due.charge.next_tat(tat(due.sub_bucket)) {
         Ok(paid) if delay <= charge.max_delay => {
-            tats[due.lane as usize] = paid;
+            tats[due.sub_bucket as usize] = paid;
             Verdict::AllowAfter(delay)
         }
         _ => Verdict::RetryAfter(delay - charge.max_delay),

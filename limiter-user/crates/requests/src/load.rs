@@ -3,7 +3,7 @@
 use std::mem;
 
 use anyhow::{Context, Result, ensure};
-use limiter_common::layout::Table;
+use limiter_common::abi::Table;
 use limiter_engine::{
     compile::{Moment, TableSize},
     report::{Reset, RuleChange},
