@@ -58,7 +58,7 @@ impl Sources<'_> {
         };
         let is_excepted = self.except_from.is_some_and(|list| list.covers_prefix(prefix));
         let from =
-            self.from.filter(|list| !is_excepted && !(self.has_ipv4_twin && has_all_ipv6(list)));
+            self.from.filter(|list| !(is_excepted || self.has_ipv4_twin && has_all_ipv6(list)));
         // An exception matters only if the rule can match an IPv4 source.
         let except_from = self.except_from.filter(|_| self.from.is_none_or(|it| !it.v4.is_empty()));
         let lists = [from.map(|it| ("from", it)), except_from.map(|it| ("except-from", it))];
