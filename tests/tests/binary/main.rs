@@ -19,6 +19,7 @@ mod guard;
 mod guide;
 mod lifecycle;
 mod metrics;
+mod nat64;
 mod quotas;
 mod reload;
 mod reports;
