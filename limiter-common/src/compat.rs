@@ -7,7 +7,7 @@ use bytemuck::TransparentWrapper;
 
 use crate::{
     abi::{trie::Node, *},
-    meter::{Bounds, Shortfall, SubBucketCharge},
+    meter::{Shortfall, SubBucketCharge},
 };
 
 pub mod modules {
@@ -155,6 +155,10 @@ constants!(Rule, u32:
     CHALLENGES = RuleFlags::CHALLENGES.bits(), PART = RuleFlags::PART.bits(),
 );
 
+constants!(Switches, Bypass:
+    SHADOW = Bypass::SHADOW, DISABLED = Bypass::DISABLED, UNCONFIRMED = Bypass::UNCONFIRMED,
+);
+
 /// Lets `cpu.desk.packet` reach the packet in the scratch memory.
 #[doc(hidden)]
 #[derive(TransparentWrapper)]
@@ -211,26 +215,4 @@ methods! {
         key(packet: &Packet) -> u64 = hash;
         who(packet: &Packet) -> FlowKey = flow_key;
     }
-}
-
-// TEMPORARY
-macro_rules! fields {
-    ($($owner:ty as $view:ident { $($field:ident: $type:ty),+ })+) => {$(
-        #[doc(hidden)]
-        #[repr(C)]
-        pub struct $view { $(#[deprecated] pub $field: $type),+ }
-        impl Deref for $owner {
-            type Target = $view;
-            #[allow(unsafe_code)]
-            fn deref(&self) -> &$view {
-                // SAFETY: the view has the first fields of the owner.
-                unsafe { &*core::ptr::from_ref(self).cast() }
-            }
-        }
-    )+};
-}
-fields! {
-    Entry as OldEntry { word: u64, inherited: u64, own: u64, who: FlowKey }
-    Bounds as OldBounds { level: u64, ceiling: u64 }
-    SubBucketCharge as OldStake { lane: u32 }
 }

@@ -1,5 +1,6 @@
 //! The pinned buckets, bans and switches, which outlive both the program and the daemon.
 
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use super::{Atomic64, FlowKey, RuleSet};
@@ -74,7 +75,7 @@ pub struct Switches {
     /// This changes whenever `muted` does, and so invalidates every CPU's cache of matched rules.
     pub epoch: u64,
     /// The reasons to drop nothing at all.
-    pub off: u64,
+    pub off: Bypass,
     /// This is not zero while there are manual bans.
     pub banning: u64,
     /// The time at which an unconfirmed policy stops dropping.
@@ -90,16 +91,27 @@ pub struct Switches {
     pub redirect_targets: [RedirectTarget; MAX_REDIRECT_TARGETS],
 }
 
-impl Switches {
-    pub const SHADOW: u64 = 1;
-    pub const DISABLED: u64 = 2;
-    /// A reason only from the deadline on.
-    pub const UNCONFIRMED: u64 = 4;
+/// The reasons for a program to pass every packet. It still counts what it would drop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Bypass(u64);
 
+bitflags! {
+    impl Bypass: u64 {
+        /// The daemon runs with `--shadow`.
+        const SHADOW = 1 << 0;
+        /// An operator has run `limiter disable`.
+        const DISABLED = 1 << 1;
+        /// The policy awaits confirmation. This is a reason only from [`Switches::deadline`] on.
+        const UNCONFIRMED = 1 << 2;
+    }
+}
+
+impl Switches {
     /// Returns whether all dropping is off. It reads the clock only for an unconfirmed policy.
     #[inline(always)]
     pub fn are_off(&self, now: impl FnOnce() -> u64) -> bool {
-        self.off != 0 && (self.off != Self::UNCONFIRMED || now() >= self.deadline)
+        !self.off.is_empty() && (self.off != Bypass::UNCONFIRMED || now() >= self.deadline)
     }
 }
 

@@ -18,7 +18,6 @@ use crate::{
 
 /// A charge, and the sub-bucket that it goes to.
 #[derive(Clone, Copy, Debug)]
-#[repr(C)]
 pub struct SubBucketCharge {
     pub sub_bucket: u32,
     pub charge: Charge,
@@ -28,7 +27,6 @@ pub struct SubBucketCharge {
 
 /// The TATs of a full bucket and of an empty one, at one instant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
 pub struct Bounds {
     pub virtual_now: u64,
     pub max_tat: u64,

@@ -27,7 +27,7 @@ use limiter_policy::{RuleName, parse_duration, printable};
 use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::{Home, Output};
+use super::{Instance, Output};
 use crate::signals;
 
 #[derive(clap::Args)]
@@ -60,14 +60,14 @@ impl fmt::Display for Saved {
 }
 
 impl Capture {
-    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
         let piped = self.write == Path::new("-");
         ensure!(
             !(piped && io::stdout().is_terminal()),
             "a capture is not text: name a file, or pipe it into `tshark -r -`"
         );
         require_privilege()?;
-        let mut refusals = Refusals::follow(home.pins())?;
+        let mut refusals = Refusals::follow(instance.pins())?;
         if let Some(rule) = &self.rule {
             ensure!(
                 refusals.knows(rule),

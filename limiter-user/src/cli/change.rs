@@ -12,7 +12,7 @@ use limiter_fleet::Access;
 use limiter_host::api::{self, Change};
 use limiter_policy::{Prefix, RuleName, parse_duration, text};
 
-use super::{Home, Output, output::warn};
+use super::{Instance, Output, output::warn};
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 const MAX_REASON_CHARS: usize = 200;
@@ -22,12 +22,12 @@ const MAX_OWNER_CHARS: usize = 100;
 pub(super) fn make(
     change: Change,
     fleet: Option<Access>,
-    home: &Home,
+    instance: &Instance,
     output: Output,
 ) -> Result<()> {
     let outcome = match fleet {
         Some(access) => super::fleet::broadcast(change, &access)?,
-        None => home.change(change)?,
+        None => instance.change(change)?,
     };
     output.print(&outcome)?;
     outcome.warnings.iter().for_each(warn);
@@ -39,7 +39,7 @@ pub(super) fn make(
 #[command(mut_arg("fleet", |fleet| {
     Access::optional(fleet).help("Do it on every host of the fleet whose etcd members these are")
 }))]
-pub(super) struct Anywhere<T: clap::Args> {
+pub(super) struct LocalOrFleet<T: clap::Args> {
     #[command(flatten)]
     pub(super) what: T,
     #[command(flatten)]
@@ -54,7 +54,7 @@ pub(super) struct Switch {
 
 /// The options that keep an operator from being locked out.
 #[derive(clap::Args)]
-pub(super) struct Safety {
+pub(super) struct LockOutOptions {
     /// Go back unless `limiter confirm` follows within this time
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub(super) confirm_within: Option<Duration>,
@@ -76,12 +76,13 @@ pub(super) struct Reload {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    safety: Safety,
+    safety: LockOutOptions,
 }
 
 impl Reload {
     pub(super) fn change(self) -> Result<Change> {
-        let Self { policy, previous, dry_run, safety: Safety { confirm_within, force } } = self;
+        let Self { policy, previous, dry_run, safety: LockOutOptions { confirm_within, force } } =
+            self;
         Ok(Change::Reload(api::Reload {
             policy: policy.map(path::absolute).transpose()?,
             previous,

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use limiter_engine::{compile::Compiled, report::figures::counted};
 use limiter_host::{doctor, kernel::XdpMode};
 
-use super::{Home, Output};
+use super::{Instance, Output};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -22,11 +22,11 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
         let policy = self.policy.map(|file| Compiled::read(&file)).transpose()?;
         let policy = policy.map(|(compiled, _)| compiled.policy);
         let diagnosis =
-            doctor::diagnose(&home.pins(), self.interface, self.xdp_mode, policy.as_ref())?;
+            doctor::diagnose(&instance.pins(), self.interface, self.xdp_mode, policy.as_ref())?;
         output.print(&diagnosis)?;
         let problems = diagnosis.problems();
         ensure!(problems == 0, "found {}", counted(problems as u64, "problem"));

@@ -15,7 +15,7 @@ use limiter_host::{
 use limiter_policy::parse_duration;
 use serde::Serialize;
 
-use super::{Home, Output};
+use super::{Instance, Output};
 
 #[derive(clap::Args)]
 pub(super) struct Drops {
@@ -28,15 +28,15 @@ pub(super) struct Drops {
 }
 
 impl Drops {
-    pub fn run(self, home: &Home, output: Output) -> Result<()> {
-        let mut before = (home.query::<Status>(Query::Status)?, Instant::now());
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
+        let mut before = (instance.query::<Status>(Query::Status)?, Instant::now());
         if !output.json {
             let headings = ["MATCHED/S", "DROPPED/S", "WOULD DROP/S"].map(String::from);
             output.write(row("TIME (UTC)", headings, "RULE"))?;
         }
         for _ in 0..self.count.unwrap_or(u64::MAX) {
             std::thread::sleep(self.interval.saturating_sub(before.1.elapsed()));
-            let now = (home.query::<Status>(Query::Status)?, Instant::now());
+            let now = (instance.query::<Status>(Query::Status)?, Instant::now());
             let requests_before = before.0.requests.unwrap_or_default();
             output.print(&Interval {
                 time: Timestamp::now(),

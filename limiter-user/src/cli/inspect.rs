@@ -6,13 +6,13 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use limiter_engine::{
     compile::Compiled,
-    explain::{self, Sketch},
-    report::{BucketList, Explanation},
+    explain::{self, Explanation, PartialProbe},
+    report::BucketList,
 };
-use limiter_host::api::{Query, Selection};
+use limiter_host::api::{BucketFilter, Query};
 use limiter_policy::{IcmpTypes, Only, Prefix, RuleName, TcpFlags};
 
-use super::{Home, Output};
+use super::{Instance, Output};
 
 #[derive(clap::Args)]
 pub(super) struct Buckets {
@@ -28,9 +28,9 @@ pub(super) struct Buckets {
 }
 
 impl Buckets {
-    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
         let Self { rule, address, limit } = self;
-        output.print(&home.query::<BucketList>(Query::Buckets(Selection {
+        output.print(&instance.query::<BucketList>(Query::Buckets(BucketFilter {
             rule,
             address,
             limit,
@@ -77,9 +77,9 @@ pub(super) struct Explain {
 }
 
 impl Explain {
-    pub fn run(self, home: &Home, output: Output) -> Result<()> {
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
         let Self { to, protocol, port, source_port, tcp_flags, icmp_type, length, only, .. } = self;
-        let sketch = Sketch {
+        let sketch = PartialProbe {
             to,
             protocol,
             port,
@@ -94,8 +94,8 @@ impl Explain {
             clap::Error::raw(ErrorKind::ArgumentConflict, format!("{mistake}\n")).exit()
         });
         let explanation: Explanation = match self.policy {
-            Some(file) => explain::afresh(&Compiled::read(&file)?.0, probe)?,
-            None => home.query(Query::Explain(probe))?,
+            Some(file) => explain::with_full_buckets(&Compiled::read(&file)?.0, probe)?,
+            None => instance.query(Query::Explain(probe))?,
         };
         output.print(&explanation)
     }

@@ -7,8 +7,8 @@ mod control;
 mod doctor;
 mod drops;
 mod fleet;
-mod home;
 mod inspect;
+mod instance;
 mod manual;
 mod nss;
 mod output;
@@ -21,9 +21,9 @@ mod top;
 
 use std::process::ExitCode;
 
-use change::Anywhere;
+use change::LocalOrFleet;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use home::Home;
+use instance::Instance;
 use limiter_engine::compile::TableSize;
 use limiter_host::api::{Change, Query};
 use output::Output;
@@ -40,7 +40,7 @@ struct Cli {
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
     #[command(flatten)]
-    home: Home,
+    instance: Instance,
 }
 
 #[derive(Subcommand)]
@@ -72,13 +72,13 @@ enum Command {
     /// Keep a policy that was loaded with --confirm-within
     Confirm,
     /// Drop all traffic from addresses or prefixes, for a time
-    Ban(Anywhere<change::Ban>),
+    Ban(LocalOrFleet<change::Ban>),
     /// Lift the bans on addresses or prefixes
-    Unban(Anywhere<change::Unban>),
+    Unban(LocalOrFleet<change::Unban>),
     /// Stop one rule, or all, from dropping; packets are still counted
-    Disable(Anywhere<change::Switch>),
+    Disable(LocalOrFleet<change::Switch>),
     /// Undo `disable`, for one rule or for all
-    Enable(Anywhere<change::Switch>),
+    Enable(LocalOrFleet<change::Switch>),
     /// Stop limiting, and remove every program, bucket and counter
     Detach,
     /// Publish policies to many hosts, and show the state of each
@@ -116,7 +116,7 @@ fn table_size(text: &str) -> Result<TableSize, String> {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, json, home } = Cli::parse();
+    let Cli { command, json, instance } = Cli::parse();
     // These two must come before the first thread, which logging may start.
     nss::use_built_in_services();
     if matches!(command, Command::Run(_)) {
@@ -124,20 +124,20 @@ pub fn main() -> ExitCode {
     }
     let _log = logging::start(matches!(command, Command::Run(_) | Command::Control(_)));
     let output = Output { json };
-    let make_on = |fleet, change| change::make(change, fleet, &home, output);
+    let make_on = |fleet, change| change::make(change, fleet, &instance, output);
     let make = |change| make_on(None, change);
     let result = match command {
-        Command::Run(run) => run.run(&home),
+        Command::Run(run) => run.run(&instance),
         Command::Check(check) => check.run(output),
         Command::Replay(replay) => replay.run(output),
         Command::Suggest(suggest) => suggest.run(output),
-        Command::Status => status::run(&home, output),
-        Command::Top(top) => top.run(home, output),
-        Command::Capture(capture) => capture.run(&home, output),
-        Command::Drops(drops) => drops.run(&home, output),
-        Command::Buckets(buckets) => buckets.run(&home, output),
-        Command::Explain(explain) => explain.run(&home, output),
-        Command::Bans => home
+        Command::Status => status::run(&instance, output),
+        Command::Top(top) => top.run(instance, output),
+        Command::Capture(capture) => capture.run(&instance, output),
+        Command::Drops(drops) => drops.run(&instance, output),
+        Command::Buckets(buckets) => buckets.run(&instance, output),
+        Command::Explain(explain) => explain.run(&instance, output),
+        Command::Bans => instance
             .query::<limiter_engine::report::BanList>(Query::Bans)
             .and_then(|bans| output.print(&bans)),
         Command::Reload(reload) => reload.change().and_then(make),
@@ -146,16 +146,16 @@ pub fn main() -> ExitCode {
         Command::Unban(unban) => {
             unban.what.change().and_then(|change| make_on(unban.access, change))
         }
-        Command::Disable(Anywhere { what, access }) => {
+        Command::Disable(LocalOrFleet { what, access }) => {
             make_on(access, Change::Disable { rule: what.rule })
         }
-        Command::Enable(Anywhere { what, access }) => {
+        Command::Enable(LocalOrFleet { what, access }) => {
             make_on(access, Change::Enable { rule: what.rule })
         }
         Command::Detach => make(Change::Detach),
         Command::Fleet(fleet) => fleet.run(output),
         Command::Control(control) => control.run(),
-        Command::Doctor(doctor) => doctor.run(&home, output),
+        Command::Doctor(doctor) => doctor.run(&instance, output),
         Command::Demo { fleet } => crate::demo::run(fleet, json),
         Command::Completions(completions) => completions.run(Cli::command(), output),
         Command::Manual(manual) => manual.run(Cli::command()),

@@ -7,7 +7,7 @@ use limiter_fleet::{Access, Name};
 use limiter_host::kernel::XdpMode;
 use limiter_requests::endpoint::{Endpoint, redis::RedisAccess};
 
-use super::{Home, Sizing, change::Safety};
+use super::{Instance, Sizing, change::LockOutOptions};
 use crate::daemon::{self, Membership, Xdp};
 
 #[derive(clap::Args)]
@@ -48,15 +48,15 @@ pub(super) struct Run {
     #[arg(long, requires = "fleet", value_delimiter = ',', value_name = "NAME")]
     cohort: Vec<Name>,
     #[command(flatten)]
-    safety: Safety,
+    safety: LockOutOptions,
     #[command(flatten)]
     sizing: Sizing,
 }
 
 impl Run {
-    pub fn run(self, home: &Home) -> Result<()> {
+    pub fn run(self, instance: &Instance) -> Result<()> {
         let table_size = self.sizing.table_size.unwrap_or_default();
-        let store = home.store();
+        let store = instance.store();
         let bind = |at| Endpoint::bind(at, &self.redis, table_size, self.shadow, store.clone());
         daemon::run(daemon::Options {
             endpoint: self.requests.map(bind).transpose()?,
@@ -64,7 +64,7 @@ impl Run {
                 interfaces: self.interface,
                 mode: self.xdp_mode,
                 before: self.before,
-                pins: home.pins(),
+                pins: instance.pins(),
             }),
             policy: self.policy,
             shadow: self.shadow,
@@ -79,7 +79,7 @@ impl Run {
                 cohorts: self.cohort,
             }),
             store,
-            socket: home.socket.clone(),
+            socket: instance.socket.clone(),
         })
     }
 }

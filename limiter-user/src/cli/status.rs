@@ -8,14 +8,14 @@ use limiter_host::{
     report::Status,
 };
 
-use super::{Home, Output};
+use super::{Instance, Output};
 
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Prints the status, with the facts that only the daemon knows if it answers.
-pub(super) fn run(home: &Home, output: Output) -> Result<()> {
-    let mut status: Status = home.query(Query::Status)?;
-    if let Ok(Some(daemon)) = Client::connect(&home.socket) {
+pub(super) fn run(instance: &Instance, output: Output) -> Result<()> {
+    let mut status: Status = instance.query(Query::Status)?;
+    if let Ok(Some(daemon)) = Client::connect(&instance.socket) {
         match daemon.ask::<Status>(&Request::Query(Query::Status), DAEMON_TIMEOUT) {
             Ok(live) if identity(&live) == identity(&status) => {
                 status.interfaces = live.interfaces;

@@ -13,7 +13,7 @@ use limiter_host::{
 };
 use limiter_policy::parse_duration;
 
-use super::{Home, Output};
+use super::{Instance, Output};
 use crate::top;
 
 #[derive(clap::Args)]
@@ -30,10 +30,10 @@ pub(super) struct Top {
 }
 
 impl Top {
-    pub fn run(self, home: Home, output: Output) -> Result<()> {
+    pub fn run(self, instance: Instance, output: Output) -> Result<()> {
         // If limiter is not running, fail before taking over the terminal.
-        home.query::<Status>(Query::Status)?;
-        let next = move || watch(&home, self.interval);
+        instance.query::<Status>(Query::Status)?;
+        let next = move || watch(&instance, self.interval);
         if !output.json && self.count.is_none() && io::stdout().is_terminal() {
             return top::run(self.show, next);
         }
@@ -48,9 +48,9 @@ impl Top {
 }
 
 /// Samples traffic for `interval`, in parts no longer than one query may last.
-fn watch(home: &Home, interval: Duration) -> Result<Traffic> {
+fn watch(instance: &Instance, interval: Duration) -> Result<Traffic> {
     let parts = (interval.div_duration_f64(LONGEST_WATCH).ceil() as u32).max(1);
-    let part = || home.query::<Traffic>(Query::Traffic { span: interval / parts });
+    let part = || instance.query::<Traffic>(Query::Traffic { span: interval / parts });
     let mut traffic = part()?;
     for _ in 1..parts {
         traffic.absorb(part()?);

@@ -16,16 +16,20 @@ use tokio::{
     time::timeout,
 };
 
-use super::{keeper::Job, overview::Overview};
+use super::{event_loop::Command, overview::Overview};
 
 /// How long `disable` waits for the event loop. It is less than the command line waits for us.
 const DISABLE_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub(super) async fn answer(request: Request, overview: Overview, jobs: Sender<Job>) -> Answer {
-    handle(request, overview, jobs).await.map_err(|error| format!("{error:#}"))
+pub(super) async fn answer(
+    request: Request,
+    overview: Overview,
+    commands: Sender<Command>,
+) -> Answer {
+    handle(request, overview, commands).await.map_err(|error| format!("{error:#}"))
 }
 
-async fn handle(request: Request, overview: Overview, jobs: Sender<Job>) -> Result<Value> {
+async fn handle(request: Request, overview: Overview, commands: Sender<Command>) -> Result<Value> {
     match request {
         Request::Query(Query::Status) => {
             Ok(to_value(spawn_blocking(move || overview.status()).await??)?)
@@ -49,7 +53,7 @@ async fn handle(request: Request, overview: Overview, jobs: Sender<Job>) -> Resu
                     intended.display()
                 );
             }
-            Ok(to_value(apply(change, caller, &overview, &jobs).await?)?)
+            Ok(to_value(apply(change, caller, &overview, &commands).await?)?)
         }
     }
 }
@@ -58,11 +62,11 @@ async fn apply(
     change: Change,
     caller: Caller,
     overview: &Overview,
-    jobs: &Sender<Job>,
+    commands: &Sender<Command>,
 ) -> Result<Outcome> {
     let disable = if let Change::Disable { rule } = &change { Some(rule.clone()) } else { None };
     let (reply, mut result) = oneshot::channel();
-    let _ = jobs.send(Job::Change { change, caller, reply: Some(reply) });
+    let _ = commands.send(Command::Change { change, caller, reply: Some(reply) });
     if let Some(rule) = disable {
         if let Ok(result) = timeout(DISABLE_TIMEOUT, &mut result).await {
             return result.ok().context(STOPPING)?;

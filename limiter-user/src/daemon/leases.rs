@@ -30,7 +30,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const FIRST_LEASE_WARNING_NS: u64 = 5_000_000_000;
 
 pub(crate) async fn keep_leased(mut member: Member, pins: Pins) {
-    let stored = member.ask(|keeper| Ok(keeper.tenancy()?.stored()));
+    let stored = member.ask(|event_loop| Ok(event_loop.lease_enforcer()?.stored()));
     let Ok(mut stored) = stored.await else { return };
     let mut client = LeaseClient::new(member.etcd.clone(), member.name.clone());
     let (mut counters, mut demand, mut log) = (Counters::default(), Demand::new(), Log::default());
@@ -72,11 +72,11 @@ pub(crate) async fn keep_leased(mut member: Member, pins: Pins) {
 }
 
 async fn enforce(member: Member, lease: HeldLease) -> Result<(HeldLease, Fallbacks)> {
-    let enforced = member.ask(|keeper| {
-        let (generation, _) = keeper.kernel()?.live()?;
-        let tenancy = keeper.tenancy()?;
-        tenancy.take(lease.clone(), &generation)?;
-        Ok((lease, tenancy.stored()))
+    let enforced = member.ask(|event_loop| {
+        let (generation, _) = event_loop.kernel()?.live()?;
+        let lease_enforcer = event_loop.lease_enforcer()?;
+        lease_enforcer.take(lease.clone(), &generation)?;
+        Ok((lease, lease_enforcer.stored()))
     });
     enforced.await.context("cannot put a lease in force")
 }

@@ -13,8 +13,8 @@ use tracing::warn;
 
 use super::{
     Options,
-    keeper::{self, Job, Keeper},
-    leases, orders,
+    event_loop::{self, Command, EventLoop},
+    fleet_commands, leases,
     source::Source,
 };
 
@@ -34,7 +34,7 @@ pub(crate) struct Member {
     /// The fleet's version of the policy in force, or `None` for a local policy. It is sent again
     /// after every load.
     pub version: watch::Receiver<Option<u64>>,
-    jobs: mpsc::Sender<Job>,
+    commands: mpsc::Sender<Command>,
 }
 
 impl Member {
@@ -42,7 +42,7 @@ impl Member {
     pub(crate) async fn of(
         options: &Options,
         source: &Source,
-        jobs: &mpsc::Sender<Job>,
+        commands: &mpsc::Sender<Command>,
     ) -> Result<Option<Self>> {
         let Some(Membership { access, name, cohorts }) = &options.fleet else { return Ok(None) };
         let mut members = access.endpoints()?.into_iter();
@@ -56,24 +56,24 @@ impl Member {
             name: name.clone(),
             cohorts: cohorts.clone(),
             version: source.version(),
-            jobs: jobs.clone(),
+            commands: commands.clone(),
         }))
     }
 
     /// Starts the tasks. Bans and leases are followed only if the host filters packets, and so has
     /// `pins`.
     pub(crate) fn start(self, pins: Option<Pins>) {
-        orders::follow(&self, pins.is_some());
+        fleet_commands::follow(&self, pins.is_some());
         if let Some(pins) = pins {
             tokio::spawn(leases::keep_leased(self, pins));
         }
     }
 
-    /// Has the event loop do `work`, between its other jobs.
+    /// Has the event loop do `work`, between its other commands.
     pub(crate) async fn ask<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&mut EventLoop) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        keeper::ask(&self.jobs, work).await
+        event_loop::ask(&self.commands, work).await
     }
 }

@@ -3,23 +3,23 @@
 //! One thread runs the event loop and makes every change, one at a time. The control socket, signals
 //! and background tasks send it commands. Only `status` and `disable` work without it.
 
+mod adaptive;
 mod confirmation;
 mod control_socket;
+mod datapath;
 mod drop_log;
+mod event_loop;
+mod fleet_commands;
 pub(crate) mod heap;
-mod keeper;
-mod kernel_half;
+mod lease_enforcer;
 mod leases;
 mod member;
-mod orders;
 mod overview;
 mod policies;
 mod quota_monitor;
 mod requests;
 mod sd_notify;
 mod source;
-mod steering;
-mod tenancy;
 
 use std::{
     net::SocketAddr,
@@ -30,7 +30,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use keeper::{Job, Keeper};
+use event_loop::{Command, EventLoop};
 use limiter_engine::compile::TableSize;
 use limiter_host::{
     api::{Caller, Change, Reload, Server},
@@ -107,32 +107,35 @@ async fn serve(options: Options) -> Result<()> {
         Err(error) if options.store.history().latest().is_none() => return Err(error),
         configured => configured,
     };
-    let (jobs, inbox) = mpsc::channel();
-    let member = Member::of(&options, &source, &jobs).await?;
+    let (commands, inbox) = mpsc::channel();
+    let member = Member::of(&options, &source, &commands).await?;
     let exporter = options.metrics.map(Exporter::bind).transpose()?;
-    let store_lock = options.store.claim()?;
+    let store_lock = options.store.lock()?;
 
     let events = InterfaceEvents::subscribe()?;
     let endpoint = options.endpoint.clone();
-    let keeper = Keeper::start(options, source, configured)?;
-    let overview = keeper.overview.clone();
+    let event_loop = EventLoop::start(options, source, configured)?;
+    let overview = event_loop.overview.clone();
     overview.pins.clone().map(kernel::track_bound_ports).transpose()?;
     endpoint.as_ref().map(Endpoint::serve).transpose()?;
     let exporter = exporter.map(|exporter| {
-        let (overview, vitals) = (overview.clone(), overview.vitals.clone());
+        let (overview, loop_state) = (overview.clone(), overview.loop_state.clone());
         exporter.start(
             overview.pins.clone(),
             move || overview.status(),
-            move || vitals.reload_failures.load(Relaxed),
+            move || loop_state.reload_failures.load(Relaxed),
         )
     });
     if let Some(member) = member {
         member.start(overview.pins.clone());
     }
-    tokio::spawn(steering::run(keeper.policies.steered.subscribe(), jobs.clone()));
-    let mut running = spawn_blocking(move || keeper.run(inbox));
-    let (for_events, for_clients, for_queries) = (jobs.clone(), jobs.clone(), overview.clone());
-    thread::spawn(move || keeper::forward_interface_events(|| events.wait().is_ok(), &for_events));
+    tokio::spawn(adaptive::run(event_loop.policies.adaptive_limits.subscribe(), commands.clone()));
+    let mut running = spawn_blocking(move || event_loop.run(inbox));
+    let (for_events, for_clients, for_queries) =
+        (commands.clone(), commands.clone(), overview.clone());
+    thread::spawn(move || {
+        event_loop::forward_interface_events(|| events.wait().is_ok(), &for_events)
+    });
     let server = tokio::spawn(async move {
         let answer = move |it| control_socket::answer(it, for_queries.clone(), for_clients.clone());
         server.serve(answer).await
@@ -140,13 +143,13 @@ async fn serve(options: Options) -> Result<()> {
     sd_notify::ready();
 
     let change =
-        |change, signal| Job::Change { change, caller: Caller::named(signal), reply: None };
+        |change, signal| Command::Change { change, caller: Caller::named(signal), reply: None };
     let mut terminating = false;
     let exit = loop {
-        let job = tokio::select! {
+        let command = tokio::select! {
             _ = interrupt.recv() => change(Change::Detach, "SIGINT"),
             _ = hangup.recv() => change(Change::Reload(Reload::default()), "SIGHUP"),
-            _ = terminate.recv() => Job::Stop,
+            _ = terminate.recv() => Command::Stop,
             () = sleep(Duration::from_millis(100)), if terminating => match overview.stuck() {
                 // The pins stay consistent if the process ends at any step.
                 Some(problem) => bail!("{problem}, so the daemon exits without waiting for it"),
@@ -154,8 +157,8 @@ async fn serve(options: Options) -> Result<()> {
             },
             exit = &mut running => break exit,
         };
-        terminating |= matches!(job, Job::Stop);
-        let _ = jobs.send(job);
+        terminating |= matches!(command, Command::Stop);
+        let _ = commands.send(command);
     };
 
     // Everything is released before `detach` is answered, so that a new daemon can start at once.

@@ -26,7 +26,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 /// What the event loop publishes to other threads. Times are on the monotonic clock, in nanoseconds.
 #[derive(Default)]
-pub(super) struct Vitals {
+pub(super) struct LoopState {
     pub reload_failures: AtomicU64,
     pub policy_version: AtomicU32,
     /// The deadline for `confirm`, or zero if there is none.
@@ -38,7 +38,7 @@ pub(super) struct Vitals {
 #[derive(Clone)]
 pub(super) struct Overview {
     pub pins: Option<Pins>,
-    pub vitals: Arc<Vitals>,
+    pub loop_state: Arc<LoopState>,
     endpoint: Option<Arc<Endpoint>>,
     shadow: bool,
 }
@@ -46,7 +46,7 @@ pub(super) struct Overview {
 impl Overview {
     pub fn new(options: &Options) -> Self {
         let (endpoint, shadow) = (options.endpoint.clone(), options.shadow);
-        Self { pins: options.pins(), vitals: Arc::default(), endpoint, shadow }
+        Self { pins: options.pins(), loop_state: Arc::default(), endpoint, shadow }
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -64,9 +64,9 @@ impl Overview {
     }
 
     fn status_without_pins(&self) -> Status {
-        let deadline = Some(self.vitals.deadline.load(Relaxed)).filter(|&it| it != 0);
+        let deadline = Some(self.loop_state.deadline.load(Relaxed)).filter(|&it| it != 0);
         Status {
-            policy_version: self.vitals.policy_version.load(Relaxed),
+            policy_version: self.loop_state.policy_version.load(Relaxed),
             shadow: self.shadow,
             disabled: self.endpoint.as_deref().is_some_and(Endpoint::is_disabled),
             confirm_within: deadline.map(|it| it.saturating_sub(kernel::now()) as f64 / 1e9),
@@ -77,7 +77,7 @@ impl Overview {
 
     /// Returns a description of the problem if the event loop is stuck, as on a hung disk.
     pub fn stuck(&self) -> Option<String> {
-        let heartbeat = Some(self.vitals.heartbeat.load(Relaxed)).filter(|&it| it != 0)?;
+        let heartbeat = Some(self.loop_state.heartbeat.load(Relaxed)).filter(|&it| it != 0)?;
         let silence = Duration::from_nanos(kernel::now().saturating_sub(heartbeat));
         (silence >= STUCK_AFTER)
             .then(|| format!("the event loop has been stuck for {}s", silence.as_secs()))

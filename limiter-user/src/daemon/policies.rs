@@ -21,12 +21,12 @@ use tracing::warn;
 
 use super::{
     Options,
+    adaptive::{AdaptiveLimit, adaptive_limits},
     confirmation::{Confirmation, Dirty},
-    kernel_half::{Candidate, KernelHalf, Loaded},
-    overview::Vitals,
+    datapath::{Candidate, Datapath, Loaded},
+    overview::LoopState,
     requests,
     source::Source,
-    steering::{Steered, steered},
 };
 
 const NEVER_CONFIRMED: &str = "was tried and never confirmed";
@@ -34,24 +34,31 @@ const REMEDY: &str = "mend it, try it again with --confirm-within, or use --forc
 
 pub(super) struct Policies {
     options: Options,
-    vitals: Arc<Vitals>,
+    loop_state: Arc<LoopState>,
     pub source: Source,
     /// `None` if the daemon guards no interface.
-    pub kernel: Option<KernelHalf>,
+    pub kernel: Option<Datapath>,
     pub confirmation: Confirmation,
     /// The adaptive limits of the active policy.
-    pub steered: watch::Sender<Vec<Steered>>,
+    pub adaptive_limits: watch::Sender<Vec<AdaptiveLimit>>,
 }
 
 impl Policies {
     /// Reads what an earlier daemon left in the kernel and on disk. Loads nothing yet.
-    pub fn open(options: Options, vitals: Arc<Vitals>, source: Source) -> Result<Self> {
-        let kernel = KernelHalf::open(&options)?;
-        let adopted = kernel.as_ref().map_or(Ok(None), KernelHalf::adopt)?;
+    pub fn open(options: Options, loop_state: Arc<LoopState>, source: Source) -> Result<Self> {
+        let kernel = Datapath::open(&options)?;
+        let adopted = kernel.as_ref().map_or(Ok(None), Datapath::adopt)?;
         let Options { store, shadow, .. } = &options;
         let confirmation =
             Confirmation::new(store.history(), store.unconfirmed(), *shadow, adopted);
-        Ok(Self { options, vitals, source, kernel, confirmation, steered: Default::default() })
+        Ok(Self {
+            options,
+            loop_state,
+            source,
+            kernel,
+            confirmation,
+            adaptive_limits: Default::default(),
+        })
     }
 
     pub fn options(&self) -> &Options {
@@ -96,13 +103,13 @@ impl Policies {
         let file_name = printable(&instead.file_name);
         // A failed first load consumes the stored bans and removes the locked pin directory.
         self.kernel = None;
-        self.kernel = KernelHalf::open(&self.options)?;
+        self.kernel = Datapath::open(&self.options)?;
         // The fleet's version must not count as loaded, or it would never be tried again.
         self.source.pushed = None;
         let Ok(started) = self.restore(instead, self.options.confirm_within, caller) else {
             return Err(error);
         };
-        self.vitals.reload_failures.fetch_add(1, Relaxed);
+        self.loop_state.reload_failures.fetch_add(1, Relaxed);
         warn!(
             "the policy does not load, so the last confirmed policy is in force, as stored from \
              {file_name} with its lists; fix this and run `limiter reload`: {}",
@@ -182,15 +189,15 @@ impl Policies {
 
         // The new policy is live, so no later step may fail the load. The disk comes last, since it
         // may be slow.
-        warnings.extend(requests::idle_parts(&self.options, &compiled.policy));
+        warnings.extend(requests::inactive_rule_warnings(&self.options, &compiled.policy));
         if let Some(endpoint) = &self.options.endpoint {
             requests::load(endpoint, &compiled.policy, &mut reloaded);
         }
         if reloaded.applied {
-            self.vitals.policy_version.store(reloaded.policy_version, Relaxed);
-            self.vitals.deadline.store(deadline.unwrap_or(0), Relaxed);
+            self.loop_state.policy_version.store(reloaded.policy_version, Relaxed);
+            self.loop_state.deadline.store(deadline.unwrap_or(0), Relaxed);
             self.source.note_active(compiled);
-            self.steered.send_replace(steered(&compiled.policy));
+            self.adaptive_limits.send_replace(adaptive_limits(&compiled.policy));
             let dirty = self.confirmation.loaded(bundle, digests, deadline, harmful);
             warnings.extend(self.save(dirty));
             reloaded.confirm_within = self.time_to_confirm().map(|time| time.as_secs_f64());
@@ -203,7 +210,7 @@ impl Policies {
         Loaded {
             reloaded: Reloaded {
                 applied: !reload.dry_run,
-                policy_version: self.vitals.policy_version.load(Relaxed) + 1,
+                policy_version: self.loop_state.policy_version.load(Relaxed) + 1,
                 changes: Vec::new(),
                 unchanged: 0,
                 confirm_within: None,
@@ -214,7 +221,7 @@ impl Policies {
 
     /// Confirms the active policy. Returns a warning if that cannot be saved.
     pub fn confirm(&mut self) -> Option<String> {
-        self.vitals.deadline.store(0, Relaxed);
+        self.loop_state.deadline.store(0, Relaxed);
         let dirty = self.confirmation.confirm();
         self.save(dirty)
     }

@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::{
     Options,
-    keeper::{Keeper, log},
+    event_loop::{EventLoop, log},
 };
 
 /// Loads the request rules once the packet rules have loaded, and adds their changes to the report.
@@ -30,7 +30,7 @@ pub(super) fn load(endpoint: &Endpoint, policy: &Policy, reloaded: &mut Reloaded
 
 /// Returns a warning for each kind of rule that needs a flag which this daemon was not given. These
 /// are not errors, since one policy may serve a fleet whose hosts differ.
-pub(super) fn idle_parts(options: &Options, policy: &Policy) -> Vec<String> {
+pub(super) fn inactive_rule_warnings(options: &Options, policy: &Policy) -> Vec<String> {
     let count = |wanted: fn(&RequestRule) -> bool| {
         policy.requests.rules.iter().filter(|rule| wanted(rule)).count()
     };
@@ -53,9 +53,9 @@ pub(super) fn idle_parts(options: &Options, policy: &Policy) -> Vec<String> {
     .collect()
 }
 
-impl Keeper {
+impl EventLoop {
     /// Makes any change other than a reload, both to the request rules and to the pins.
-    pub(super) fn operate(&self, change: Change, caller: &Caller) -> Result<Outcome> {
+    pub(super) fn apply_change(&self, change: Change, caller: &Caller) -> Result<Outcome> {
         let Some(endpoint) = &self.policies.options().endpoint else {
             return self.kernel()?.apply(change, caller);
         };
@@ -93,7 +93,7 @@ impl Keeper {
             Change::Enable { rule } => Changed::Enabled { rule },
             Change::Confirm => {
                 ensure!(self.policies.time_to_confirm().is_some(), "nothing awaits confirmation");
-                let policy_version = self.overview.vitals.policy_version.load(Relaxed);
+                let policy_version = self.overview.loop_state.policy_version.load(Relaxed);
                 Changed::Confirmed { policy_version }
             }
             Change::Detach => Changed::Detached { interfaces: Vec::new() },

@@ -89,7 +89,7 @@ impl Source {
     fn recall_addresses(&mut self, endpoints: Vec<Endpoint>) {
         self.addresses = StoreAddresses::written(&endpoints);
         if endpoints.iter().any(|member| member.address().is_none()) {
-            let known = self.store.fleet_note(ADDRESSES).ok().flatten().or_else(|| {
+            let known = self.store.fleet_state(ADDRESSES).ok().flatten().or_else(|| {
                 let (found, answer) = mpsc::channel();
                 let look_up =
                     async move { Ok(found.send(StoreAddresses::look_up(&endpoints).await)) };
@@ -174,6 +174,6 @@ impl Source {
     }
 
     pub fn save_addresses(&self) -> Result<()> {
-        self.store.save_fleet_note(ADDRESSES, &self.addresses)
+        self.store.save_fleet_state(ADDRESSES, &self.addresses)
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use aya::maps::{HashMap, Map, MapData};
 use limiter_common::abi::{Atomic64, Entry, Switches, Table};
 use limiter_engine::{
-    compile::{Bans, Compiled, Manifest, Moment, TableSize, Terms},
+    compile::{Bans, Compiled, LeaseTerms, Manifest, Moment, TableSize},
     report::Tally,
 };
 use limiter_host::kernel::{Installed, Pins, Settings, install};
@@ -34,7 +34,7 @@ impl Loaded {
         };
         let bpffs = Bpffs::mount().unwrap();
         let pins = Pins::at(bpffs.path().join("limiter"));
-        let lock = pins.claim().unwrap().expect("nobody else knows these pins");
+        let lock = pins.lock().unwrap().expect("nobody else knows these pins");
         let settings = Settings { table_size, scripted_now, ..Settings::default() };
         let installed = install(&pins, compiled, &settings).unwrap();
         Self { installed, settings, pins, _lock: lock, _bpffs: bpffs }
@@ -72,17 +72,17 @@ impl Engine for Loaded {
     fn ban(&mut self, bans: &Bans) {
         self.installed.state.set_bans(bans).unwrap();
         self.pins
-            .flip(|_, switches| Switches { banning: bans.0.len() as u64, ..switches })
+            .update_switches(|_, switches| Switches { banning: bans.0.len() as u64, ..switches })
             .unwrap();
     }
 
-    fn lease(&mut self, rule: &str, terms: &Terms, now: u64) {
+    fn lease(&mut self, rule: &str, terms: &LeaseTerms, now: u64) {
         let now = self.settings.scripted_now.map_or_else(limiter_host::kernel::now, |_| now);
         self.installed.generation.lease(rule, terms, now).unwrap();
     }
 
-    fn turn_calendars(&mut self, now: u64) {
-        self.installed.generation.turn_calendars(Moment::unix(now)).unwrap();
+    fn renew_quotas(&mut self, now: u64) {
+        self.installed.generation.renew_quotas(Moment::unix(now)).unwrap();
     }
 
     fn tally(&self) -> Tally {

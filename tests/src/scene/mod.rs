@@ -19,7 +19,7 @@ use std::{
 
 use limiter_common::abi::Table;
 use limiter_engine::{
-    compile::{Ban, Bans, Compiled, Manifest, TableSize, Terms},
+    compile::{Ban, Bans, Compiled, LeaseTerms, Manifest, TableSize},
     report::Tally,
 };
 use limiter_lab::packet::Packet;
@@ -83,8 +83,8 @@ trait Engine: Sync {
     fn set_time(&self, now: u64);
     fn reload(&mut self, compiled: &Compiled, now: u64);
     fn ban(&mut self, bans: &Bans);
-    fn lease(&mut self, rule: &str, terms: &Terms, now: u64);
-    fn turn_calendars(&mut self, now: u64);
+    fn lease(&mut self, rule: &str, terms: &LeaseTerms, now: u64);
+    fn renew_quotas(&mut self, now: u64);
     fn tally(&self) -> Tally;
     fn entries(&self, table: Table) -> usize;
     fn cells(&self) -> Vec<u64>;
@@ -206,15 +206,15 @@ impl Scene {
         self.engine.ban(&bans);
     }
 
-    pub fn lease(&mut self, rule: &str, terms: &Terms) {
+    pub fn lease(&mut self, rule: &str, terms: &LeaseTerms) {
         let now = nanoseconds(self.now());
         self.engine.lease(rule, terms, now);
     }
 
     /// Renews the quotas, as the daemon does every second. The scene's clock tells Unix time.
-    pub fn turn_calendars(&mut self) {
+    pub fn renew_quotas(&mut self) {
         let now = nanoseconds(self.now());
-        self.engine.turn_calendars(now);
+        self.engine.renew_quotas(now);
     }
 
     pub fn tally(&self) -> Tally {
@@ -229,7 +229,7 @@ impl Scene {
     pub fn overwrite_entry(&self, limit: &str, packet: &Packet, tat: u64, own_tat: u64) {
         let mut parsed = Default::default();
         limiter_common::parse::parse(&packet.build()[..], &mut parsed).unwrap();
-        let hash = self.engine.manifest().rule(limit).unwrap().entry().hash(&parsed);
+        let hash = self.engine.manifest().rule(limit).unwrap().to_abi().hash(&parsed);
         self.engine.overwrite_entry(hash, tat, own_tat);
     }
 

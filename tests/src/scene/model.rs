@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use limiter_common::abi::{Action, Atomic64, Count, Counters, Cpu, Maps, Table};
 use limiter_engine::{
-    compile::{Bans, Compiled, Manifest, TableSize, Terms},
+    compile::{Bans, Compiled, LeaseTerms, Manifest, TableSize},
     model::Model,
     report::Tally,
 };
@@ -46,7 +46,7 @@ impl Engine for Core {
         let before = self.model.manifest.clone();
         self.model.reload(compiled);
         // The model does not own the counters, and a new rule may get the slot of a removed one.
-        let rules = self.model.manifest.written();
+        let rules = self.model.manifest.policy_rules();
         for rule in rules.filter(|rule| before.rule(rule.name.as_str()).is_none()) {
             for LockedCpu(cpu) in &mut self.cpus {
                 cpu.get_mut().unwrap().counters.rules[rule.slot as usize] = Default::default();
@@ -58,12 +58,12 @@ impl Engine for Core {
         self.model.set_bans(bans);
     }
 
-    fn lease(&mut self, rule: &str, terms: &Terms, _now: u64) {
+    fn lease(&mut self, rule: &str, terms: &LeaseTerms, _now: u64) {
         self.model.lease(rule, terms);
     }
 
-    fn turn_calendars(&mut self, _now: u64) {
-        self.model.turn_calendars();
+    fn renew_quotas(&mut self, _now: u64) {
+        self.model.renew_quotas();
     }
 
     fn tally(&self) -> Tally {

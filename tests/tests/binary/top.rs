@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use limiter_common::{decide::Action, sample::Sample};
+use limiter_common::abi::{Action, Sample};
 use limiter_host::kernel::Pins;
 use limiter_lab::{Flood, cpus, output_of, packet::udp, pin_to_cpu};
 use limiter_tests::daemon::{
@@ -64,9 +64,8 @@ fn assert_share(ranking: &Value, key: Option<&str>, expected: f64) {
 fn the_first_packet_after_a_pause_is_not_blamed_for_the_burst_before_it() {
     let host = Instance::new();
     let _daemon = host.enforce(DENY_DNS);
-    let (_, state) = Pins::at(host.pin_dir()).live().unwrap();
-    let (mut cursor, mut weights) = (Vec::new(), [0; 2]);
-    state.samples(&mut cursor);
+    let mut reader = Pins::at(host.pin_dir()).sample_reader().unwrap();
+    let mut weights = [0; 2];
     let mut senders = [0, 1]
         .map(|port| Flood::of(&udp().port(53).source_port(port)).open(&host.wire.peer).unwrap());
     host.wire.peer.namespace.run(|| {
@@ -77,7 +76,7 @@ fn the_first_packet_after_a_pause_is_not_blamed_for_the_burst_before_it() {
             // This pause is what is being tested. It must be longer than any scheduler tick.
             std::thread::sleep(std::time::Duration::from_millis(25));
             let dropped = |sample: &Sample| sample.verdict().action == Action::Drop;
-            for sample in state.samples(&mut cursor).into_iter().filter(dropped) {
+            for sample in reader.read().into_iter().filter(dropped) {
                 weights[usize::from(sample.packet.source_port())] += sample.weight;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use limiter_engine::compile::{Share, Terms};
+use limiter_engine::compile::{LeaseTerms, Share};
 use limiter_lab::packet::udp;
 use limiter_tests::{
     on_both,
@@ -33,7 +33,10 @@ fn share(rate: u64, burst: u64) -> Share {
 
 fn lease(scene: &mut Scene, granted: Share, duration: Duration) {
     let expiry = (scene.now() + duration).as_nanos() as u64;
-    scene.lease("all", &Terms { share: granted, asked: 1, expiry, fallback: Some(share(10, 10)) });
+    scene.lease(
+        "all",
+        &LeaseTerms { share: granted, asked: 1, expiry, fallback: Some(share(10, 10)) },
+    );
 }
 
 /// Returns how many packets pass in one second of flood.
@@ -102,7 +105,7 @@ fn a_host_without_a_lease_is_on_its_fallback(backend: Backend) {
     let mut scene = backend.scene(&budget("open"));
     assert_eq!(scene.send(&udp(), 5000), 5000);
     let expiry = (scene.now() + 2 * SECOND).as_nanos() as u64;
-    scene.lease("all", &Terms { share: share(100, 100), asked: 1, expiry, fallback: None });
+    scene.lease("all", &LeaseTerms { share: share(100, 100), asked: 1, expiry, fallback: None });
     assert!(scene.drain(&udp()) <= 100);
     assert_eq!(flood_for_a_second(&scene), 100);
     scene.advance(SECOND);

@@ -20,6 +20,7 @@ mod payload;
 mod pitfalls;
 mod quotas;
 mod reference;
+mod released_api;
 mod replies;
 mod reuse;
 mod sockets;

@@ -41,7 +41,7 @@ fn lasts(scene: &mut Scene, periods: &[Duration], daemon: bool) {
         assert_eq!(scene.drain(&udp()), 5, "{period:?}");
         scene.advance(period / 2);
         if daemon {
-            scene.turn_calendars();
+            scene.renew_quotas();
         }
         scene.advance(period / 2 - NANOSECOND);
         assert_eq!(scene.drain(&udp()), 0, "{period:?}");
@@ -68,7 +68,7 @@ fn with_no_daemon_two_periods_end_exactly_and_later_ones_still_end(backend: Back
     let mut scene = loaded_at(backend, LEAP_YEAR, &quota("5/month", "UTC"));
     lasts(&mut scene, &[31 * DAY, 29 * DAY, 29 * DAY], false);
     // It is 30 March, and April's quota has come early. It does not come again.
-    scene.turn_calendars();
+    scene.renew_quotas();
     scene.advance(32 * DAY - NANOSECOND);
     assert_eq!(scene.drain(&udp()), 0);
     scene.advance(NANOSECOND);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use limiter_common::abi::Table;
-use limiter_engine::compile::{Gauge, TableSize, newcomer_capacity};
+use limiter_engine::compile::{MeterSpec, TableSize, newcomer_capacity};
 use limiter_policy::Limit;
 use limiter_tests::{
     on_both,
@@ -60,8 +60,10 @@ fn the_stated_newcomer_capacity_is_where_one_in_a_hundred_is_turned_away() {
         let loss_at = |load: f64| {
             let scene = with_table(Backend::Core, &policy, SMALL_TABLE);
             let cells = scene.cells().len() as u32;
-            let capacity =
-                newcomer_capacity(&Gauge::new(&Limit::new("20/s".parse().unwrap(), burst)), cells);
+            let capacity = newcomer_capacity(
+                &MeterSpec::new(&Limit::new("20/s".parse().unwrap(), burst)),
+                cells,
+            );
             let flood = (capacity as f64 * load) as u64;
             loss(&scene, flood, 0..10_000);
             loss(&scene, flood, 10_000..20_000)

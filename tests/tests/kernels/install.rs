@@ -34,7 +34,7 @@ impl Host {
         let policy = deny("port", &format!("protocol = 'udp'; port = {port}"))
             + &limit(&format!("limit {port}"), "protocol = 'tcp'; per = 'total'; rate = '1/s'");
         self.instance.wire.host.namespace.run(|| {
-            let _claim = self.pins.claim().unwrap();
+            let _lock = self.pins.lock().unwrap();
             let interfaces =
                 wires.map(|wire| Interface::find(&self.wires[wire].host.name).unwrap());
             let table_size = TableSize::new(1024).unwrap();

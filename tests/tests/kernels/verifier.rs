@@ -30,7 +30,7 @@ fn so_does_the_build_that_runs_before_another_program() {
 
 fn load(pin_dir: &Path, policy: &str, before: Option<PathBuf>) -> Generation {
     let pins = Pins::at(pin_dir);
-    let _claim = pins.claim().unwrap();
+    let _lock = pins.lock().unwrap();
     let table_size = TableSize::new(1024).unwrap();
     let settings = Settings { table_size, before, ..Settings::default() };
     install(&pins, &compile(policy), &settings).unwrap().generation

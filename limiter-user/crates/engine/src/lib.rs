@@ -2,6 +2,7 @@
 //! captures, and for one packet that an operator asks about.
 
 pub mod capture;
+mod compat;
 pub mod compile;
 pub mod explain;
 pub mod model;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use limiter_common::abi::{ExpiringMeter, MAX_SUB_BUCKETS, Meter};
-use limiter_engine::compile::{Gauge, Moment, quota};
+use limiter_engine::compile::{MeterSpec, Moment, quota};
 use limiter_policy::{Calendar, DAY, Limit, SECOND, request::Key};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ const LONGEST_REFILL_NS: u64 = 2 * 366 * DAY;
 const SLOW_REFILL_NS: u64 = 60 * SECOND;
 
 pub(crate) struct Buckets {
-    gauge: Gauge,
+    gauge: MeterSpec,
     meter: Meter,
     quota: Option<(Calendar, ExpiringMeter)>,
     table: Table,
@@ -33,7 +33,7 @@ pub(crate) struct Buckets {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SavedBuckets {
     pub unix_ns: u64,
-    pub gauge: Gauge,
+    pub gauge: MeterSpec,
     calendar: Option<Calendar>,
     /// The TAT of a full bucket at `unix_ns`.
     level: u64,
@@ -44,7 +44,7 @@ pub(crate) struct SavedBuckets {
 
 impl Buckets {
     pub(crate) fn new(limit: &Limit, entries: usize, salt: [u64; 2], at: Moment) -> Self {
-        let gauge = Gauge::new(limit);
+        let gauge = MeterSpec::new(limit);
         let table = Table::new(entries, gauge.lanes as usize, salt);
         Self::assemble(gauge, gauge.meter(None, at), limit.calendar.as_ref(), table, at)
     }
@@ -65,7 +65,7 @@ impl Buckets {
     }
 
     fn assemble(
-        gauge: Gauge,
+        gauge: MeterSpec,
         meter: Meter,
         calendar: Option<&Calendar>,
         table: Table,
@@ -190,7 +190,7 @@ impl Buckets {
     }
 
     fn refills_slowly(&self) -> bool {
-        let Gauge { rate, burst, .. } = self.gauge;
+        let MeterSpec { rate, burst, .. } = self.gauge;
         u128::from(burst) * u128::from(rate.period_ns) / u128::from(rate.amount)
             >= SLOW_REFILL_NS.into()
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use limiter_engine::compile::{Share, Terms};
+use limiter_engine::compile::{LeaseTerms, Share};
 use limiter_fleet::{Endpoint, policy::StoreAddresses};
 use limiter_host::{kernel, live};
 use limiter_lab::fleet::{Fleet, Host, Traffic};
@@ -60,7 +60,7 @@ fn packet_costs() -> Result<[Score; 4]> {
         let (leased, now) = (Limiter::load(on_a_host.policy)?, kernel::now());
         let share = Share { rate: u64::from(rate) * 1_000_000, burst: rate.into() };
         let terms =
-            Terms { share, asked: now, expiry: now + (1 << 40), fallback: Some(Share::NONE) };
+            LeaseTerms { share, asked: now, expiry: now + (1 << 40), fallback: Some(Share::NONE) };
         leased.installed.generation.lease("dns", &terms, now)?;
         // A new share starts empty, so it needs time to fill.
         thread::sleep(Duration::from_millis(100));

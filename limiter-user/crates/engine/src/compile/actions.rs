@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use limiter_common::abi::{MAX_REDIRECT_TARGETS, RuleAction};
 use limiter_policy::{Action, Rule};
 
-use super::{Manifest, Overreach, Placed, parts::REPLY_LIMITS};
+use super::{CompileError, LoadedRule, Manifest, parts::REPLY_LIMITS};
 
 /// Checks that the policy does not redirect to too many interfaces.
-pub(super) fn check(rules: &[Rule]) -> Result<(), Overreach> {
+pub(super) fn check(rules: &[Rule]) -> Result<(), CompileError> {
     let mut targets = BTreeSet::new();
     for rule in rules {
         targets.extend(rule.action.exit());
         if targets.len() > MAX_REDIRECT_TARGETS {
-            return Err(Overreach {
+            return Err(CompileError {
                 line: rule.line,
                 message: format!(
                     "the policy redirects to more than {MAX_REDIRECT_TARGETS} interfaces"
@@ -28,13 +28,13 @@ pub(super) fn check(rules: &[Rule]) -> Result<(), Overreach> {
 impl Manifest {
     /// Returns the interfaces that the policy redirects to, in the order that the switches hold
     /// them.
-    pub fn exits(&self) -> Vec<&str> {
-        BTreeSet::from_iter(self.written().filter_map(|rule| rule.action.exit()))
+    pub fn redirect_targets(&self) -> Vec<&str> {
+        BTreeSet::from_iter(self.policy_rules().filter_map(|rule| rule.action.exit()))
             .into_iter()
             .collect()
     }
 
-    pub fn treatment(&self, rule: &Placed) -> RuleAction {
+    pub fn rule_action(&self, rule: &LoadedRule) -> RuleAction {
         let mut action = RuleAction::default();
         match &rule.action {
             Action::Drop | Action::Challenge(_) => {}
@@ -48,7 +48,8 @@ impl Manifest {
             Action::Redirect { interface, mac } => {
                 action.action = RuleAction::REDIRECT;
                 action.redirect_target =
-                    self.exits().partition_point(|name| name < &interface.as_str()) as u8;
+                    self.redirect_targets().partition_point(|name| name < &interface.as_str())
+                        as u8;
                 action.rewrite_mac = mac.is_some().into();
                 action.mac = mac.map_or([0; 6], |mac| mac.0);
             }

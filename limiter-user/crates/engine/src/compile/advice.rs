@@ -105,15 +105,21 @@ impl Adviser<'_> {
     }
 
     /// Returns true if some packet of these kinds matches `rule` and none of `others`.
-    fn escapes(&self, kinds: impl Fn(Kind) -> bool, rule: Option<usize>, others: Set) -> bool {
+    fn has_packet_outside(
+        &self,
+        kinds: impl Fn(Kind) -> bool,
+        rule: Option<usize>,
+        others: Set,
+    ) -> bool {
         Family::BOTH
             .into_iter()
-            .any(|family| self.compiled.space.escapes(family, &kinds, rule, others))
+            .any(|family| self.compiled.space.has_packet_outside(family, &kinds, rule, others))
     }
 
     fn hidden(&self, rule: &Rule, bit: usize) -> Advice {
-        let reached =
-            |family, others| self.compiled.space.escapes(family, |_| true, Some(bit), others);
+        let reached = |family, others| {
+            self.compiled.space.has_packet_outside(family, |_| true, Some(bit), others)
+        };
         let matching: Vec<_> =
             Family::BOTH.into_iter().filter(|&family| reached(family, Set::default())).collect();
         let before = self.before(rule);
@@ -175,7 +181,7 @@ impl Adviser<'_> {
                     || limit.per.source.is_some() && matches.protocols.is_none()
             }
         };
-        (!harmless && matches.from.is_none() && self.escapes(too_big, Some(bit), self.before(rule))).then(|| {
+        (!harmless && matches.from.is_none() && self.has_packet_outside(too_big, Some(bit), self.before(rule))).then(|| {
             (
                 format!("\"{}\" can starve path-MTU discovery by dropping ICMP \"packet too big\" messages; large transfers then hang", rule.name),
                 "narrow it, or add an [[allow]] with icmp-type = [\"destination-unreachable\", \"packet-too-big\"]",
@@ -189,7 +195,7 @@ impl Adviser<'_> {
             can_back_up(other, rule)
                 && other.limit().is_some_and(|limit| limit.per.source.is_none())
         });
-        self.escapes(|_| true, Some(bit), shared | self.before(rule)).then(|| {
+        self.has_packet_outside(|_| true, Some(bit), shared | self.before(rule)).then(|| {
             (
                 format!("\"{}\" limits each source, and that alone cannot stop a spoofed flood: every forged address gets a full bucket", rule.name),
                 "add a limit on the same traffic with per = \"port\" or per = \"total\"",
@@ -202,7 +208,7 @@ impl Adviser<'_> {
             matches!(rule.action, Action::Reject(_)) && rule.matches.only != Some(Only::Unsolicited)
         })?;
         let established = |kind| kind == Kind::new(Transport::Tcp { flags: kind::ACK }, 0);
-        self.escapes(established, Some(bit), self.before(rule)).then(|| {
+        self.has_packet_outside(established, Some(bit), self.before(rule)).then(|| {
             (
                 format!("\"{}\" resets an established TCP connection as soon as one of its segments is over the limit", rule.name),
                 "write only = \"new-connections\", or let it drop, which makes TCP slow down",
@@ -235,7 +241,7 @@ impl Adviser<'_> {
             matches!(kind.transport(), Some(Transport::Opaque(protocol)) if kind::has_ports(protocol) && limited(protocol))
                 && kind.has(Kind::FRAGMENT)
         };
-        self.escapes(later, None, self.rules_where(|other| can_back_up(other, rule))).then(|| {
+        self.has_packet_outside(later, None, self.rules_where(|other| can_back_up(other, rule))).then(|| {
             (
                 format!(
                     "\"{}\" limits ports, but later fragments carry none and no rule limits them",

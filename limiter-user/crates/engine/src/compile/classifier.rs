@@ -17,7 +17,7 @@ pub struct Classifier {
 
 impl Classifier {
     /// Returns the rules that a packet matches.
-    pub fn plan(&self, packet: &Packet, peer: PeerState, muted: &RuleSet) -> MatchedRules {
+    pub fn matched_rules(&self, packet: &Packet, peer: PeerState, muted: &RuleSet) -> MatchedRules {
         let (mut packet, mut matched) = (*packet, MatchedRules::default());
         translate_nat64(self, &mut packet);
         if let Some(class) = classify(self, &packet, |_| peer) {

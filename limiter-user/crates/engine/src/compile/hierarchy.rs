@@ -2,7 +2,7 @@
 
 use limiter_policy::{Algorithm, Limit, Rule};
 
-use super::{Overreach, space::Space};
+use super::{CompileError, space::Space};
 
 fn children<'a>(rules: &'a [Rule], parent: &'a Rule) -> impl Iterator<Item = &'a Limit> {
     rules.iter().filter_map(Rule::limit).filter(|it| it.parent.as_ref() == Some(&parent.name))
@@ -20,12 +20,12 @@ pub fn headroom(rules: &[Rule], rule: &Rule) -> Option<u64> {
 }
 
 /// Checks that every parent can keep its children's guarantees. `bits` holds each rule's bit.
-pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), Overreach> {
+pub fn check(rules: &[Rule], bits: &[usize], space: &Space) -> Result<(), CompileError> {
     for (rule, &bit) in rules.iter().zip(bits) {
         let Some(child @ Limit { parent: Some(name), .. }) = rule.limit() else { continue };
         let refuse = |what: &str, remedy: &str| {
             let message = format!("\"{}\" has the parent \"{name}\", {what}", rule.name);
-            Err(Overreach { line: rule.line, message, remedy: remedy.into() })
+            Err(CompileError { line: rule.line, message, remedy: remedy.into() })
         };
         let found = rules.iter().zip(bits).find(|(other, _)| other.name == *name);
         let Some((parent_rule, parent, &parent_bit)) =

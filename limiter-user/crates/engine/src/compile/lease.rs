@@ -20,7 +20,7 @@ pub struct Share {
 
 /// The share that a limit has until its lease expires, and the share that it has from then on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct LeaseTerms {
     pub share: Share,
     /// The time on the decision's clock at which the lease was requested, or zero if there has been
     /// no lease.
@@ -79,10 +79,10 @@ impl Share {
     }
 }
 
-impl Terms {
+impl LeaseTerms {
     /// Makes the expiring meter that takes over from `old` at `now`. `configured` is the meter at
     /// the policy's own rate.
-    pub fn term(&self, configured: &Meter, old: &Meter, now: u64) -> ExpiringMeter {
+    pub fn expiring_meter(&self, configured: &Meter, old: &Meter, now: u64) -> ExpiringMeter {
         let (during, ends) = (self.share.meter_after(configured, old, now), self.expiry.max(now));
         // If the lease has expired already, its share's burst must play no part.
         let last = if ends > now { &during } else { old };

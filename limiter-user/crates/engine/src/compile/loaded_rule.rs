@@ -8,7 +8,7 @@ use limiter_policy::{Action, Calendar, Mode, Per, Prefix, Rate, RuleName, Unit};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Gauge, Share,
+    MeterSpec, Share,
     rows::Set,
     rule_index_of,
     trie::{Family, halves},
@@ -24,7 +24,7 @@ pub enum Role {
 
 /// A rule, or a part of a rule, with the counters and buckets that it has been given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placed {
+pub struct LoadedRule {
     pub name: RuleName,
     pub role: Role,
     pub mode: Mode,
@@ -42,7 +42,7 @@ pub struct Placed {
     /// The index of the rule's counters.
     pub slot: u32,
     pub buckets: Option<Buckets>,
-    pub varies: Option<Varies>,
+    pub varies: Option<DynamicRate>,
     /// The percentage of its rule's lease that a part gets.
     pub percent: u8,
     /// The limit that the policy names as this one's parent.
@@ -54,7 +54,7 @@ pub struct Placed {
 /// Why a limit's meter changes while its program runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Varies {
+pub enum DynamicRate {
     /// The limit is leased from a fleet. This holds the policy's fallback, where `None` is open.
     Leased(Option<Share>),
     /// The limit is a quota, which starts again with each period of the calendar.
@@ -63,8 +63,8 @@ pub enum Varies {
     Adaptive { floor: Rate },
 }
 
-impl Varies {
-    pub fn takes_terms(&self) -> bool {
+impl DynamicRate {
+    pub fn takes_lease(&self) -> bool {
         !matches!(self, Self::Calendar(_))
     }
 }
@@ -78,7 +78,7 @@ pub struct Buckets {
     pub cell_array: u32,
     pub cells: u32,
     pub per: Per,
-    pub gauge: Gauge,
+    pub gauge: MeterSpec,
     pub ban: Option<Duration>,
 }
 
@@ -130,7 +130,7 @@ impl Buckets {
     }
 }
 
-impl Placed {
+impl LoadedRule {
     pub fn rule_index(&self) -> usize {
         rule_index_of(self.bit)
     }
@@ -144,7 +144,7 @@ impl Placed {
     }
 
     /// Returns the rule as the data path reads it.
-    pub fn entry(&self) -> abi::Rule {
+    pub fn to_abi(&self) -> abi::Rule {
         let Some(buckets) = &self.buckets else {
             return abi::Rule { slot: self.slot, ..Default::default() };
         };

@@ -7,8 +7,8 @@ use limiter_policy::{Effect, Limit, Mode, RuleName};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Buckets, Compiled, Gauge, Placed, Role, Share, TableSize, Varies, digest, hierarchy,
-    loaded_rule::own_cells, parts, rows::Set,
+    Buckets, Compiled, DynamicRate, LoadedRule, MeterSpec, Role, Share, TableSize, digest,
+    hierarchy, loaded_rule::own_cells, parts, rows::Set,
 };
 
 /// This many limits get cell arrays of full size. If there are more, they divide the same memory.
@@ -28,7 +28,7 @@ pub struct Manifest {
     /// The highest [`Buckets::id`] given out so far.
     pub last_id: u32,
     /// The policy's rules in their order, and then their parts.
-    pub rules: Vec<Placed>,
+    pub rules: Vec<LoadedRule>,
     /// Whether the policy has request rules. Only the daemon knows what they are.
     #[serde(default)]
     pub has_requests: bool,
@@ -56,7 +56,7 @@ impl Manifest {
         let hashed_cells = 4 * table_size.entries(Table::Sources)
             / sharing.div_ceil(FULL_SIZE_ARRAYS).next_power_of_two();
 
-        let mut rules = Vec::<Placed>::new();
+        let mut rules = Vec::<LoadedRule>::new();
         for (&parts::ExpandedRule { ref rule, parent, purpose }, &bit) in
             expanded.iter().zip(&compiled.bits)
         {
@@ -76,13 +76,13 @@ impl Manifest {
                 Some((_, Some(carried))) => Some(carried),
                 Some((limit @ &Limit { per, ban, .. }, None)) => {
                     last_id += 1;
-                    let gauge = Gauge::new(limit);
+                    let gauge = MeterSpec::new(limit);
                     Some(Buckets {
                         id: last_id,
                         salt: secret(&rule.name) | 1,
                         cell_array: cell_arrays.next()?,
                         cells: own_cells(per)
-                            .map_or(hashed_cells, |keys| keys * gauge.most_lanes()),
+                            .map_or(hashed_cells, |keys| keys * gauge.max_sub_buckets()),
                         per,
                         gauge,
                         ban,
@@ -95,7 +95,7 @@ impl Manifest {
                 .map(|parent| &rules[parent])
                 .or(before.filter(|before| before.parent.is_none()));
             let slot = kept.map(|kept| kept.slot).or_else(|| slots.next())?;
-            rules.push(Placed {
+            rules.push(LoadedRule {
                 name: rule.name.clone(),
                 role,
                 mode: rule.mode(),
@@ -135,34 +135,34 @@ impl Manifest {
     }
 
     /// Returns the rules that are written in the policy, without their parts.
-    pub fn written(&self) -> impl Iterator<Item = &Placed> {
+    pub fn policy_rules(&self) -> impl Iterator<Item = &LoadedRule> {
         self.rules.iter().filter(|rule| rule.parent.is_none())
     }
 
     /// Returns the rule that `rule` is a part of, or else `rule` itself.
-    pub fn whole<'a>(&'a self, rule: &'a Placed) -> &'a Placed {
+    pub fn owner_of<'a>(&'a self, rule: &'a LoadedRule) -> &'a LoadedRule {
         rule.parent.map_or(rule, |parent| &self.rules[parent])
     }
 
-    pub fn rule(&self, name: &str) -> Option<&Placed> {
+    pub fn rule(&self, name: &str) -> Option<&LoadedRule> {
         self.rules.iter().find(|rule| rule.name.as_str() == name)
     }
 
-    pub fn limits(&self) -> impl Iterator<Item = (&Placed, &Buckets)> {
+    pub fn limits(&self) -> impl Iterator<Item = (&LoadedRule, &Buckets)> {
         self.rules.iter().filter_map(|rule| Some((rule, rule.buckets.as_ref()?)))
     }
 
-    pub fn limit(&self, id: u32) -> Option<(&Placed, &Buckets)> {
+    pub fn limit(&self, id: u32) -> Option<(&LoadedRule, &Buckets)> {
         self.limits().find(|(_, buckets)| buckets.id == id)
     }
 
     /// Returns `switches` with a new epoch, and with the rules muted that are in shadow or
     /// `disabled`.
-    pub fn mute(&self, switches: Switches, disabled: impl Fn(&Placed) -> bool) -> Switches {
-        let rules_where = |wanted: &dyn Fn(&Placed) -> bool| -> Set {
+    pub fn mute(&self, switches: Switches, disabled: impl Fn(&LoadedRule) -> bool) -> Switches {
+        let rules_where = |wanted: &dyn Fn(&LoadedRule) -> bool| -> Set {
             self.rules
                 .iter()
-                .filter(|rule| rule.role != Role::Allow && wanted(self.whole(rule)))
+                .filter(|rule| rule.role != Role::Allow && wanted(self.owner_of(rule)))
                 .map(|rule| rule.bit)
                 .collect()
         };
@@ -178,11 +178,15 @@ impl Manifest {
 }
 
 /// Returns why a limit's meter changes at run time, if it does.
-fn varies(limit: &Limit, percent: u8) -> Option<Varies> {
+fn varies(limit: &Limit, percent: u8) -> Option<DynamicRate> {
     let part = |share: Share| share.part(percent, limit.rate.unit, limit.cost);
-    let leased = |fallback| Varies::Leased(Share::of_fallback(fallback).map(part));
-    let adaptive = limit.adaptive.as_ref().map(|it| Varies::Adaptive { floor: it.floor });
-    limit.fleet.map(leased).or(adaptive).or_else(|| limit.calendar.clone().map(Varies::Calendar))
+    let leased = |fallback| DynamicRate::Leased(Share::of_fallback(fallback).map(part));
+    let adaptive = limit.adaptive.as_ref().map(|it| DynamicRate::Adaptive { floor: it.floor });
+    limit
+        .fleet
+        .map(leased)
+        .or(adaptive)
+        .or_else(|| limit.calendar.clone().map(DynamicRate::Calendar))
 }
 
 /// Returns the counter slots, or the cell arrays, that are not `taken`.

@@ -36,7 +36,7 @@ impl Moment {
 
 /// The parameters that a [`Meter`] is made from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gauge {
+pub struct MeterSpec {
     pub algorithm: Algorithm,
     pub rate: Rate,
     pub burst: u64,
@@ -50,7 +50,7 @@ pub struct Gauge {
     pub lanes: u32,
 }
 
-impl Gauge {
+impl MeterSpec {
     pub fn new(&Limit { algorithm, rate, burst, cost, .. }: &Limit) -> Self {
         let (scale, lanes) = match algorithm {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
@@ -83,7 +83,7 @@ impl Gauge {
     }
 
     /// Returns the most sub-buckets that any reload can give the limit.
-    pub fn most_lanes(&self) -> u32 {
+    pub fn max_sub_buckets(&self) -> u32 {
         if self.algorithm == Algorithm::SlidingLog { MAX_SUB_BUCKETS } else { self.lanes }
     }
 

@@ -5,28 +5,29 @@ use std::collections::BTreeMap;
 use limiter_common::abi::{ExpiringMeter, MAX_RULES, Meter, Meters};
 
 use super::{
-    Buckets, Cap, Gauge, Manifest, Moment, Placed, Share, Terms, Varies, lease::empty, quota,
+    Buckets, Cap, DynamicRate, LeaseTerms, LoadedRule, Manifest, MeterSpec, Moment, Share,
+    lease::empty, quota,
 };
 
 /// The expiring meters of a policy, by rule index.
-pub type Schedules = BTreeMap<usize, ExpiringMeter>;
+pub type ExpiringMeters = BTreeMap<usize, ExpiringMeter>;
 
 /// All the meters of one generation of the policy.
 #[derive(Clone)]
-pub struct Metering {
+pub struct PolicyMeters {
     pub meters: Box<Meters>,
     /// The meters that are in force for leased, adaptive and quota limits. For those limits,
     /// `meters` holds only the rate in the policy.
-    pub terms: Schedules,
+    pub terms: ExpiringMeters,
 }
 
-impl Default for Metering {
+impl Default for PolicyMeters {
     fn default() -> Self {
-        Self { meters: bytemuck::zeroed_box(), terms: Schedules::new() }
+        Self { meters: bytemuck::zeroed_box(), terms: ExpiringMeters::new() }
     }
 }
 
-impl Metering {
+impl PolicyMeters {
     /// Makes the meters, and continues each limit's virtual time from `earlier`. A new fleet limit
     /// starts empty and on its fallback, and admits nothing before `closed_until`.
     pub fn new(
@@ -48,34 +49,34 @@ impl Metering {
                 Some((rule.varies.as_ref()?, metering.terms.get(&rule.rule_index())?))
             });
             let expiring = match (varies, previous) {
-                (Varies::Calendar(calendar), Some((was, expiring))) if was == varies => {
+                (DynamicRate::Calendar(calendar), Some((was, expiring))) if was == varies => {
                     quota::renew(calendar, &meter, expiring, at)
                 }
-                (Varies::Calendar(calendar), _) => quota::first(calendar, &meter, at),
-                (Varies::Adaptive { .. }, _) => {
+                (DynamicRate::Calendar(calendar), _) => quota::first(calendar, &meter, at),
+                (DynamicRate::Adaptive { .. }, _) => {
                     let ceiling = Share::of(buckets.gauge.rate, buckets.gauge.burst);
                     let terms = match previous {
-                        Some((Varies::Adaptive { .. }, expiring)) => Terms::of(expiring),
-                        _ => Terms { share: ceiling, asked: 0, expiry: 0, fallback: None },
+                        Some((DynamicRate::Adaptive { .. }, expiring)) => LeaseTerms::of(expiring),
+                        _ => LeaseTerms { share: ceiling, asked: 0, expiry: 0, fallback: None },
                     };
                     // A new adaptive limit starts full, like any other local limit.
                     let old = old.copied().unwrap_or(Meter { base: 1, ..meter });
-                    clamp_to_limit(Terms { fallback: Some(ceiling), ..terms }, buckets)
-                        .term(&meter, &old, at.now)
+                    clamp_to_limit(LeaseTerms { fallback: Some(ceiling), ..terms }, buckets)
+                        .expiring_meter(&meter, &old, at.now)
                 }
-                (&Varies::Leased(fallback), _) => {
+                (&DynamicRate::Leased(fallback), _) => {
                     let terms = match previous {
-                        Some((was, expiring)) if was == varies => Terms::of(expiring),
-                        Some((Varies::Leased(_), expiring)) => {
-                            Terms { fallback, ..Terms::of(expiring) }
+                        Some((was, expiring)) if was == varies => LeaseTerms::of(expiring),
+                        Some((DynamicRate::Leased(_), expiring)) => {
+                            LeaseTerms { fallback, ..LeaseTerms::of(expiring) }
                         }
                         _ => {
                             let expiry = closed_until.unwrap_or(0);
-                            Terms { share: Share::default(), asked: 0, expiry, fallback }
+                            LeaseTerms { share: Share::default(), asked: 0, expiry, fallback }
                         }
                     };
                     let old = old.copied().unwrap_or_else(|| empty(&meter, at.now));
-                    clamp_to_limit(terms, buckets).term(&meter, &old, at.now)
+                    clamp_to_limit(terms, buckets).expiring_meter(&meter, &old, at.now)
                 }
             };
             metering.terms.insert(rule.rule_index(), expiring);
@@ -84,7 +85,7 @@ impl Metering {
     }
 
     /// Returns the meter that a limit's packets are charged by at `now`.
-    pub fn in_force(&self, rule: &Placed, now: u64) -> &Meter {
+    pub fn in_force(&self, rule: &LoadedRule, now: u64) -> &Meter {
         self.terms
             .get(&rule.rule_index())
             .map_or(&self.meters[rule.rule_index()], |expiring| expiring.at(now))
@@ -92,26 +93,35 @@ impl Metering {
 
     /// Returns the expiring meters that put a lease on a rule and on its parts. There are none if
     /// the rule takes no lease.
-    pub fn lease(&self, manifest: &Manifest, name: &str, terms: &Terms, now: u64) -> Schedules {
+    pub fn lease(
+        &self,
+        manifest: &Manifest,
+        name: &str,
+        terms: &LeaseTerms,
+        now: u64,
+    ) -> ExpiringMeters {
         let leased = manifest.limits().filter(|(rule, _)| {
-            rule.varies.as_ref().is_some_and(Varies::takes_terms)
-                && manifest.whole(rule).name.as_str() == name
+            rule.varies.as_ref().is_some_and(DynamicRate::takes_lease)
+                && manifest.owner_of(rule).name.as_str() == name
         });
-        let expiring = |(rule, buckets): (&Placed, &Buckets)| {
-            let Gauge { rate, cost, .. } = buckets.gauge;
+        let expiring = |(rule, buckets): (&LoadedRule, &Buckets)| {
+            let MeterSpec { rate, cost, .. } = buckets.gauge;
             let part = |share: Share| share.part(rule.percent, rate.unit, cost);
-            let terms =
-                Terms { share: part(terms.share), fallback: terms.fallback.map(part), ..*terms };
+            let terms = LeaseTerms {
+                share: part(terms.share),
+                fallback: terms.fallback.map(part),
+                ..*terms
+            };
             let (configured, old) = (&self.meters[rule.rule_index()], self.in_force(rule, now));
-            (rule.rule_index(), clamp_to_limit(terms, buckets).term(configured, old, now))
+            (rule.rule_index(), clamp_to_limit(terms, buckets).expiring_meter(configured, old, now))
         };
         leased.map(expiring).collect()
     }
 
     /// Returns new expiring meters for the quotas whose periods have ended.
-    pub fn turn(&self, manifest: &Manifest, at: Moment) -> Schedules {
-        let renew = |rule: &Placed| {
-            let Some(Varies::Calendar(calendar)) = &rule.varies else { return None };
+    pub fn renew_quotas(&self, manifest: &Manifest, at: Moment) -> ExpiringMeters {
+        let renew = |rule: &LoadedRule| {
+            let Some(DynamicRate::Calendar(calendar)) = &rule.varies else { return None };
             let old =
                 self.terms.get(&rule.rule_index()).filter(|expiring| expiring.ends <= at.now)?;
             Some((
@@ -158,18 +168,18 @@ impl Metering {
 }
 
 /// Cuts a lease to the limit's own rate and burst, which the size of its quantum was chosen for.
-fn clamp_to_limit(terms: Terms, buckets: &Buckets) -> Terms {
+fn clamp_to_limit(terms: LeaseTerms, buckets: &Buckets) -> LeaseTerms {
     let clamp = |share: Share| share.at_most(Share::of(buckets.gauge.rate, buckets.gauge.burst));
-    Terms { share: clamp(terms.share), fallback: terms.fallback.map(clamp), ..terms }
+    LeaseTerms { share: clamp(terms.share), fallback: terms.fallback.map(clamp), ..terms }
 }
 
 /// Fills in the fields of a meter that depend on its cells, its parent and its children.
-fn link_meter(manifest: &Manifest, rule: &Placed, buckets: &Buckets, meter: Meter) -> Meter {
+fn link_meter(manifest: &Manifest, rule: &LoadedRule, buckets: &Buckets, meter: Meter) -> Meter {
     let parent = rule.borrows_from.as_ref().and_then(|name| manifest.rule(name.as_str()));
     Meter {
         stride: buckets.stride(),
         headroom: rule.headroom.unwrap_or(0) * meter.token,
-        parent: parent.map_or(MAX_RULES, Placed::rule_index) as u32,
+        parent: parent.map_or(MAX_RULES, LoadedRule::rule_index) as u32,
         // A child's own TAT does not say when it can borrow, so the drop cache must not wait on it.
         pace: if parent.is_some() { 0 } else { meter.pace },
         ..meter

@@ -34,15 +34,15 @@ pub use budget_id::BudgetId;
 pub use cap::Cap;
 pub use check::Check;
 pub use classifier::Classifier;
-pub use lease::{Share, Terms};
+pub use lease::{LeaseTerms, Share};
 use limiter_common::abi::{
     Feature, MAX_LIMITS, MAX_RULES, Nat64Prefix, Tables, rule_index, trie::Node,
 };
 use limiter_policy::{Bundle, Effect, Per, Policy, Rule};
-pub use loaded_rule::{Buckets, Placed, Role, Varies};
+pub use loaded_rule::{Buckets, DynamicRate, LoadedRule, Role};
 pub use manifest::Manifest;
-pub use meter_spec::{Gauge, Moment};
-pub use meters::{Metering, Schedules};
+pub use meter_spec::{MeterSpec, Moment};
+pub use meters::{ExpiringMeters, PolicyMeters};
 pub use newcomers::newcomer_capacity;
 use rows::Set;
 pub use size::TableSize;
@@ -51,19 +51,19 @@ pub use usage::{Usage, Usages};
 
 /// Says why a valid policy still cannot be loaded.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Overreach {
+pub struct CompileError {
     pub line: usize,
     pub message: String,
     pub remedy: String,
 }
 
-impl std::fmt::Display for Overreach {
+impl std::fmt::Display for CompileError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "line {}: {}; {}", self.line, self.message, self.remedy)
     }
 }
 
-impl std::error::Error for Overreach {}
+impl std::error::Error for CompileError {}
 
 /// A policy with its classification tables. A [`Manifest`] ties it to the state in the maps.
 pub struct Compiled {
@@ -84,15 +84,15 @@ impl Compiled {
     /// Reads a policy file and its lists.
     pub fn read(path: &Path) -> Result<(Self, Bundle), limiter_policy::Error> {
         let (policy, bundle) = Bundle::read(path)?;
-        Ok((Self::blaming(policy, &bundle)?, bundle))
+        Ok((Self::with_bundle(policy, &bundle)?, bundle))
     }
 
     pub fn from_bundle(bundle: &Bundle) -> Result<Self, limiter_policy::Error> {
-        Self::blaming(bundle.parse()?, bundle)
+        Self::with_bundle(bundle.parse()?, bundle)
     }
 
     /// Compiles a policy that was read from `bundle`. An error quotes the bundle's line.
-    pub fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, limiter_policy::Error> {
+    pub fn with_bundle(policy: Policy, bundle: &Bundle) -> Result<Self, limiter_policy::Error> {
         Self::new(policy)
             .map(|compiled| Self {
                 digest: digest::of_bundle(bundle),
@@ -110,8 +110,8 @@ impl Compiled {
             })
     }
 
-    pub fn new(policy: Policy) -> Result<Self, Overreach> {
-        let error_at_last_rule = |message: String, remedy: &str| Overreach {
+    pub fn new(policy: Policy) -> Result<Self, CompileError> {
+        let error_at_last_rule = |message: String, remedy: &str| CompileError {
             line: policy.rules.last().map_or(1, |rule| rule.line),
             message,
             remedy: remedy.into(),
@@ -128,7 +128,11 @@ impl Compiled {
             policy.rules.iter().find(|rule| parts.iter().any(|part| part.rule.name == rule.name))
         {
             let message = format!("a part of another rule is already named \"{}\"", rule.name);
-            return Err(Overreach { line: rule.line, message, remedy: "rename this one".into() });
+            return Err(CompileError {
+                line: rule.line,
+                message,
+                remedy: "rename this one".into(),
+            });
         }
         let mut order: Vec<_> = (0..expanded.len()).collect();
         order.sort_by_key(|&index| rank(&expanded[index].rule));
@@ -203,10 +207,10 @@ impl Compiled {
         let mut tables = bytemuck::zeroed_box::<Tables>();
         bytemuck::bytes_of_mut(&mut *tables).copy_from_slice(bytemuck::bytes_of(&*self.tables));
         for rule in &manifest.rules {
-            tables.rules[rule.rule_index()] = rule.entry();
+            tables.rules[rule.rule_index()] = rule.to_abi();
         }
-        for rule in manifest.written() {
-            tables.actions[rule.slot as usize] = manifest.treatment(rule);
+        for rule in manifest.policy_rules() {
+            tables.actions[rule.slot as usize] = manifest.rule_action(rule);
         }
         tables
     }
@@ -231,11 +235,11 @@ fn rank(rule: &Rule) -> impl Ord + use<> {
     }
 }
 
-fn too_many_limits(mut rules: Vec<&Rule>) -> Overreach {
+fn too_many_limits(mut rules: Vec<&Rule>) -> CompileError {
     rules.sort_by_key(|rule| rule.line);
     let names: Vec<_> =
         rules.iter().take(MAX_LIMITS + 1).map(|rule| format!("\"{}\"", rule.name)).collect();
-    Overreach {
+    CompileError {
         line: rules[MAX_LIMITS].line,
         message: format!(
             "one packet can match more than {MAX_LIMITS} limits: {}",

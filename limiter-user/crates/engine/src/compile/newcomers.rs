@@ -1,6 +1,6 @@
 //! Estimates how large a flood of new sources a limit's shared cells can take.
 
-use super::{Gauge, fixed_point::tokens_per_packet};
+use super::{MeterSpec, fixed_point::tokens_per_packet};
 
 /// Returns the packets per second, each from a new source, at which one new source in a hundred
 /// finds no room in its cell. A byte limit is taken to see full frames.
@@ -8,8 +8,8 @@ use super::{Gauge, fixed_point::tokens_per_packet};
 /// A cell is an M/D/1 queue with room for `burst`, and this bisects for the load at which it loses
 /// 1%. A window or a log is treated as a bucket that holds one period, and a log has one entry in
 /// each cell.
-pub fn newcomer_capacity(gauge: &Gauge, cells: u32) -> u64 {
-    let Gauge { rate, burst, .. } = *gauge;
+pub fn newcomer_capacity(gauge: &MeterSpec, cells: u32) -> u64 {
+    let MeterSpec { rate, burst, .. } = *gauge;
     let cost = (tokens_per_packet(rate) * u64::from(gauge.cost)) as f64;
     let cells = cells / gauge.lanes;
     let spare = (burst as f64 / cost - 1.0).max(0.0);

@@ -42,12 +42,14 @@ impl Space {
     /// Returns whether every packet that matches the rule `inner` also matches `outer`.
     pub fn covers(&self, outer: usize, inner: usize) -> bool {
         let outside: Set = [outer].into_iter().collect();
-        !Family::BOTH.into_iter().any(|family| self.escapes(family, |_| true, Some(inner), outside))
+        !Family::BOTH
+            .into_iter()
+            .any(|family| self.has_packet_outside(family, |_| true, Some(inner), outside))
     }
 
     /// Returns whether some packet of these kinds matches `rule`, if one is given, and none of
     /// `others`. Returns true if the search takes too long.
-    pub fn escapes(
+    pub fn has_packet_outside(
         &self,
         family: Family,
         kinds: impl Fn(Kind) -> bool,

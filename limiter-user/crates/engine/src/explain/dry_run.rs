@@ -16,7 +16,7 @@ use limiter_common::{
 };
 
 use super::{Account, Snapshot};
-use crate::compile::Placed;
+use crate::compile::LoadedRule;
 
 pub struct DryRun<'a> {
     snapshot: &'a Snapshot<'a>,
@@ -41,12 +41,12 @@ impl<'a> DryRun<'a> {
         packet: &Packet,
         socket: Socket,
         bans: Vec<Node>,
-        accounts: &[(&Placed, Account)],
+        accounts: &[(&LoadedRule, Account)],
     ) -> Self {
         let (mut cells, mut offenders) = (HashMap::new(), HashMap::new());
         // A key without an entry is charged to its cell, so the copies need only cells.
         for (limit, account) in accounts {
-            let (rule, meter) = (limit.entry(), &snapshot.metering.meters[limit.rule_index()]);
+            let (rule, meter) = (limit.to_abi(), &snapshot.metering.meters[limit.rule_index()]);
             let hash = rule.hash(packet);
             for (index, &tat) in (0..meter.sub_buckets).zip(&account.words) {
                 let cell = rule.sub_bucket_cell(meter, rule.cell(hash, packet), index);

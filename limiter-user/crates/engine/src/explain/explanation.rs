@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::Probe;
 use crate::{
     compile::Role,
-    report::{Balance, BanList, ListedBan, roughly, table::Table},
+    report::{Balance, BanList, ListedBan, format_rounded_up, table::Table},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Explanation {
     pub packet: Probe,
-    pub verdict: Fate,
+    pub verdict: ProbeVerdict,
     pub reason: Cause,
     /// The rule that decides, if one does.
     pub rule: Option<RuleName>,
@@ -23,14 +23,14 @@ pub struct Explanation {
     /// Whether the source is a known client. This is `None` if the policy has no known clients.
     pub known: Option<bool>,
     /// The rules that the packet matches, in the order in which they are checked.
-    pub rules: Vec<MetRule>,
+    pub rules: Vec<MatchedRule>,
     /// The manual bans on the source.
     pub bans: Vec<ListedBan>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Fate {
+pub enum ProbeVerdict {
     Pass,
     Drop,
     WouldDrop,
@@ -62,7 +62,7 @@ pub enum RuleState {
 
 /// A rule that the packet matches.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct MetRule {
+pub struct MatchedRule {
     pub name: RuleName,
     pub role: Role,
     pub state: RuleState,
@@ -73,7 +73,7 @@ pub struct MetRule {
     pub seconds_banned: Option<f64>,
 }
 
-impl MetRule {
+impl MatchedRule {
     /// Returns why this limit refuses the packet, if it does.
     pub fn refusal(&self) -> Option<Cause> {
         let over_limit = (self.seconds_until_room != Some(0.0)).then_some(Cause::Limited);
@@ -82,11 +82,11 @@ impl MetRule {
 
     fn room(&self) -> String {
         match (self.seconds_banned, self.seconds_until_room) {
-            (Some(seconds), _) => format!("banned for {}", roughly(seconds)),
+            (Some(seconds), _) => format!("banned for {}", format_rounded_up(seconds)),
             (_, None) => "never".into(),
             (_, Some(0.0)) => "now".into(),
             (_, Some(seconds @ ..1.0)) => format!("in {}ms", (seconds * 1e3).ceil()),
-            (_, Some(seconds)) => format!("in {}", roughly(seconds)),
+            (_, Some(seconds)) => format!("in {}", format_rounded_up(seconds)),
         }
     }
 }
@@ -125,7 +125,7 @@ impl Explanation {
             _ if self.rules.is_empty() => "it meets no rule".into(),
             _ => "every limit that it meets has room".into(),
         };
-        let is_muted = self.verdict == Fate::WouldDrop || self.reason == Cause::WouldMark;
+        let is_muted = self.verdict == ProbeVerdict::WouldDrop || self.reason == Cause::WouldMark;
         match (is_muted, self.off, rule) {
             (true, Some(off), _) => format!("{why}, but the policy is {}", off.label()),
             (true, _, Some(rule)) => format!("{why}, but is {}", rule.state.label()),
@@ -156,7 +156,7 @@ impl fmt::Display for Explanation {
         if !self.bans.is_empty() {
             writeln!(f, "{}", BanList { bans: self.bans.clone() })?;
         }
-        let verdict = if self.verdict == Fate::Drop { "Dropped" } else { "Passes" };
+        let verdict = if self.verdict == ProbeVerdict::Drop { "Dropped" } else { "Passes" };
         writeln!(f, "{verdict}: {}", self.why())?;
         if self.packet.is_neighbour_discovery() {
             writeln!(f, "From the link itself, with hop limit 255, it always passes")?;

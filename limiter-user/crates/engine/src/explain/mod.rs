@@ -9,11 +9,11 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use dry_run::DryRun;
-pub use explanation::{Cause, Explanation, Fate, MetRule, RuleState};
+pub use explanation::{Cause, Explanation, MatchedRule, ProbeVerdict, RuleState};
 use limiter_common::{
     abi::{
-        Action, Cpu, Feature, Filter, LimitList, MAX_SUB_BUCKETS, Outcomes, Packet, Reason, Rules,
-        Scratch, Switches, list,
+        Action, Bypass, Cpu, Feature, Filter, LimitList, MAX_SUB_BUCKETS, Outcomes, Packet, Reason,
+        Rules, Scratch, Switches, list,
     },
     act,
     admit::{self, known},
@@ -22,13 +22,13 @@ use limiter_common::{
     meter,
 };
 use limiter_policy::{Mode, SECOND};
-pub use partial_probe::Sketch;
+pub use partial_probe::PartialProbe;
 pub use probe::Probe;
 
 use crate::{
     compile::{
-        Bans, Buckets, Classifier, Compiled, Manifest, Metering, Moment, Placed, Role, TableSize,
-        trie::Family,
+        Bans, Buckets, Classifier, Compiled, LoadedRule, Manifest, Moment, PolicyMeters, Role,
+        TableSize, trie::Family,
     },
     model::Model,
     report::{Balance, ListedBan},
@@ -38,7 +38,7 @@ use crate::{
 pub struct Snapshot<'a> {
     pub manifest: &'a Manifest,
     pub classifier: &'a Classifier,
-    pub metering: &'a Metering,
+    pub metering: &'a PolicyMeters,
     pub switches: Switches,
     pub bans: &'a Bans,
     pub now: u64,
@@ -58,11 +58,11 @@ pub struct Account {
 pub fn with_full_buckets(compiled: &Compiled, probe: Probe) -> Result<Explanation> {
     let manifest = &Manifest::seeded(compiled, TableSize::default());
     // Without a lease, a fleet's limit has the whole budget.
-    let Metering { meters, .. } = Metering::new(manifest, None, Moment::default(), None);
+    let PolicyMeters { meters, .. } = PolicyMeters::new(manifest, None, Moment::default(), None);
     let snapshot = Snapshot {
         manifest,
         classifier: &compiled.classifier(manifest),
-        metering: &Metering { meters, terms: Default::default() },
+        metering: &PolicyMeters { meters, terms: Default::default() },
         switches: manifest.mute(Switches::default(), |_| false),
         bans: &Bans::default(),
         now: 0,
@@ -76,16 +76,20 @@ impl Snapshot<'_> {
     pub fn explain(
         &self,
         probe: Probe,
-        read_account: impl Fn(&Placed, &Buckets, &Packet) -> Result<Account>,
+        read_account: impl Fn(&LoadedRule, &Buckets, &Packet) -> Result<Account>,
     ) -> Result<Explanation> {
         let mut packet = probe.packet();
         translate_nat64(self.classifier, &mut packet);
         let bans = self.bans_on([probe.from, Family::BOTH[packet.family()].address(packet.source)]);
-        let socket = probe.standing(false).socket;
+        let socket = probe.peer_state(false).socket;
         let host = |accounts: &[_]| DryRun::new(self, &packet, socket, bans.nodes(), accounts);
 
         let is_known = known::is_known(&host(&[]), &packet, self.now);
-        let matched = self.classifier.plan(&packet, probe.standing(is_known), &self.switches.muted);
+        let matched = self.classifier.matched_rules(
+            &packet,
+            probe.peer_state(is_known),
+            &self.switches.muted,
+        );
         let filter = self.in_slot(matched.filter_slot).filter(|_| matched.filter != Filter::None);
         // A rule's parts share its slot, so this includes the limits on its replies.
         let listed = matched.limits.iter().flat_map(LimitList::as_slice);
@@ -149,15 +153,15 @@ impl Snapshot<'_> {
         })
     }
 
-    fn in_slot(&self, slot: u32) -> Option<&Placed> {
-        self.manifest.written().find(|rule| rule.slot == slot)
+    fn in_slot(&self, slot: u32) -> Option<&LoadedRule> {
+        self.manifest.policy_rules().find(|rule| rule.slot == slot)
     }
 
     /// Returns the reason why nothing at all is dropped, if there is one.
     fn off(&self) -> Option<RuleState> {
         self.switches.are_off(|| self.now).then_some(match self.switches.off {
-            off if off & Switches::DISABLED != 0 => RuleState::Disabled,
-            off if off & Switches::SHADOW != 0 => RuleState::Shadow,
+            off if off.contains(Bypass::DISABLED) => RuleState::Disabled,
+            off if off.contains(Bypass::SHADOW) => RuleState::Shadow,
             _ => RuleState::Unconfirmed,
         })
     }
@@ -170,8 +174,8 @@ impl Snapshot<'_> {
         Bans(covering.map(|(&prefix, ban)| (prefix, ban.clone())).collect())
     }
 
-    fn describe(&self, rule: &Placed) -> MetRule {
-        MetRule {
+    fn describe(&self, rule: &LoadedRule) -> MatchedRule {
+        MatchedRule {
             name: rule.name.clone(),
             role: rule.role,
             state: match rule.mode {
@@ -189,15 +193,15 @@ impl Snapshot<'_> {
 
     fn describe_limit(
         &self,
-        rule: &Placed,
+        rule: &LoadedRule,
         account: &Account,
         packet: &Packet,
         room: Option<u64>,
-    ) -> MetRule {
+    ) -> MatchedRule {
         let seconds_until = |time: u64| time.saturating_sub(self.now) as f64 / SECOND as f64;
-        let (meter, key) = (self.metering.in_force(rule, self.now), rule.entry().flow_key(packet));
-        let banned = rule.entry().ban != 0 && account.banned_until > self.now;
-        MetRule {
+        let (meter, key) = (self.metering.in_force(rule, self.now), rule.to_abi().flow_key(packet));
+        let banned = rule.to_abi().ban != 0 && account.banned_until > self.now;
+        MatchedRule {
             bucket: rule.buckets.map(|it| Balance::new(&it, &key, meter, &account.words, self.now)),
             seconds_until_room: room.map(seconds_until),
             seconds_banned: banned.then(|| seconds_until(account.banned_until)),
@@ -208,7 +212,7 @@ impl Snapshot<'_> {
 
 /// Runs the decision and the step after it. Returns the verdict, its cause, and the counter slot of the
 /// rule that decided.
-fn judge(host: &DryRun, cpu: &mut Cpu, probe: Probe) -> (Fate, Cause, Option<u32>) {
+fn judge(host: &DryRun, cpu: &mut Cpu, probe: Probe) -> (ProbeVerdict, Cause, Option<u32>) {
     // A probe has no bytes, and one without a destination is for some address of this host.
     let frame: &[u8] = &[];
     let is_answerable =
@@ -219,9 +223,9 @@ fn judge(host: &DryRun, cpu: &mut Cpu, probe: Probe) -> (Fate, Cause, Option<u32
     act::simulate_step(host, cpu, frame, step);
 
     let fate = match verdict.action {
-        Action::Pass => Fate::Pass,
-        Action::Drop => Fate::Drop,
-        Action::WouldDrop => Fate::WouldDrop,
+        Action::Pass => ProbeVerdict::Pass,
+        Action::Drop => ProbeVerdict::Drop,
+        Action::WouldDrop => ProbeVerdict::WouldDrop,
     };
     let (slot, marker) = (verdict.reason.slot(), Some(cpu.local.scratch.refusal.slot));
     let (cause, slot) = match (cpu.counters.totals.outcomes, verdict.reason) {
@@ -238,6 +242,3 @@ fn judge(host: &DryRun, cpu: &mut Cpu, probe: Probe) -> (Fate, Cause, Option<u32
     };
     (fate, cause, slot)
 }
-
-#[doc(hidden)]
-pub use with_full_buckets as afresh;

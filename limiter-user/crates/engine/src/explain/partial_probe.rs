@@ -16,7 +16,7 @@ const QUIC_PAYLOAD: u16 = 1200;
 
 /// A partial description of a packet, in terms of a policy's match keys.
 #[derive(Clone, Debug, Default)]
-pub struct Sketch {
+pub struct PartialProbe {
     pub to: Option<IpAddr>,
     pub protocol: Option<String>,
     pub port: Option<u16>,
@@ -28,7 +28,7 @@ pub struct Sketch {
     pub payload: Option<Payload>,
 }
 
-impl Sketch {
+impl PartialProbe {
     /// Fills in the defaults. A fragment with no field of a transport header is taken to be a later
     /// fragment.
     pub fn complete(self, from: IpAddr) -> Result<Probe> {

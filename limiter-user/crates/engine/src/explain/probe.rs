@@ -62,7 +62,7 @@ impl Probe {
         }
     }
 
-    pub fn standing(&self, known: bool) -> PeerState {
+    pub fn peer_state(&self, known: bool) -> PeerState {
         let socket = self.connected.map_or(Socket::Open, |connected| {
             if connected { Socket::Connected } else { Socket::None }
         });

@@ -19,7 +19,7 @@ use limiter_common::{
 use table::LruTable;
 
 use crate::compile::{
-    Bans, Buckets, Compiled, Manifest, Metering, Moment, TableSize, Terms, Varies,
+    Bans, Buckets, Compiled, DynamicRate, LeaseTerms, Manifest, Moment, PolicyMeters, TableSize,
 };
 
 /// Holds what the kernel's maps would hold. Threads may share it, each with its own [`Cpu`].
@@ -30,7 +30,7 @@ pub struct Model {
     tables: Box<Tables>,
     nodes: Vec<Node>,
     bans: Vec<Node>,
-    metering: Metering,
+    metering: PolicyMeters,
     bucket_tables: [LruTable; 3],
     /// The index is a [`ClientTable`]. These exist once a policy has had a reserve.
     clients: Option<[LruTable; 2]>,
@@ -55,7 +55,7 @@ impl Model {
             tables: bytemuck::zeroed_box(),
             nodes: Vec::new(),
             bans: Vec::new(),
-            metering: Metering::default(),
+            metering: PolicyMeters::default(),
             bucket_tables: Table::ALL.map(|table| LruTable::new(table_size.entries(table))),
             cell_arrays: (0..SLOTS).map(|_| Box::default()).collect(),
             prefetched_rules: Vec::new(),
@@ -81,7 +81,7 @@ impl Model {
         let mut rng = fastrand::Rng::with_seed(old.generation.into());
         let new = Manifest::plan(compiled, Some(old), &[old], old.table_size, |_| rng.u64(..))
             .expect("two policies fit in the slots");
-        self.metering = Metering::new(&new, Some((old, &self.metering)), self.moment(), None);
+        self.metering = PolicyMeters::new(&new, Some((old, &self.metering)), self.moment(), None);
         for (_, buckets) in new.limits().filter(|(_, buckets)| old.limit(buckets.id).is_none()) {
             self.cell_arrays[buckets.cell_array as usize] =
                 bytemuck::zeroed_slice_box(buckets.cells as usize);
@@ -114,26 +114,26 @@ impl Model {
 
     /// Sets the date, and gives this host the whole of each fleet budget. Call this before any
     /// packet. From then on, only one thread may use the model.
-    pub fn stand_alone(&mut self, unix: u64) {
+    pub fn run_standalone(&mut self, unix: u64) {
         self.single_threaded = true;
         self.epoch = unix.wrapping_sub(self.now());
-        self.metering = Metering::new(&self.manifest, None, self.moment(), None);
+        self.metering = PolicyMeters::new(&self.manifest, None, self.moment(), None);
         let rules = self.manifest.rules.iter();
-        for rule in rules.filter(|rule| matches!(rule.varies, Some(Varies::Leased(_)))) {
+        for rule in rules.filter(|rule| matches!(rule.varies, Some(DynamicRate::Leased(_)))) {
             self.metering.terms.remove(&rule.rule_index());
         }
     }
 
-    pub fn lease(&mut self, rule: &str, terms: &Terms) {
+    pub fn lease(&mut self, rule: &str, terms: &LeaseTerms) {
         let leased = self.metering.lease(&self.manifest, rule, terms, self.now());
         self.metering.terms.extend(leased);
     }
 
     /// Renews the quotas whose periods have ended, as the daemon would.
     #[inline]
-    pub fn turn_calendars(&mut self) {
+    pub fn renew_quotas(&mut self) {
         if self.metering.terms.values().any(|expiring| expiring.ends <= self.now()) {
-            let renewed = self.metering.turn(&self.manifest, self.moment());
+            let renewed = self.metering.renew_quotas(&self.manifest, self.moment());
             self.metering.terms.extend(renewed);
         }
     }

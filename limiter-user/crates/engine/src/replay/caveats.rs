@@ -12,7 +12,7 @@ use limiter_policy::{Algorithm, TAGGED_FRAME, Unit};
 use super::batch::Arrival;
 use crate::{
     capture::Record,
-    compile::{Manifest, Varies},
+    compile::{DynamicRate, Manifest},
     report::figures::{counted, grouped},
 };
 
@@ -58,8 +58,8 @@ impl Caveats {
                 grouped(self.longest.into()),
             ));
         }
-        for rule in manifest.written() {
-            if let Some(Varies::Leased(_)) = rule.varies {
+        for rule in manifest.policy_rules() {
+            if let Some(DynamicRate::Leased(_)) = rule.varies {
                 warnings
                     .push(format!("\"{}\" is a fleet's budget, and has all of it here", rule.name));
             }

@@ -79,9 +79,9 @@ impl Simulator {
         self.model.set_time(arrival.time);
         if !self.has_begun {
             self.has_begun = true;
-            self.model.stand_alone(original.record().stamp.min(i64::MAX as u64 / 2));
+            self.model.run_standalone(original.record().stamp.min(i64::MAX as u64 / 2));
         }
-        self.model.turn_calendars();
+        self.model.renew_quotas();
         self.cpu.local.scratch.packet = arrival.packet;
         let verdict = self.model.decide_parsed(&mut self.cpu, original, arrival.parsed);
         if verdict.action != Action::Pass {
@@ -120,7 +120,7 @@ impl Simulator {
 
     /// Lists the `top` sources of each rule that refused any, in the policy's order.
     pub fn hardest_hit(&self, top: usize) -> Vec<HardestHit> {
-        let rules = self.manifest().written().map(|rule| &self.refusals[rule.slot as usize]);
+        let rules = self.manifest().policy_rules().map(|rule| &self.refusals[rule.slot as usize]);
         let list = |Refusals { rule, sources, .. }: &Refusals| {
             let ranked = rank(sources, |refused| refused);
             let hit = |&(source, refused): &(Source, u64)| Hit { source: source.into(), refused };

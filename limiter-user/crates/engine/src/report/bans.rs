@@ -87,7 +87,7 @@ impl fmt::Display for BanList {
                     let idle = if ban.enforced { "" } else { " (not enforced)" };
                     let cells = [
                         Some(ban.prefix.to_string()),
-                        Some(seconds.map_or("never".into(), roughly)),
+                        Some(seconds.map_or("never".into(), format_rounded_up)),
                         shows_owners.then_some(owner),
                         Some(by.unwrap_or_default() + idle),
                         Some(reason.unwrap_or_default()),
@@ -115,7 +115,7 @@ pub fn first_of(prefixes: &[Prefix]) -> Option<String> {
 }
 
 /// Formats a time, rounded up to the largest unit of which it holds at least two.
-pub(crate) fn roughly(seconds: f64) -> String {
+pub(crate) fn format_rounded_up(seconds: f64) -> String {
     let unit =
         [86_400.0, 3600.0, 60.0].into_iter().find(|unit| seconds >= 2.0 * unit).unwrap_or(1.0);
     format_duration(Duration::from_secs_f64((seconds / unit).ceil().max(1.0) * unit))

@@ -118,7 +118,7 @@ impl Reloaded {
     /// Compares the packet rules of two policies.
     pub fn new(old: Option<&Manifest>, new: &Manifest, applied: bool) -> Self {
         let mut changes = Vec::new();
-        for rule in new.written() {
+        for rule in new.policy_rules() {
             let before = old.and_then(|old| old.rule(rule.name.as_str()));
             if before
                 .is_none_or(|it| (&it.description, it.digest) != (&rule.description, rule.digest))
@@ -130,8 +130,8 @@ impl Reloaded {
                 changes.push(RuleChange::new(&rule.name, before, Some(after), reset));
             }
         }
-        let unchanged = new.written().count() - changes.len();
-        for rule in old.iter().flat_map(|old| old.written()) {
+        let unchanged = new.policy_rules().count() - changes.len();
+        for rule in old.iter().flat_map(|old| old.policy_rules()) {
             if new.rule(rule.name.as_str()).is_none() {
                 changes.push(RuleChange::new(
                     &rule.name,

@@ -8,11 +8,9 @@ mod outcomes;
 pub mod table;
 mod tally;
 
-pub(crate) use bans::roughly;
+pub(crate) use bans::format_rounded_up;
 pub use bans::{BanList, ListedBan, first_of};
 pub use buckets::{Balance, BucketList, Key, ListedBucket};
 pub use changes::{Changed, Outcome, Reloaded, Reset, RuleChange};
 pub use outcomes::OutcomeTally;
-pub use tally::{RuleTally, Tally, growth, standing};
-
-pub use crate::explain::{Cause, Explanation, Fate, MetRule, Probe, RuleState};
+pub use tally::{RuleTally, Tally, growth, kind_label};

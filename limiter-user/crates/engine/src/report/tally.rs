@@ -66,7 +66,7 @@ impl Tally {
         totals: Totals,
         counts: impl Fn(u32) -> RuleCounts,
     ) -> Self {
-        let rules = manifest.written().map(|rule| {
+        let rules = manifest.policy_rules().map(|rule| {
             let RuleCounts { matched, dropped, would_drop, banned, challenged, outcomes, .. } =
                 counts(rule.slot);
             RuleTally {
@@ -166,7 +166,7 @@ pub fn growth(now: u64, then: u64) -> u64 {
 }
 
 /// Formats a rule's kind, with the reason if it is muted, as in `limit` or `deny (shadow)`.
-pub fn standing(kind: &str, disabled: bool, mode: Mode) -> String {
+pub fn kind_label(kind: &str, disabled: bool, mode: Mode) -> String {
     match (disabled, mode) {
         (true, _) => format!("{kind} (disabled)"),
         (false, Mode::Shadow) => format!("{kind} (shadow)"),
@@ -181,8 +181,8 @@ impl RuleTally {
     }
 
     /// Formats the rule's kind, as in `limit` or `deny (shadow)`.
-    pub fn standing(&self) -> String {
-        standing(self.kind.name(), self.disabled, self.mode)
+    pub fn kind_label(&self) -> String {
+        kind_label(self.kind.name(), self.disabled, self.mode)
     }
 
     fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
@@ -250,7 +250,7 @@ impl fmt::Display for Tally {
         );
         for rule in &self.rules {
             table.row(
-                [rule.name.to_string(), rule.standing()]
+                [rule.name.to_string(), rule.kind_label()]
                     .into_iter()
                     .chain(columns.iter().map(|(_, count)| grouped(count(rule)))),
             );

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{
-    BudgetId, Demand, Grant, Lease, MILLISECOND, RENEWALS, Report, RequestId, SECOND, Serial,
-    Share, Terms,
+    BudgetId, Demand, Grant, Lease, LeaseTerms, MILLISECOND, RENEWALS, Report, RequestId, SECOND,
+    Serial, Share,
 };
 
 /// An answer is ignored unless it is to one of this many latest requests.
@@ -42,18 +42,22 @@ impl HeldLease {
 
     /// Returns the new terms for a limit that has the `current` ones, and whose policy names the
     /// fallback `own`.
-    pub fn terms(&self, id: &BudgetId, own: Option<Share>, current: Terms) -> Terms {
+    pub fn terms(&self, id: &BudgetId, own: Option<Share>, current: LeaseTerms) -> LeaseTerms {
         // An open fallback promises nothing, so there is no reason to wait for a first lease.
         let skip_grace = own.is_none() && current.asked == 0;
-        let current = if skip_grace { Terms { expiry: 0, ..current } } else { current };
+        let current = if skip_grace { LeaseTerms { expiry: 0, ..current } } else { current };
         let Some(grant) = self.grants.get(id) else {
-            return Terms { fallback: own, ..current };
+            return LeaseTerms { fallback: own, ..current };
         };
         let fallback = own.map(|own| own.at_most(grant.fallback));
         match self.is_lease() {
-            true => Terms { share: grant.share, asked: self.asked, expiry: self.expiry, fallback },
+            true => {
+                LeaseTerms { share: grant.share, asked: self.asked, expiry: self.expiry, fallback }
+            }
             // An earlier process may have left a lease running.
-            false => Terms { share: current.share.at_least(grant.fallback), fallback, ..current },
+            false => {
+                LeaseTerms { share: current.share.at_least(grant.fallback), fallback, ..current }
+            }
         }
     }
 }

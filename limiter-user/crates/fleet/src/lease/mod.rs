@@ -27,7 +27,7 @@ pub(crate) use config::{Config, MemberConfig, Reserve};
 pub use demand::DemandEstimator;
 pub(crate) use holder::Holder;
 pub use holder::{Fallbacks, HeldLease};
-use limiter_engine::compile::{BudgetId, Share, Terms};
+use limiter_engine::compile::{BudgetId, LeaseTerms, Share};
 use limiter_policy::{MILLISECOND, SECOND};
 pub use message::{Demand, Serial};
 pub(crate) use message::{Lease, Report, RequestId};

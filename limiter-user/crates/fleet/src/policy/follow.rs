@@ -53,7 +53,7 @@ impl RolloutWatcher {
         };
         let mut rollout = read_rollout(rollout.as_ref())?;
         if self.alarm.is_none() {
-            rollout.come_due();
+            rollout.apply_scheduled();
         }
         Ok(rollout)
     }

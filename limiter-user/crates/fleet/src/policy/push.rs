@@ -45,7 +45,7 @@ impl Head {
         let (entries, _) = etcd.list(&live("")).await?;
         let mut rollout = read_rollout(entries.get(ROLLOUT))?;
         if !entries.contains_key(TIMER) {
-            rollout.come_due();
+            rollout.apply_scheduled();
         }
         let revisions = [ROLLOUT, TIMER].map(|name| entries.get(name).map_or(0, |it| it.revision));
         Ok(Self { rollout, revisions })

@@ -137,12 +137,12 @@ impl Rollout {
         self.scheduled = Some(Stage { number: version.number, audience, due });
         self.versions.push(version);
         if due.is_none() {
-            self.come_due();
+            self.apply_scheduled();
         }
         self.retire();
     }
 
-    pub fn come_due(&mut self) {
+    pub fn apply_scheduled(&mut self) {
         let Some(stage) = self.scheduled.take() else { return };
         let shadow = self.version(stage.number).is_some_and(|version| version.shadow);
         if stage.audience == Audience::All && !shadow {
@@ -222,7 +222,7 @@ mod tests {
         push(&mut rollout, canary(), false, false);
         push(&mut rollout, Audience::All, false, true);
         assert_eq!(running(&rollout), [2, 1]);
-        rollout.come_due();
+        rollout.apply_scheduled();
         assert_eq!(running(&rollout), [3, 3]);
         push(&mut rollout, Audience::All, true, false);
         assert_eq!((running(&rollout), rollout.stable), ([4, 4], Some(3)));
@@ -240,7 +240,7 @@ mod tests {
             match rng.u8(..10) {
                 0 => drop(rollout.roll_back()),
                 1 => drop(rollout.return_to(rollout.latest.saturating_sub(rng.u64(..12)))),
-                2 => rollout.come_due(),
+                2 => rollout.apply_scheduled(),
                 3 => push(&mut rollout, Audience::All, rng.bool(), rng.bool()),
                 _ => push(&mut rollout, canary(), rng.bool(), rng.bool()),
             }

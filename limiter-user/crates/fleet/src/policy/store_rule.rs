@@ -66,6 +66,6 @@ impl StoreAddresses {
             );
             policy.rules.splice(..0, allow.parse::<Policy>()?.rules);
         }
-        Ok(Compiled::blaming(policy, bundle)?)
+        Ok(Compiled::with_bundle(policy, bundle)?)
     }
 }

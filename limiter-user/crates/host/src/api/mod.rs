@@ -8,7 +8,7 @@ use std::{path::PathBuf, time::Duration};
 
 pub use caller::Caller;
 pub use client::{Client, Unanswered};
-use limiter_engine::{compile::Owner, report::Probe};
+use limiter_engine::{compile::Owner, explain::Probe};
 use limiter_policy::{Prefix, RuleName};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -61,7 +61,7 @@ pub enum Query {
         span: Duration,
     },
     Bans,
-    Buckets(Selection),
+    Buckets(BucketFilter),
     Explain(Probe),
 }
 
@@ -105,7 +105,7 @@ pub struct Reload {
 
 /// Which buckets to list.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Selection {
+pub struct BucketFilter {
     pub rule: Option<RuleName>,
     pub address: Option<Prefix>,
     pub limit: u32,

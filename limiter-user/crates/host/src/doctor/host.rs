@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use aya::util::KernelVersion;
 
 use super::{Finding, sysctl};
-use crate::kernel::{Footing, Pins, Softirqs, Version, missing_capabilities, possible_cpus};
+use crate::kernel::{BpffsStatus, Pins, Softirqs, Version, missing_capabilities, possible_cpus};
 
 #[derive(Clone, Debug)]
 pub(super) struct Host {
@@ -17,7 +17,7 @@ pub(super) struct Host {
     pub page_size: u32,
     pub missing_capabilities: Vec<String>,
     pub pin_dir: PathBuf,
-    pub footing: Footing,
+    pub bpffs_status: BpffsStatus,
     /// The JIT's sysctls are visible only in the initial network namespace.
     pub jit: Option<u32>,
     pub jit_hardening: Option<u32>,
@@ -34,7 +34,7 @@ impl Host {
             page_size: page_size.unwrap_or(4096) as u32,
             missing_capabilities: missing_capabilities(),
             pin_dir: pins.root().into(),
-            footing: pins.footing(),
+            bpffs_status: pins.bpffs_status(),
             jit: sysctl("net.core.bpf_jit_enable"),
             jit_hardening: sysctl("net.core.bpf_jit_harden"),
         }
@@ -72,16 +72,16 @@ impl Host {
 
     fn bpffs(&self) -> Finding {
         let directory = self.pin_dir.display();
-        match self.footing {
-            Footing::Mounted => {
+        match self.bpffs_status {
+            BpffsStatus::Mounted => {
                 Finding::good("bpffs", format!("{directory} is in a BPF file system"))
             }
-            Footing::Mountable => Finding::advice(
+            BpffsStatus::Mountable => Finding::advice(
                 "bpffs",
                 "no BPF file system is mounted, so `run` will mount one, which needs CAP_SYS_ADMIN",
                 "or run `mount -t bpf bpf /sys/fs/bpf`",
             ),
-            Footing::Elsewhere => {
+            BpffsStatus::Elsewhere => {
                 let parent = self.pin_dir.parent().unwrap_or(&self.pin_dir).display();
                 Finding::lacking(
                     "bpffs",
@@ -125,7 +125,7 @@ pub(super) mod tests {
             page_size: 4096,
             missing_capabilities: Vec::new(),
             pin_dir: "/sys/fs/bpf/limiter".into(),
-            footing: Footing::Mounted,
+            bpffs_status: BpffsStatus::Mounted,
             jit: Some(1),
             jit_hardening: Some(0),
         }
@@ -135,7 +135,7 @@ pub(super) mod tests {
     fn each_problem_is_one_finding_with_its_remedy() {
         assert!(debian().findings().iter().all(|finding| finding.remedy.is_none()));
         let elsewhere =
-            Host { footing: Footing::Elsewhere, pin_dir: "/srv/bpf/a".into(), ..debian() };
+            Host { bpffs_status: BpffsStatus::Elsewhere, pin_dir: "/srv/bpf/a".into(), ..debian() };
         for (host, health, command) in [
             (
                 Host { version: Version(5, 15), ..debian() },
@@ -149,7 +149,11 @@ pub(super) mod tests {
                 Health::Lacking,
                 "sudo",
             ),
-            (Host { footing: Footing::Mountable, ..debian() }, Health::Good, "bpf /sys/fs/bpf`"),
+            (
+                Host { bpffs_status: BpffsStatus::Mountable, ..debian() },
+                Health::Good,
+                "bpf /sys/fs/bpf`",
+            ),
             (elsewhere, Health::Lacking, "`mount -t bpf bpf /srv/bpf`"),
             (Host { jit: Some(0), ..debian() }, Health::Lacking, "bpf_jit_enable=1"),
             (Host { jit_hardening: Some(2), ..debian() }, Health::Good, "bpf_jit_harden=1"),

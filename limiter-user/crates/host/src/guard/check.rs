@@ -74,7 +74,9 @@ fn plans(
     classifier: &Classifier,
     muted: &RuleSet,
 ) -> impl Iterator<Item = MatchedRules> {
-    flow.probes.iter().map(|probe| classifier.plan(&probe.packet(), probe.standing(false), muted))
+    flow.probes
+        .iter()
+        .map(|probe| classifier.matched_rules(&probe.packet(), probe.peer_state(false), muted))
 }
 
 impl fmt::Display for LockOut {

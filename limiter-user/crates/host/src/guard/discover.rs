@@ -15,7 +15,7 @@ use super::{EssentialFlow, Network, Ssh, network::is_link_local};
 /// upstream servers.
 const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
 
-pub fn survey(
+pub fn essential_flows(
     guarded: impl IntoIterator<Item = u32>,
     ssh: Option<Ssh>,
 ) -> Result<Vec<EssentialFlow>> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use limiter_common::abi::kind::ACK;
-use limiter_engine::{explain::Sketch, report::Probe};
+use limiter_engine::explain::{PartialProbe, Probe};
 use limiter_policy::{Only, TcpFlags};
 use serde::{Deserialize, Serialize};
 
@@ -50,8 +50,10 @@ pub struct EssentialFlow {
 
 impl EssentialFlow {
     pub(super) fn gateway(gateway: IpAddr, own: Option<IpAddr>) -> Self {
-        let icmp =
-            probe(gateway, Sketch { to: own, protocol: Some("icmp".into()), ..Sketch::default() });
+        let icmp = probe(
+            gateway,
+            PartialProbe { to: own, protocol: Some("icmp".into()), ..PartialProbe::default() },
+        );
         let echo_reply = if gateway.is_ipv4() { 0 } else { 129 };
         let [port, source_port] = EPHEMERAL;
         Self {
@@ -98,7 +100,8 @@ impl EssentialFlow {
     pub(super) fn ssh(Ssh { client, server }: Ssh) -> [Self; 2] {
         let (from, port) = (client.ip(), server.port());
         let open = established(from, client.port(), Some(server.ip()), port);
-        let next = probe(from, Sketch { to: open.to, port: open.port, ..Sketch::default() });
+        let next =
+            probe(from, PartialProbe { to: open.to, port: open.port, ..PartialProbe::default() });
         let keys = format!("from = \"{from}\"\nprotocol = \"tcp\"\nport = {port}");
         [("this SSH connection", open), ("the next SSH login", next)].map(|(what, probe)| Self {
             description: format!("{what} from {from}"),
@@ -113,19 +116,21 @@ fn allow(name: &str, keys: &str) -> String {
     format!("[[allow]]\nname = \"{name}\"\n{keys}\n")
 }
 
-fn probe(from: IpAddr, sketch: Sketch) -> Probe {
+fn probe(from: IpAddr, sketch: PartialProbe) -> Probe {
     let to = sketch.to.filter(|to| to.to_canonical().is_ipv4() == from.to_canonical().is_ipv4());
-    Sketch { to, ..sketch }.complete(from).expect("the fields of these packets are consistent")
+    PartialProbe { to, ..sketch }
+        .complete(from)
+        .expect("the fields of these packets are consistent")
 }
 
-fn between(source_port: u16, to: Option<IpAddr>, port: u16) -> Sketch {
-    Sketch { to, port: Some(port), source_port: Some(source_port), ..Sketch::default() }
+fn between(source_port: u16, to: Option<IpAddr>, port: u16) -> PartialProbe {
+    PartialProbe { to, port: Some(port), source_port: Some(source_port), ..PartialProbe::default() }
 }
 
 fn udp(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
     probe(
         from,
-        Sketch {
+        PartialProbe {
             protocol: Some("udp".into()),
             only: Some(Only::Replies),
             ..between(source_port, to, port)
@@ -135,7 +140,10 @@ fn udp(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
 
 fn established(from: IpAddr, source_port: u16, to: Option<IpAddr>, port: u16) -> Probe {
     let tcp_flags = Some(TcpFlags { set: ACK, clear: 0 });
-    probe(from, Sketch { tcp_flags, only: Some(Only::Replies), ..between(source_port, to, port) })
+    probe(
+        from,
+        PartialProbe { tcp_flags, only: Some(Only::Replies), ..between(source_port, to, port) },
+    )
 }
 
 #[cfg(test)]

@@ -8,6 +8,6 @@ mod network;
 
 pub(crate) use check::check_ban;
 pub use check::{LockOut, check_policy};
-pub use discover::survey;
+pub use discover::essential_flows;
 pub use flow::{EssentialFlow, Ssh};
 pub(crate) use network::Network;

@@ -22,7 +22,7 @@ use limiter_common::abi::trie::Node;
 use limiter_engine::compile::{BanEdit, BanTable, BanTrie, Bans};
 
 use super::{
-    State, Words, document,
+    MappedArray, State, document,
     map::{INNER, MMAPABLE, Map},
 };
 
@@ -195,7 +195,7 @@ impl Maps {
 
 struct TrieArray {
     map: Map<u32, Node>,
-    memory: Words,
+    memory: MappedArray,
 }
 
 impl TrieArray {
@@ -205,7 +205,7 @@ impl TrieArray {
         let capacity = (nodes.len() + nodes.len() / 2 + MIN_SPARE_NODES) as u32;
         let create = || {
             let map = Map::array("limiter_bans", capacity, INNER | MMAPABLE)?;
-            let memory = map.words()?;
+            let memory = map.mmap()?;
             memory.write(0, nodes);
             anyhow::Ok(Self { map, memory })
         };
@@ -222,7 +222,7 @@ impl TrieArray {
 
 /// A pinned array that holds a length in bytes, and then that many bytes of JSON [`BanEdit`]s.
 struct Log {
-    memory: Words,
+    memory: MappedArray,
     file_id: (u64, u64),
 }
 
@@ -235,7 +235,7 @@ impl Log {
         let json = Self::encode(edits)?;
         let capacity = (2 * json.len() + Self::MIN_SPARE_BYTES) / Self::WORD;
         let map = Map::<u32, u64>::array("limiter_ban_log", capacity as u32, MMAPABLE)?;
-        let memory = map.words()?;
+        let memory = map.mmap()?;
         memory.write(0, &[json.len() as u64]);
         memory.write(Self::WORD, &json);
         map.replace_pin(path)?;
@@ -264,7 +264,7 @@ impl Log {
     }
 
     fn replay(path: &Path) -> Result<BanTable> {
-        let memory = Map::<u32, u64>::open(path)?.words()?;
+        let memory = Map::<u32, u64>::open(path)?.mmap()?;
         let words = (memory.read::<u64>(0) as usize / Self::WORD).min(memory.len() - 1);
         fence(Ordering::Acquire);
         let json = Vec::from_iter((1..=words).map(|word| memory.read::<u64>(word * Self::WORD)));

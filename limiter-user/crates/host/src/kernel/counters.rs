@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use limiter_common::abi::{Counters, RuleCounts, Totals};
 
 use super::{
-    map::{Map, Words},
+    map::{Map, MappedArray},
     upgrade,
 };
 
@@ -16,7 +16,7 @@ pub(super) struct AllCounters(Vec<CounterArray>);
 
 /// A mapped array, and the byte offset of each [`Counters`] in it.
 pub(super) struct CounterArray {
-    pub memory: Words,
+    pub memory: MappedArray,
     pub offsets: Vec<usize>,
 }
 
@@ -24,7 +24,7 @@ impl CounterArray {
     /// Opens the array `counters`. It has an element for each possible CPU, and one more at the end for
     /// the counts that an upgrade has carried over.
     pub fn open(state_dir: &Path) -> Result<Self> {
-        let memory = Map::<u32, Counters>::open(&state_dir.join("counters"))?.words()?;
+        let memory = Map::<u32, Counters>::open(&state_dir.join("counters"))?.mmap()?;
         let offsets = (0..size_of_val(&*memory)).step_by(size_of::<Counters>()).collect();
         Ok(Self { memory, offsets })
     }

@@ -10,9 +10,11 @@ use std::{
 use anyhow::{Result, ensure};
 use aya::programs::ProgramInfo;
 use limiter_common::abi::{Meters, Schedule, Switches, trie::Node};
-use limiter_engine::compile::{Classifier, Manifest, Metering, Moment, Terms, Varies};
+use limiter_engine::compile::{
+    Classifier, DynamicRate, LeaseTerms, Manifest, Moment, PolicyMeters,
+};
 
-use super::{Words, document, map::Map, pins::make_dir, program::Program, schedules, sys};
+use super::{MappedArray, document, map::Map, pins::make_dir, program::Program, schedules, sys};
 
 pub struct Generation {
     pub manifest: Manifest,
@@ -22,7 +24,7 @@ pub struct Generation {
     meters: Map<u32, Meters>,
     schedules: Map<u32, Schedule>,
     /// This is mapped on first use, since most policies have no expiring meter.
-    mapped_schedules: OnceLock<Words>,
+    mapped_schedules: OnceLock<MappedArray>,
     switches: Map<u32, Switches>,
 }
 
@@ -89,7 +91,7 @@ impl Generation {
     /// Copies the tables that the program reads.
     pub fn classifier(&self) -> Result<Classifier> {
         let map = Map::<u32, Node>::open(&self.directory.join("nodes"))?;
-        let mapped = map.words()?;
+        let mapped = map.mmap()?;
         Ok(Classifier {
             fields: self.manifest.fields,
             tables: Map::open(&self.directory.join("tables"))?.only()?,
@@ -99,28 +101,28 @@ impl Generation {
         })
     }
 
-    fn schedules(&self) -> Result<&Words> {
+    fn schedules(&self) -> Result<&MappedArray> {
         if let Some(mapped) = self.mapped_schedules.get() {
             return Ok(mapped);
         }
-        let mapped = self.schedules.words()?;
+        let mapped = self.schedules.mmap()?;
         Ok(self.mapped_schedules.get_or_init(|| mapped))
     }
 
     /// Copies the meters. They are one map value, so the kernel gives them only all at once.
-    pub fn metering(&self) -> Result<Metering> {
+    pub fn metering(&self) -> Result<PolicyMeters> {
         let terms = schedules::read(self.schedules()?, &self.manifest);
-        Ok(Metering { meters: self.meters.only()?, terms })
+        Ok(PolicyMeters { meters: self.meters.only()?, terms })
     }
 
     /// Puts a lease in force atomically. Only one thread may do this.
-    pub fn lease(&self, rule: &str, terms: &Terms, now: u64) -> Result<()> {
+    pub fn lease(&self, rule: &str, terms: &LeaseTerms, now: u64) -> Result<()> {
         self.lease_each(&[(rule, *terms)], now)
     }
 
     /// Does [`lease`](Self::lease) for several rules, with one copy of the meters. Each rule may be
     /// named only once.
-    pub fn lease_each(&self, leases: &[(&str, Terms)], now: u64) -> Result<()> {
+    pub fn lease_each(&self, leases: &[(&str, LeaseTerms)], now: u64) -> Result<()> {
         if leases.is_empty() {
             return Ok(());
         }
@@ -134,21 +136,24 @@ impl Generation {
     }
 
     /// Returns a rule's lease, if it takes one. The share has been cut to the rule's own rate.
-    pub fn terms(&self, rule: &str) -> Result<Option<Terms>> {
+    pub fn terms(&self, rule: &str) -> Result<Option<LeaseTerms>> {
         match self.manifest.rule(rule) {
-            Some(rule) if rule.varies.as_ref().is_some_and(Varies::takes_terms) => {
-                Ok(Some(Terms::of(&schedules::current(self.schedules()?, rule.rule_index()))))
+            Some(rule) if rule.varies.as_ref().is_some_and(DynamicRate::takes_lease) => {
+                Ok(Some(LeaseTerms::of(&schedules::current(self.schedules()?, rule.rule_index()))))
             }
             _ => Ok(None),
         }
     }
 
     /// Renews the quotas whose periods have ended. The meters are copied only if there is one.
-    pub fn turn_calendars(&self, at: Moment) -> Result<()> {
+    pub fn renew_quotas(&self, at: Moment) -> Result<()> {
         let rules = self.manifest.rules.iter();
-        for quota in rules.filter(|rule| matches!(rule.varies, Some(Varies::Calendar(_)))) {
+        for quota in rules.filter(|rule| matches!(rule.varies, Some(DynamicRate::Calendar(_)))) {
             if schedules::current(self.schedules()?, quota.rule_index()).ends <= at.now {
-                schedules::write(self.schedules()?, &self.metering()?.turn(&self.manifest, at));
+                schedules::write(
+                    self.schedules()?,
+                    &self.metering()?.renew_quotas(&self.manifest, at),
+                );
             }
         }
         Ok(())

@@ -10,17 +10,17 @@
 use std::{cell::Cell, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use limiter_common::abi::Switches;
+use limiter_common::abi::{Bypass, Switches};
 use limiter_engine::compile::{
-    BanTable, Compiled, Manifest, Metering, Moment, TableSize, Usages, Varies,
+    BanTable, Compiled, DynamicRate, Manifest, Moment, PolicyMeters, TableSize, Usages,
 };
 use tracing::warn;
 
 use super::{
-    Generation, Interface, KernelLog, Link, Pins, State, XdpMode, document, exits,
+    Generation, Interface, KernelLog, Link, Pins, State, XdpMode, document,
     pins::{live_among, make_dir},
     program::Program,
-    schedules, upgrade,
+    redirect, schedules, upgrade,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -210,7 +210,7 @@ impl Install<'_> {
         let live = self.earlier.last();
         let before = |name: &str| live.and_then(|live| live.manifest.rule(name));
         manifest
-            .written()
+            .policy_rules()
             .filter(|rule| before(rule.name.as_str()).is_none_or(|before| before.slot != rule.slot))
             .for_each(|rule| state.counters.clear(rule.slot));
         let is_new = |id| live.is_none_or(|live| live.manifest.limit(id).is_none());
@@ -221,17 +221,17 @@ impl Install<'_> {
         }
 
         let old = live.map(Generation::switches).transpose()?.unwrap_or_default();
-        let when = |wanted: bool, bit| if wanted { bit } else { 0 };
+        let when = |wanted: bool, bit| if wanted { bit } else { Bypass::empty() };
         let Settings { shadow, deadline, .. } = *self.settings;
         let switches = Switches {
-            off: old.off & Switches::DISABLED
-                | when(shadow, Switches::SHADOW)
-                | when(deadline.is_some(), Switches::UNCONFIRMED),
+            off: old.off & Bypass::DISABLED
+                | when(shadow, Bypass::SHADOW)
+                | when(deadline.is_some(), Bypass::UNCONFIRMED),
             banning: state.restore_bans(&self.settings.bans, self.settings.now())?,
             deadline: deadline.unwrap_or(0),
             fallback: self.settings.fallback.into(),
             scripted_now: self.settings.now(),
-            redirect_targets: exits::find(manifest),
+            redirect_targets: redirect::find(manifest),
             ..Switches::default()
         };
         let was_disabled = |name: &str| before(name).is_some_and(|rule| rule.is_disabled(&old));
@@ -241,12 +241,12 @@ impl Install<'_> {
 
         let old = live.map(|live| anyhow::Ok((&live.manifest, live.metering()?))).transpose()?;
         let old = old.as_ref().map(|(manifest, metering)| (*manifest, metering));
-        let metering = Metering::new(manifest, old, self.moment(), self.settings.closed_until);
+        let metering = PolicyMeters::new(manifest, old, self.moment(), self.settings.closed_until);
         program.meters.set(0, &metering.meters)?;
         if live.is_none() {
             self.restore_quotas(state, manifest, &metering)?;
         }
-        schedules::write(&program.schedules.words()?, &metering.terms);
+        schedules::write(&program.schedules.mmap()?, &metering.terms);
         Ok(())
     }
 
@@ -254,10 +254,10 @@ impl Install<'_> {
         &self,
         state: &State,
         manifest: &Manifest,
-        metering: &Metering,
+        metering: &PolicyMeters,
     ) -> Result<()> {
         for (rule, buckets) in manifest.limits() {
-            if let (Some(Varies::Calendar(_)), Some(saved)) =
+            if let (Some(DynamicRate::Calendar(_)), Some(saved)) =
                 (&rule.varies, self.settings.quotas.get(&rule.name))
             {
                 let at = self.moment();

@@ -100,9 +100,9 @@ impl<V: Pod> Map<u32, V> {
     }
 
     /// Maps the whole of an [`MMAPABLE`] array into this process.
-    pub fn words(&self) -> io::Result<Words> {
+    pub fn mmap(&self) -> io::Result<MappedArray> {
         let bytes = self.capacity as usize * size_of::<V>();
-        MmapOptions::new().len(bytes).map_raw(self.as_fd().as_raw_fd()).map(Words)
+        MmapOptions::new().len(bytes).map_raw(self.as_fd().as_raw_fd()).map(MappedArray)
     }
 }
 
@@ -121,9 +121,9 @@ fn found(result: io::Result<()>) -> io::Result<bool> {
 }
 
 /// An array map's memory as atomic 64-bit words, which the program may write at any moment.
-pub struct Words(MmapRaw);
+pub struct MappedArray(MmapRaw);
 
-impl Words {
+impl MappedArray {
     /// Copies out the value that starts `offset` bytes into the array.
     pub fn read<T: Pod>(&self, offset: usize) -> T {
         let mut value = T::zeroed();
@@ -144,7 +144,7 @@ impl Words {
     }
 }
 
-impl Deref for Words {
+impl Deref for MappedArray {
     type Target = [Atomic64];
 
     fn deref(&self) -> &[Atomic64] {

@@ -22,7 +22,7 @@ const BPFFS: &str = "/sys/fs/bpf";
 
 /// Says whether a pin directory is in a BPF file system.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Footing {
+pub(crate) enum BpffsStatus {
     Mounted,
     /// The directory is under `/sys/fs/bpf`, where nothing is mounted yet.
     Mountable,
@@ -67,27 +67,27 @@ impl Pins {
         self.layout_dir().join("state")
     }
 
-    pub(crate) fn footing(&self) -> Footing {
+    pub(crate) fn bpffs_status(&self) -> BpffsStatus {
         let existing = self.root.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
         match statfs(existing) {
-            Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => Footing::Mounted,
-            _ if existing == Path::new(BPFFS) => Footing::Mountable,
-            _ => Footing::Elsewhere,
+            Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => BpffsStatus::Mounted,
+            _ if existing == Path::new(BPFFS) => BpffsStatus::Mountable,
+            _ => BpffsStatus::Elsewhere,
         }
     }
 
     /// Creates the directory and locks it against other writers until the file is dropped. Returns
     /// `None` if another process holds the lock.
-    pub fn claim(&self) -> Result<Option<File>> {
-        match self.footing() {
-            Footing::Mounted => {}
-            Footing::Mountable => {
+    pub fn lock(&self) -> Result<Option<File>> {
+        match self.bpffs_status() {
+            BpffsStatus::Mounted => {}
+            BpffsStatus::Mountable => {
                 mount(Some("bpf"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
                     .with_context(|| {
                         format!("cannot mount a BPF file system; run `mount -t bpf bpf {BPFFS}`")
                     })?
             }
-            Footing::Elsewhere => bail!(
+            BpffsStatus::Elsewhere => bail!(
                 "{} is not in a BPF file system; mount one with `mount -t bpf bpf DIRECTORY`",
                 self.root.display()
             ),
@@ -102,9 +102,9 @@ impl Pins {
     }
 
     /// Takes the lock, and waits a few seconds for it if another command holds it.
-    pub fn claim_soon(&self) -> Result<Option<File>> {
+    pub fn lock_waiting(&self) -> Result<Option<File>> {
         for _ in 0..250 {
-            if let Some(lock) = self.claim()? {
+            if let Some(lock) = self.lock()? {
                 return Ok(Some(lock));
             }
             std::thread::sleep(std::time::Duration::from_millis(20));
@@ -169,7 +169,7 @@ impl Pins {
     }
 
     /// Changes the switches of every generation that may be running.
-    pub fn flip(&self, change: impl Fn(&Manifest, Switches) -> Switches) -> Result<()> {
+    pub fn update_switches(&self, change: impl Fn(&Manifest, Switches) -> Switches) -> Result<()> {
         self.generations()?.iter().try_for_each(|generation| {
             generation.set_switches(&change(&generation.manifest, generation.switches()?))
         })

@@ -133,7 +133,7 @@ impl Program {
             successor: None,
         };
         program.tables.set(0, &compiled.tables(manifest))?;
-        program.nodes.words()?.write(0, &compiled.nodes);
+        program.nodes.mmap()?.write(0, &compiled.nodes);
         Ok((program, take(&mut object, "SUCCESSOR")?))
     }
 }

@@ -7,14 +7,14 @@ use limiter_common::abi::{RING_LEN, Sample, SampleRing};
 
 use super::{
     Pins,
-    map::{Map, Words},
+    map::{Map, MappedArray},
 };
 
 pub struct SampleReader {
     pins: Pins,
     /// The pin of the rings. Each program has its own, and a reload removes the old one's.
     path: PathBuf,
-    rings: Words,
+    rings: MappedArray,
     /// For each CPU, the number of samples that it had written at the last read.
     read: Vec<u64>,
 }
@@ -39,7 +39,7 @@ impl SampleReader {
         Ok(Self {
             pins: pins.clone(),
             path,
-            rings: map.words()?,
+            rings: map.mmap()?,
             read: vec![0; map.capacity() as usize],
         })
     }

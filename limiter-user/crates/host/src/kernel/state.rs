@@ -12,7 +12,7 @@ use limiter_engine::compile::{Buckets, Cap};
 
 use super::{
     counters::AllCounters,
-    map::{INNER, MMAPABLE, Map, Words},
+    map::{INNER, MMAPABLE, Map, MappedArray},
 };
 
 pub struct State {
@@ -23,7 +23,6 @@ pub struct State {
     /// This is pinned only once a policy has had a reserve.
     known: Option<Map<u64, u64>>,
     pub(super) counters: AllCounters,
-    reader: std::sync::Mutex<Option<super::SampleReader>>,
     pub(super) directory: PathBuf,
 }
 
@@ -51,7 +50,6 @@ impl State {
             ban_trie: Map::open(&directory.join("bans"))?,
             directory: directory.into(),
             counters: AllCounters::open(directory)?,
-            reader: Default::default(),
         })
     }
 
@@ -70,7 +68,7 @@ impl State {
             ports.iter().for_each(|port| bitmap[usize::from(port / 64)] |= 1 << (port % 64));
         }
         let map = Map::<u32, DeviceBoundPorts>::open(&self.directory.join("bound_ports"))?;
-        map.words()?.write(0, &bitmaps);
+        map.mmap()?.write(0, &bitmaps);
         Ok(())
     }
 
@@ -103,14 +101,6 @@ impl State {
         Ok(self.tables[table as usize].remove(key)?)
     }
 
-    // TEMPORARY
-    #[deprecated]
-    pub fn samples(&self, _: &mut Vec<u64>) -> Vec<limiter_common::abi::Sample> {
-        let pins = super::Pins::at(self.directory.ancestors().nth(2).unwrap());
-        let mut reader = self.reader.lock().unwrap();
-        reader.get_or_insert_with(|| pins.sample_reader().unwrap()).read()
-    }
-
     /// Gives each of these limits empty cells.
     pub(super) fn create_cells(&self, limits: &[&Buckets]) -> Result<()> {
         in_parallel(limits, |buckets| {
@@ -128,8 +118,8 @@ impl State {
         })
     }
 
-    pub fn cells(&self, buckets: &Buckets) -> Result<Words> {
-        Ok(Map::<u32, u64>::open(&self.pin_of(buckets.cell_array))?.words()?)
+    pub fn cells(&self, buckets: &Buckets) -> Result<MappedArray> {
+        Ok(Map::<u32, u64>::open(&self.pin_of(buckets.cell_array))?.mmap()?)
     }
 
     /// Returns the path of a cell array's own pin. The outer map gives back only the array's id,

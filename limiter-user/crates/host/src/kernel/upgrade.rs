@@ -27,7 +27,7 @@ fn open_cpus(state_dir: &Path) -> Result<Option<CounterArray>> {
     if !path.exists() {
         return Ok(None);
     }
-    let memory = Map::<u32, Layout1Cpu>::open(&path)?.words()?;
+    let memory = Map::<u32, Layout1Cpu>::open(&path)?.mmap()?;
     let offsets = (LAYOUT_1_COUNTERS..size_of_val(&*memory)).step_by(size_of::<Layout1Cpu>());
     Ok(Some(CounterArray { offsets: offsets.collect(), memory }))
 }

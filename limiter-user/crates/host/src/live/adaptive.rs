@@ -1,7 +1,7 @@
 //! Reads the current rates of the kernel's adaptive limits.
 
 use anyhow::Result;
-use limiter_engine::compile::Varies;
+use limiter_engine::compile::DynamicRate;
 
 use crate::{
     kernel::{self, Generation},
@@ -10,8 +10,9 @@ use crate::{
 
 pub fn rates(generation: &Generation) -> Result<Vec<AdaptiveRate>> {
     let mut rates = Vec::new();
-    for rule in generation.manifest.written() {
-        let (Some(Varies::Adaptive { floor }), Some(buckets)) = (&rule.varies, rule.buckets) else {
+    for rule in generation.manifest.policy_rules() {
+        let (Some(DynamicRate::Adaptive { floor }), Some(buckets)) = (&rule.varies, rule.buckets)
+        else {
             continue;
         };
         let terms = generation.terms(rule.name.as_str())?.filter(|it| kernel::now() < it.expiry);

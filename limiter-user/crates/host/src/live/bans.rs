@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use limiter_common::abi::{Entry, Switches, Table};
 use limiter_engine::{
-    compile::{Ban, BanEdit, Bans, Manifest, Owner, Placed},
+    compile::{Ban, BanEdit, Bans, LoadedRule, Manifest, Owner},
     report::{BanList, Changed, ListedBan, Outcome, first_of},
 };
 use limiter_policy::{Addresses, Mode, Prefix, printable};
@@ -25,7 +25,7 @@ use crate::{
 fn packet_rule_bans<'a>(
     manifest: &'a Manifest,
     state: &State,
-) -> Result<Vec<(u64, Prefix, &'a Placed, Entry)>> {
+) -> Result<Vec<(u64, Prefix, &'a LoadedRule, Entry)>> {
     let (mut bans, now) = (Vec::new(), kernel::now());
     state.entries(Table::Offenders, |key, entry| {
         if let Some((rule, buckets)) = manifest.limit(entry.rule)
@@ -84,8 +84,8 @@ impl Operator {
 
     /// Refuses a ban that would cut the host off from something that it depends on.
     fn check_lock_out(&self, prefixes: &[Prefix], caller: &Caller) -> Result<()> {
-        let dependencies =
-            guard::survey(self.pins.guarded()?, caller.ssh).context("this ban needs --force")?;
+        let dependencies = guard::essential_flows(self.pins.guarded()?, caller.ssh)
+            .context("this ban needs --force")?;
         guard::check_ban(prefixes, &dependencies, || self.pins.live()?.0.classifier())
     }
 
@@ -183,7 +183,7 @@ impl Operator {
         }
         let written = writer.apply(edits, kernel::now())?;
         let banning = writer.table().len() as u64;
-        self.pins.flip(|manifest, old| {
+        self.pins.update_switches(|manifest, old| {
             manifest.mute(Switches { banning, ..old }, |rule| rule.is_disabled(&old))
         })?;
         // The journal on disk is compacted whenever the pinned log is.

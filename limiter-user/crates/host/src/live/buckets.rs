@@ -8,16 +8,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use limiter_common::abi::{Entry, MAX_SUB_BUCKETS, Meter, Packet, Rule, Table, UNSET};
 use limiter_engine::{
-    compile::{Buckets, Metering, Placed},
+    compile::{Buckets, LoadedRule, PolicyMeters},
     report::{Balance, BucketList, Key, ListedBucket},
 };
 
 use crate::{
-    api::Selection,
-    kernel::{self, Pins, State, Words},
+    api::BucketFilter,
+    kernel::{self, MappedArray, Pins, State},
 };
 
-pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
+pub fn list(pins: &Pins, selection: &BucketFilter) -> Result<BucketList> {
     let (generation, state) = pins.live()?;
     let (manifest, metering) = (&generation.manifest, generation.metering()?);
     if let Some(name) = &selection.rule {
@@ -33,7 +33,7 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
             selection
                 .rule
                 .as_ref()
-                .is_none_or(|name| *name == rule.name || *name == manifest.whole(rule).name)
+                .is_none_or(|name| *name == rule.name || *name == manifest.owner_of(rule).name)
         })
         .map(|(rule, buckets)| {
             (buckets.id, (rule, TatReader::new(&state, &metering, rule, buckets)))
@@ -66,7 +66,8 @@ pub fn list(pins: &Pins, selection: &Selection) -> Result<BucketList> {
     };
     state.entries(Table::Services, &mut visit)?;
     state.entries(Table::Sources, &mut visit)?;
-    let listed = |(rule, balance): (&Placed, _)| ListedBucket { rule: rule.name.clone(), balance };
+    let listed =
+        |(rule, balance): (&LoadedRule, _)| ListedBucket { rule: rule.name.clone(), balance };
     let buckets: Vec<_> = emptiest.into_values().map(listed).collect();
     Ok(BucketList { more: found - buckets.len() as u64, buckets })
 }
@@ -78,7 +79,7 @@ pub(super) struct TatReader<'a> {
     rule: Rule,
     meter: &'a Meter,
     /// The cells are mapped on first use, since on Linux 6.1 that takes milliseconds.
-    cells: OnceCell<Result<Words>>,
+    cells: OnceCell<Result<MappedArray>>,
 }
 
 #[derive(Default)]
@@ -92,12 +93,12 @@ pub(super) struct KeyTats {
 impl<'a> TatReader<'a> {
     pub fn new(
         state: &'a State,
-        metering: &'a Metering,
-        rule: &Placed,
+        metering: &'a PolicyMeters,
+        rule: &LoadedRule,
         buckets: &'a Buckets,
     ) -> Self {
         let meter = &metering.meters[rule.rule_index()];
-        Self { state, buckets, rule: rule.entry(), meter, cells: OnceCell::new() }
+        Self { state, buckets, rule: rule.to_abi(), meter, cells: OnceCell::new() }
     }
 
     /// Reads the TATs of a packet's key. `known_entry` is one that the caller has already, with its

@@ -1,7 +1,7 @@
 //! Applies the changes that need no policy file, and records them in the audit log.
 
 use anyhow::{Context, Result, bail, ensure};
-use limiter_common::layout::Switches;
+use limiter_common::abi::{Bypass, Switches};
 use limiter_engine::{
     compile::Role,
     report::{Changed, Outcome},
@@ -40,11 +40,11 @@ impl Operator {
         let (generation, _) = self.pins.live()?;
         let policy_version = generation.manifest.generation;
         ensure!(
-            generation.switches()?.off & Switches::UNCONFIRMED != 0,
+            generation.switches()?.off.contains(Bypass::UNCONFIRMED),
             "nothing awaits confirmation: policy version {policy_version} is in force. If the time ran out, reload again with --confirm-within"
         );
-        self.pins.flip(|_, switches| Switches {
-            off: switches.off & !Switches::UNCONFIRMED,
+        self.pins.update_switches(|_, switches| Switches {
+            off: switches.off - Bypass::UNCONFIRMED,
             ..switches
         })?;
         Ok(Changed::Confirmed { policy_version }.into())
@@ -57,24 +57,24 @@ pub fn switch(pins: &Pins, name: Option<RuleName>, disable: bool) -> Result<Outc
     let mut warnings = Vec::new();
     if let Some(name) = &name {
         let rule =
-            generation.manifest.written().find(|rule| rule.name == *name).with_context(|| {
-                format!("there is no rule named \"{name}\"; `limiter status` lists them")
-            })?;
+            generation.manifest.policy_rules().find(|rule| rule.name == *name).with_context(
+                || format!("there is no rule named \"{name}\"; `limiter status` lists them"),
+            )?;
         ensure!(
             rule.role != Role::Allow,
             "\"{name}\" is an allow and drops nothing; remove it from the policy instead"
         );
-        if !disable && generation.switches()?.off & Switches::DISABLED != 0 {
+        if !disable && generation.switches()?.off.contains(Bypass::DISABLED) {
             warnings.push(
                 "all dropping is still disabled; `limiter enable` with no rule turns it on".into(),
             );
         }
     }
-    pins.flip(|manifest, old| match &name {
+    pins.update_switches(|manifest, old| match &name {
         Some(name) => manifest
             .mute(old, |rule| if rule.name == *name { disable } else { rule.is_disabled(&old) }),
-        None if disable => Switches { off: old.off | Switches::DISABLED, ..old },
-        None => manifest.mute(Switches { off: old.off & !Switches::DISABLED, ..old }, |_| false),
+        None if disable => Switches { off: old.off | Bypass::DISABLED, ..old },
+        None => manifest.mute(Switches { off: old.off - Bypass::DISABLED, ..old }, |_| false),
     })?;
     Ok(Outcome {
         changed: if disable {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, mem, time::Duration};
 
 use anyhow::Result;
-use limiter_common::abi::Switches;
+use limiter_common::abi::{Bypass, Switches};
 use limiter_engine::{
     compile::{Ban, BanEdit, Bans, Owner},
     report::{Changed, Outcome},
@@ -54,7 +54,7 @@ impl Operator {
             changes.push((Changed::Unbanned { prefixes, rule_bans: 0 }, "the fleet".into(), None));
         }
 
-        let dependencies = guard::survey(self.pins.guarded()?, None);
+        let dependencies = guard::essential_flows(self.pins.guarded()?, None);
         let check_lock_out = |prefix| {
             let dependencies = dependencies.as_ref().map_err(|error| format!("{error:#}"))?;
             guard::check_ban(&[prefix], dependencies, || generation.classifier())
@@ -101,6 +101,6 @@ impl Operator {
 
     /// Undoes the kill switch. Unlike `enable`, this leaves single rules disabled.
     pub fn resume_dropping(&self) -> Result<()> {
-        self.pins.flip(|_, old| Switches { off: old.off & !Switches::DISABLED, ..old })
+        self.pins.update_switches(|_, old| Switches { off: old.off - Bypass::DISABLED, ..old })
     }
 }

@@ -1,7 +1,7 @@
 //! Lists the fleet limits of the policy in force, and the lease of each.
 
 use anyhow::Result;
-use limiter_engine::compile::{BudgetId, Gauge, Manifest, Placed, Share, Varies};
+use limiter_engine::compile::{BudgetId, DynamicRate, LoadedRule, Manifest, MeterSpec, Share};
 
 use crate::{
     kernel::{self, Generation},
@@ -10,15 +10,16 @@ use crate::{
 
 pub struct FleetLimit<'a> {
     pub id: BudgetId,
-    pub rule: &'a Placed,
-    pub gauge: Gauge,
+    pub rule: &'a LoadedRule,
+    pub gauge: MeterSpec,
     /// The fallback in the policy. `None` lets everything through.
     pub fallback: Option<Share>,
 }
 
 pub fn fleet_limits(manifest: &Manifest) -> impl Iterator<Item = FleetLimit<'_>> {
-    manifest.written().filter_map(|rule| {
-        let (Some(Varies::Leased(fallback)), gauge) = (&rule.varies, rule.buckets?.gauge) else {
+    manifest.policy_rules().filter_map(|rule| {
+        let (Some(DynamicRate::Leased(fallback)), gauge) = (&rule.varies, rule.buckets?.gauge)
+        else {
             return None;
         };
         let id = BudgetId::new(rule.name.as_str(), gauge.rate.unit);

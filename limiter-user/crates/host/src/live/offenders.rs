@@ -30,7 +30,7 @@ impl Operator {
         let mut writer = state.ban_writer()?;
         let owner = Owner::RequestRule(rule.as_str().into());
         let ban = new_ban(Some(time), Some(reason.into()), caller);
-        let dependencies = guard::survey(self.pins.guarded()?, None)?;
+        let dependencies = guard::essential_flows(self.pins.guarded()?, None)?;
         prefixes.retain(|&prefix| {
             writer.table().on(prefix).all(|(.., running)| running.deadline < ban.deadline)
                 && guard::check_ban(&[prefix], &dependencies, || generation.classifier()).is_ok()

@@ -3,20 +3,21 @@
 use anyhow::Result;
 use limiter_common::abi::Packet;
 use limiter_engine::{
-    compile::{Buckets, Placed, Usage, Varies},
+    compile::{Buckets, DynamicRate, LoadedRule, Usage},
     report::Key,
 };
 
 use crate::kernel::{self, Generation, State};
 
 pub struct Quota<'a> {
-    pub rule: &'a Placed,
+    pub rule: &'a LoadedRule,
     pub buckets: &'a Buckets,
     pub usage: Usage,
 }
 
 pub fn quotas<'a>(generation: &'a Generation, state: &State) -> Result<Vec<Quota<'a>>> {
-    let is_quota = |(rule, _): &(&Placed, _)| matches!(rule.varies, Some(Varies::Calendar(_)));
+    let is_quota =
+        |(rule, _): &(&LoadedRule, _)| matches!(rule.varies, Some(DynamicRate::Calendar(_)));
     let limits: Vec<_> = generation.manifest.limits().filter(is_quota).collect();
     if limits.is_empty() {
         return Ok(Vec::new());
@@ -38,7 +39,7 @@ impl Quota<'_> {
 
     /// Returns the keys that are charged to the `wanted` cells, as far as they still have entries.
     pub fn keys(&self, state: &State, wanted: impl Fn(u32) -> bool) -> Result<Vec<Key>> {
-        let (rule, mut keys) = (self.rule.entry(), Vec::new());
+        let (rule, mut keys) = (self.rule.to_abi(), Vec::new());
         state.entries(rule.table(), |hash, entry| {
             let packet = Packet { ends: entry.flow_key.ends, ..Packet::default() };
             if entry.rule == rule.id && wanted(rule.cell(hash, &packet)) {

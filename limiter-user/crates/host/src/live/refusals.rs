@@ -65,7 +65,8 @@ impl Refusals {
 
     fn read_names(&mut self) -> Result<()> {
         let (generation, _) = self.pins.live()?;
-        self.rules.extend(generation.manifest.written().map(|rule| (rule.slot, rule.name.clone())));
+        self.rules
+            .extend(generation.manifest.policy_rules().map(|rule| (rule.slot, rule.name.clone())));
         let links = self.pins.links()?.into_iter();
         self.interfaces.extend(links.filter_map(|link| Some((link.index?, link.interface))));
         self.names_read_at = Instant::now();

@@ -1,7 +1,7 @@
 //! Reads the totals and the state of the policy from the pins.
 
 use anyhow::Result;
-use limiter_common::layout::Switches;
+use limiter_common::abi::Bypass;
 use limiter_engine::report::Tally;
 use nix::net::if_::{if_indextoname, if_nametoindex};
 
@@ -21,9 +21,9 @@ pub fn status(pins: &Pins, daemon: bool) -> Result<Status> {
         }),
         interfaces: pins.links()?.iter().map(as_pinned).collect(),
         policy_version: generation.manifest.generation,
-        shadow: switches.off & Switches::SHADOW != 0,
-        disabled: switches.off & Switches::DISABLED != 0,
-        confirm_within: (switches.off & Switches::UNCONFIRMED != 0)
+        shadow: switches.off.contains(Bypass::SHADOW),
+        disabled: switches.off.contains(Bypass::DISABLED),
+        confirm_within: (switches.off.contains(Bypass::UNCONFIRMED))
             .then(|| seconds_until(switches.deadline)),
         daemon,
         requests: generation.manifest.has_requests.then(Default::default),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use limiter_engine::report::{
     figures::{counted, grouped},
-    growth, standing,
+    growth, kind_label,
     table::Table,
 };
 use limiter_policy::{Mode, RuleName};
@@ -108,7 +108,7 @@ impl fmt::Display for RequestTally {
             ">FELL BACK",
         ]);
         for RequestRuleTally { name, mode, disabled, counts, .. } in &self.rules {
-            let kind = standing("request", *disabled, *mode);
+            let kind = kind_label("request", *disabled, *mode);
             let RequestCounts { matched, dropped, would_drop, delayed, fell_back, .. } = *counts;
             let figures = [matched, dropped, would_drop, delayed, fell_back].map(grouped);
             table.row([name.to_string(), kind].into_iter().chain(figures));

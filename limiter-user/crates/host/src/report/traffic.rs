@@ -213,7 +213,7 @@ impl Traffic {
         for rule in &tally.rules {
             let bits = 8 * (rule.dropped_bytes + rule.banned_bytes);
             let counts = [rule.matched, rule.dropped + rule.banned, bits, rule.would_drop];
-            rows.push((rule.name.as_str(), rule.standing(), counts));
+            rows.push((rule.name.as_str(), rule.kind_label(), counts));
         }
         let malformed = [tally.malformed, tally.malformed_bytes];
         for (name, [packets, bytes]) in [("(malformed)", malformed), ("(banned by hand)", by_hand)]

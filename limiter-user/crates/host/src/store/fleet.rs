@@ -36,11 +36,11 @@ impl Store {
     }
 
     /// Reads the struct in `fleet-SUBJECT.json`.
-    pub fn fleet_note<T: DeserializeOwned>(&self, subject: &str) -> Result<Option<T>> {
+    pub fn fleet_state<T: DeserializeOwned>(&self, subject: &str) -> Result<Option<T>> {
         self.read(&format!("fleet-{subject}.json"), versioned)
     }
 
-    pub fn save_fleet_note(&self, subject: &str, note: &impl Serialize) -> Result<()> {
+    pub fn save_fleet_state(&self, subject: &str, note: &impl Serialize) -> Result<()> {
         self.replace(&format!("fleet-{subject}.json"), |out| out.write_all(&encode(note)))
     }
 }

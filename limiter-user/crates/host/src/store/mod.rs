@@ -54,7 +54,7 @@ impl Store {
     }
 
     /// Returns true if a write has failed since the last call.
-    pub fn take_failure(&self) -> bool {
+    pub fn take_write_failure(&self) -> bool {
         self.write_failed.swap(false, Relaxed)
     }
 
@@ -64,7 +64,7 @@ impl Store {
 
     /// Locks the directory against other daemons until the returned file is dropped. Returns `None`
     /// if the directory cannot be created, because a full disk must not prevent enforcement.
-    pub fn claim(&self) -> Result<Option<File>> {
+    pub fn lock(&self) -> Result<Option<File>> {
         let Ok(lock) = self.create().and_then(|()| File::open(&self.directory)) else {
             return Ok(None);
         };

@@ -11,7 +11,7 @@ use limiter_policy::{Prefix, printable};
 use super::trie::{Keys, Unpacked};
 use crate::{
     compile::{
-        Classifier, Manifest, Placed, Role,
+        Classifier, LoadedRule, Manifest, Role,
         trie::{Family, halves},
     },
     report::first_of,
@@ -25,7 +25,7 @@ impl Manifest {
         banned: &[Prefix],
         classifier: impl FnOnce() -> Result<Classifier, E>,
     ) -> Result<Vec<String>, E> {
-        let allows = Vec::from_iter(self.written().filter(|rule| rule.role == Role::Allow));
+        let allows = Vec::from_iter(self.policy_rules().filter(|rule| rule.role == Role::Allow));
         if allows.is_empty() || banned.is_empty() {
             return Ok(Vec::new());
         }
@@ -57,7 +57,7 @@ impl Manifest {
     }
 }
 
-fn warning(allow: &Placed, extent: &str, prefixes: &[Prefix]) -> Option<String> {
+fn warning(allow: &LoadedRule, extent: &str, prefixes: &[Prefix]) -> Option<String> {
     // A description is what the rule matches, a colon, and what the rule does.
     let traffic = allow.description.rsplit_once(": ").map_or(&*allow.description, |split| split.0);
     let (name, prefixes, traffic) = (&allow.name, first_of(prefixes)?, printable(traffic));
@@ -114,7 +114,7 @@ impl Classifier {
         rows
     }
 
-    fn has(&self, row: u32, rule: &Placed) -> bool {
+    fn has(&self, row: u32, rule: &LoadedRule) -> bool {
         self.tables.rows[row as usize % ROW_POOL_LEN + rule.bit / 64] >> (rule.bit % 64) & 1 == 1
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Host {
     clock: Clock,
     /// The fallback in its policy.
     own: Share,
-    kernel: Terms,
+    kernel: LeaseTerms,
     disk: Fallbacks,
     session: u32,
     holder: Holder,
@@ -22,8 +22,8 @@ pub(super) struct Host {
     next_report: u64,
 }
 
-const CLOSED: Terms =
-    Terms { share: Share::NONE, asked: 0, expiry: 0, fallback: Some(Share::NONE) };
+const CLOSED: LeaseTerms =
+    LeaseTerms { share: Share::NONE, asked: 0, expiry: 0, fallback: Some(Share::NONE) };
 
 impl Host {
     pub(super) fn new(index: usize, site: usize, own: Share, network: &mut Network) -> Self {
@@ -46,7 +46,7 @@ impl Host {
     }
 
     pub(super) fn in_force(&self, time: u64) -> Share {
-        let Terms { share, expiry, fallback, .. } = self.kernel;
+        let LeaseTerms { share, expiry, fallback, .. } = self.kernel;
         if self.clock.read(time) < expiry { share } else { fallback.unwrap() }
     }
 

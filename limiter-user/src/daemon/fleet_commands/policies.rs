@@ -19,10 +19,10 @@ use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
 use super::{
-    Member, PAUSE,
-    account::{Subject, Troubles},
+    Member, RETRY_DELAY,
+    host_status::{Problems, Subject},
 };
-use crate::daemon::{keeper::Keeper, source::Pushed};
+use crate::daemon::{event_loop::EventLoop, source::Pushed};
 
 /// A version that failed to load is tried again, since a cause such as low memory may go away.
 const LOAD_RETRY_DELAY: Duration = Duration::from_secs(60);
@@ -30,14 +30,14 @@ const DNS_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Follower {
     member: Member,
-    troubles: Troubles,
+    problems: Problems,
     /// The last download, kept until it has been loaded.
     fetched: Option<(Version, Arc<Packed>)>,
 }
 
-pub(super) async fn follow(member: Member, troubles: Troubles) {
+pub(super) async fn follow(member: Member, problems: Problems) {
     let mut watcher = RolloutWatcher::start(&member.etcd);
-    let mut follower = Follower { member, troubles: troubles.clone(), fetched: None };
+    let mut follower = Follower { member, problems: problems.clone(), fetched: None };
     let mut rollout = Rollout::default();
     loop {
         let changed = async {
@@ -45,7 +45,7 @@ pub(super) async fn follow(member: Member, troubles: Troubles) {
                 match watcher.next().await {
                     Ok(next) if next == rollout => {}
                     Ok(next) => return next,
-                    Err(error) => troubles.note(Subject::Policy, &Err(error)),
+                    Err(error) => problems.note(Subject::Policy, &Err(error)),
                 }
             }
         };
@@ -67,10 +67,10 @@ impl Follower {
                 Err(error) => (Err(error), self.wanted(&rollout).map(|version| version.number)),
             };
             if result.as_ref().is_err_and(Etcd::is_unreachable) {
-                sleep(PAUSE).await;
+                sleep(RETRY_DELAY).await;
                 continue;
             }
-            self.troubles.note_with_version(Subject::Policy, &result, refused);
+            self.problems.note_with_version(Subject::Policy, &result, refused);
             match result {
                 Ok(()) => break,
                 Err(_) => sleep(LOAD_RETRY_DELAY).await,
@@ -84,8 +84,8 @@ impl Follower {
     }
 
     async fn reconcile(&mut self, rollout: &mut Rollout) -> Result<()> {
-        let (active, addresses) = (self.member.ask(|keeper| {
-            let source = &keeper.policies.source;
+        let (active, addresses) = (self.member.ask(|event_loop| {
+            let source = &event_loop.policies.source;
             Ok((source.pushed.as_ref().map(|it| it.version.clone()), source.addresses.clone()))
         }))
         .await?;
@@ -94,7 +94,7 @@ impl Follower {
             && active.as_ref()
                 == rollout.scheduled.as_ref().and_then(|it| rollout.version(it.number))
         {
-            rollout.come_due();
+            rollout.apply_scheduled();
         }
         match self.wanted(rollout) {
             wanted if wanted == active.as_ref() => Ok(()),
@@ -102,9 +102,9 @@ impl Follower {
             None if active.is_some_and(|active| Some(active.origin) != rollout.origin()) => Ok(()),
             Some(version) => (self.load(version.clone(), addresses).await)
                 .with_context(|| format!("cannot load the fleet's version {}", version.number)),
-            None => (self.member.ask(|keeper| {
-                let (compiled, bundle) = keeper.policies.source.own()?;
-                activate(keeper, &compiled, bundle, None)
+            None => (self.member.ask(|event_loop| {
+                let (compiled, bundle) = event_loop.policies.source.own()?;
+                activate(event_loop, &compiled, bundle, None)
             }))
             .await
             .context("cannot go back to this host's own policy"),
@@ -119,11 +119,11 @@ impl Follower {
             anyhow::Ok((addresses.compile(bundle.parse()?, &bundle)?, bundle, addresses))
         };
         let (mut compiled, bundle, addresses) = spawn_blocking(compile).await??;
-        let load = move |keeper: &mut Keeper| {
-            if addresses != keeper.policies.source.addresses {
-                compiled = keeper.policies.source.compile(&bundle)?;
+        let load = move |event_loop: &mut EventLoop| {
+            if addresses != event_loop.policies.source.addresses {
+                compiled = event_loop.policies.source.compile(&bundle)?;
             }
-            activate(keeper, &compiled, bundle, Some(version))
+            activate(event_loop, &compiled, bundle, Some(version))
         };
         self.member.ask(load).await?;
         self.fetched = None;
@@ -140,9 +140,9 @@ impl Follower {
 
     /// Saves the active version and downloads a scheduled one, so that neither needs etcd later.
     async fn prepare(&mut self, rollout: &Rollout) -> Result<()> {
-        let saved = self.member.ask(|keeper| keeper.policies.source.save_version()).await;
+        let saved = self.member.ask(|event_loop| event_loop.policies.source.save_version()).await;
         let mut later = rollout.clone();
-        later.come_due();
+        later.apply_scheduled();
         if let Some(next) = self.wanted(&later).filter(|&next| Some(next) != self.wanted(rollout)) {
             let fetched = self.fetch(next).await;
             fetched.with_context(|| format!("cannot fetch the fleet's version {}", next.number))?;
@@ -154,7 +154,7 @@ impl Follower {
 
 /// Loads a policy on the event loop. `version` is `None` for the host's own policy.
 fn activate(
-    keeper: &mut Keeper,
+    event_loop: &mut EventLoop,
     compiled: &Compiled,
     bundle: Bundle,
     version: Option<Version>,
@@ -170,7 +170,7 @@ fn activate(
         digest: compiled.digest,
         proven: false,
     });
-    let policies = &mut keeper.policies;
+    let policies = &mut event_loop.policies;
     let last_good = mem::replace(&mut policies.source.pushed, pushed);
     match policies.load(compiled, bundle, &reload, &caller) {
         Ok(outcome) => {
@@ -178,12 +178,12 @@ fn activate(
             policies.source.pushed.iter_mut().for_each(|it| it.proven = proven);
             // It is saved before the host reports it. `prepare` retries, and reports a failure.
             let _ = policies.source.save_version();
-            keeper.record(outcome, &caller, None);
+            event_loop.record(outcome, &caller, None);
             Ok(())
         }
         Err(error) => {
             policies.source.pushed = last_good;
-            keeper.overview.vitals.reload_failures.fetch_add(1, Relaxed);
+            event_loop.overview.loop_state.reload_failures.fetch_add(1, Relaxed);
             Err(error)
         }
     }
@@ -195,14 +195,14 @@ pub(super) async fn follow_addresses(member: Member) {
     let (endpoints, mut first, mut reload_failed) = (member.etcd.endpoints(), true, false);
     while endpoints.iter().any(|endpoint| endpoint.address().is_none()) {
         let (found, save) = (StoreAddresses::look_up(endpoints).await, mem::take(&mut first));
-        let learn = move |keeper: &mut Keeper| {
-            let source = &mut keeper.policies.source;
+        let learn = move |event_loop: &mut EventLoop| {
+            let source = &mut event_loop.policies.source;
             let changed = source.addresses.learn(found);
             let saved = if changed || save { source.save_addresses() } else { Ok(()) };
             if changed || reload_failed {
                 let caller = Caller::named("the daemon, since the store has a new address");
-                let outcome = keeper.policies.load_again(&caller)?;
-                keeper.record(outcome, &caller, None);
+                let outcome = event_loop.policies.load_again(&caller)?;
+                event_loop.record(outcome, &caller, None);
             }
             Ok(saved)
         };

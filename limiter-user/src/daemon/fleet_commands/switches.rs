@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Member,
-    account::{Subject, Troubles},
+    host_status::{Problems, Subject},
 };
-use crate::daemon::keeper::Keeper;
+use crate::daemon::event_loop::EventLoop;
 
 /// The name under which the state directory holds the switches.
 const FILE: &str = "switches";
@@ -27,19 +27,19 @@ struct Saved {
     switches: Vec<Switch>,
 }
 
-pub(super) async fn follow(mut member: Member, troubles: Troubles) {
+pub(super) async fn follow(mut member: Member, problems: Problems) {
     let mut mirror = member.etcd.mirror(keys::SWITCHES);
     // A reboot clears the kernel's switches, and etcd may be down, so they are kept on disk too.
-    let saved = member.ask(|keeper| keeper.store().fleet_note::<Saved>(FILE)).await;
+    let saved = member.ask(|event_loop| event_loop.store().fleet_state::<Saved>(FILE)).await;
     let mut wanted = saved.ok().flatten().unwrap_or_default().switches;
     let (mut saved, mut applied) = (wanted.clone(), Vec::new());
     loop {
         let (file, before, save) =
             (Saved { switches: wanted.clone() }, applied.clone(), saved != wanted);
-        let work = move |keeper: &mut Keeper| {
-            let applied = apply(keeper, &file.switches, before)?;
-            let store = keeper.store();
-            Ok((applied, if save { store.save_fleet_note(FILE, &file) } else { Ok(()) }))
+        let work = move |event_loop: &mut EventLoop| {
+            let applied = apply(event_loop, &file.switches, before)?;
+            let store = event_loop.store();
+            Ok((applied, if save { store.save_fleet_state(FILE, &file) } else { Ok(()) }))
         };
         let result = member.ask(work).await.and_then(|(after, written)| {
             applied = after;
@@ -47,7 +47,7 @@ pub(super) async fn follow(mut member: Member, troubles: Troubles) {
             saved.clone_from(&wanted);
             Ok(())
         });
-        troubles.note(Subject::Switches, &result.context("the fleet's switches"));
+        problems.note(Subject::Switches, &result.context("the fleet's switches"));
         tokio::select! {
             () = mirror.changed() => wanted = read(&mirror.entries()),
             // The new policy may add a rule that the fleet has disabled.
@@ -57,11 +57,15 @@ pub(super) async fn follow(mut member: Member, troubles: Troubles) {
 }
 
 /// Applies the difference between `wanted` and `applied`. Returns the switches that are now applied.
-fn apply(keeper: &mut Keeper, wanted: &[Switch], applied: Vec<Switch>) -> Result<Vec<Switch>> {
+fn apply(
+    event_loop: &mut EventLoop,
+    wanted: &[Switch],
+    applied: Vec<Switch>,
+) -> Result<Vec<Switch>> {
     if wanted.is_empty() && applied.is_empty() {
         return Ok(applied);
     }
-    let Status { tally, requests, .. } = keeper.overview.status()?;
+    let Status { tally, requests, .. } = event_loop.overview.status()?;
     let is_relevant = |switch: &&Switch| {
         let drops = |name: &RuleName| {
             tally.rule(name.as_str()).is_some_and(|rule| rule.kind != Role::Allow)
@@ -71,14 +75,14 @@ fn apply(keeper: &mut Keeper, wanted: &[Switch], applied: Vec<Switch>) -> Result
     };
     for switch in wanted.iter().filter(is_relevant).filter(|switch| !applied.contains(switch)) {
         let caller = Caller::named(&format!("{} (fleet)", switch.by));
-        keeper.apply(Change::Disable { rule: switch.rule.clone() }, &caller)?;
+        event_loop.apply(Change::Disable { rule: switch.rule.clone() }, &caller)?;
     }
     let caller = Caller::named("the fleet");
     for removed in applied.iter().filter(is_relevant) {
         match &removed.rule {
             rule if wanted.iter().any(|switch| switch.rule == *rule) => {}
-            None => keeper.resume_dropping(&caller)?,
-            rule => drop(keeper.apply(Change::Enable { rule: rule.clone() }, &caller)?),
+            None => event_loop.resume_dropping(&caller)?,
+            rule => drop(event_loop.apply(Change::Enable { rule: rule.clone() }, &caller)?),
         }
     }
     Ok(wanted.iter().filter(is_relevant).cloned().collect())

@@ -4,27 +4,27 @@
 //! Each command is applied once. A local command therefore overrides it, until the fleet sends
 //! another about the same thing or the daemon restarts.
 
-mod account;
 mod bans;
+mod host_status;
 mod policies;
 mod switches;
 
 use std::time::Duration;
 
-use account::Troubles;
+use host_status::Problems;
 
 use super::Member;
 
 /// How long a task waits before it tries again, after etcd has failed to answer.
-const PAUSE: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) fn follow(member: &Member, can_ban: bool) {
-    let troubles = Troubles::default();
-    tokio::spawn(switches::follow(member.clone(), troubles.clone()));
+    let problems = Problems::default();
+    tokio::spawn(switches::follow(member.clone(), problems.clone()));
     if can_ban {
-        tokio::spawn(bans::follow(member.clone(), troubles.clone()));
+        tokio::spawn(bans::follow(member.clone(), problems.clone()));
     }
-    tokio::spawn(policies::follow(member.clone(), troubles.clone()));
+    tokio::spawn(policies::follow(member.clone(), problems.clone()));
     tokio::spawn(policies::follow_addresses(member.clone()));
-    tokio::spawn(account::give(member.clone(), troubles));
+    tokio::spawn(host_status::publish(member.clone(), problems));
 }

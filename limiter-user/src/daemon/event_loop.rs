@@ -26,13 +26,13 @@ use tracing::{error, info, warn};
 use super::{
     Options, Xdp,
     confirmation::{Dirty, Expired},
+    datapath::Datapath,
     heap,
-    kernel_half::KernelHalf,
+    lease_enforcer::LeaseEnforcer,
     overview::Overview,
     policies::Policies,
     sd_notify::Reloading,
     source::Source,
-    tenancy::Tenancy,
 };
 
 /// The interval between the event loop's periodic checks.
@@ -41,7 +41,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub(super) type Reply = oneshot::Sender<Result<Outcome>>;
 
 /// A command for the event loop.
-pub(super) enum Job {
+pub(super) enum Command {
     Change {
         change: Change,
         caller: Caller,
@@ -50,40 +50,43 @@ pub(super) enum Job {
     /// An interface has changed. No further such command is sent until the token is dropped.
     InterfacesChanged(Arc<()>),
     /// Runs a closure for a background task; see [`ask`].
-    Call(Box<dyn FnOnce(&mut Keeper) + Send>),
+    Call(Box<dyn FnOnce(&mut EventLoop) + Send>),
     /// Exits and leaves the policy attached.
     Stop,
 }
 
 /// Runs `work` on the event loop, and returns its result.
 pub(super) async fn ask<T: Send + 'static>(
-    jobs: &Sender<Job>,
-    work: impl FnOnce(&mut Keeper) -> Result<T> + Send + 'static,
+    commands: &Sender<Command>,
+    work: impl FnOnce(&mut EventLoop) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (reply, outcome) = oneshot::channel();
-    let _ = jobs.send(Job::Call(Box::new(|keeper| drop(reply.send(work(keeper))))));
+    let _ = commands.send(Command::Call(Box::new(|event_loop| drop(reply.send(work(event_loop))))));
     outcome.await.ok().context(STOPPING)?
 }
 
 /// Forwards interface events to the event loop. Events are coalesced while one is queued, or a host
 /// that starts many containers would queue seconds of them ahead of a `ban`.
-pub(super) fn forward_interface_events(mut next_event: impl FnMut() -> bool, jobs: &Sender<Job>) {
+pub(super) fn forward_interface_events(
+    mut next_event: impl FnMut() -> bool,
+    commands: &Sender<Command>,
+) {
     let mut queued = Weak::new();
     while next_event() {
         if queued.strong_count() == 0 {
             let token = Arc::new(());
             queued = Arc::downgrade(&token);
-            let _ = jobs.send(Job::InterfacesChanged(token));
+            let _ = commands.send(Command::InterfacesChanged(token));
         }
     }
 }
 
-pub(super) struct Keeper {
+pub(super) struct EventLoop {
     pub policies: Policies,
     pub overview: Overview,
 }
 
-impl Keeper {
+impl EventLoop {
     /// Loads the first policy. `configured` is the result of reading and compiling it.
     pub fn start(
         options: Options,
@@ -91,39 +94,39 @@ impl Keeper {
         configured: Result<(Compiled, Bundle)>,
     ) -> Result<Self> {
         let (overview, caller) = (Overview::new(&options), Caller::this_process());
-        let mut policies = Policies::open(options, overview.vitals.clone(), source)?;
+        let mut policies = Policies::open(options, overview.loop_state.clone(), source)?;
         let (compiled, outcome) = policies.start(configured, &caller)?;
         let enforced = describe(policies.options(), &compiled.policy);
         drop(compiled);
-        let mut keeper = Self { policies, overview };
-        keeper.record(outcome, &caller, None);
+        let mut event_loop = Self { policies, overview };
+        event_loop.record(outcome, &caller, None);
         // The policy is live, so a failure here must not end the daemon. The next tick catches up.
-        let status = keeper.overview.status().inspect_err(|error| warn!("{error:#}"));
+        let status = event_loop.overview.status().inspect_err(|error| warn!("{error:#}"));
         let status = status.unwrap_or_default();
-        if let Some(kernel) = &mut keeper.policies.kernel {
+        if let Some(kernel) = &mut event_loop.policies.kernel {
             kernel.take_over(status.tally);
         }
-        keeper.disable_requests(status.disabled);
+        event_loop.disable_requests(status.disabled);
         if status.disabled {
             warn!("all dropping is disabled; `limiter enable` turns it on");
         }
         // Loading has freed megabytes, among them the kernel's BTF, which aya always parses.
         heap::trim();
         info!("enforcing {enforced}");
-        Ok(keeper)
+        Ok(event_loop)
     }
 
     pub fn store(&self) -> &Store {
         &self.policies.options().store
     }
 
-    pub fn kernel(&self) -> Result<&KernelHalf> {
+    pub fn kernel(&self) -> Result<&Datapath> {
         self.policies.kernel.as_ref().context(NO_INTERFACE)
     }
 
-    pub fn tenancy(&mut self) -> Result<&mut Tenancy> {
+    pub fn lease_enforcer(&mut self) -> Result<&mut LeaseEnforcer> {
         let kernel = self.policies.kernel.as_mut().context(NO_INTERFACE)?;
-        kernel.tenancy.as_mut().context("this host is in no fleet")
+        kernel.lease_enforcer.as_mut().context("this host is in no fleet")
     }
 
     /// Writes a change that no client is waiting for to the audit log and to the daemon's log.
@@ -133,27 +136,27 @@ impl Keeper {
 
     /// Runs until the daemon must exit. If a client asked for `detach`, returns the reply that it is
     /// owed, for the caller to send once everything is released.
-    pub fn run(mut self, inbox: Receiver<Job>) -> Result<Option<(Reply, Outcome)>> {
+    pub fn run(mut self, inbox: Receiver<Command>) -> Result<Option<(Reply, Outcome)>> {
         let mut next_tick = Instant::now() + TICK;
         loop {
-            self.overview.vitals.heartbeat.store(kernel::now(), Relaxed);
+            self.overview.loop_state.heartbeat.store(kernel::now(), Relaxed);
             let wait = next_tick
                 .saturating_duration_since(Instant::now())
                 .min(self.policies.time_to_confirm().unwrap_or(TICK));
             match inbox.recv_timeout(wait) {
-                Ok(Job::Change { change, caller, reply }) => {
+                Ok(Command::Change { change, caller, reply }) => {
                     let detach = matches!(change, Change::Detach);
                     match self.apply(change, &caller) {
                         Ok(outcome) if detach => return Ok(reply.map(|reply| (reply, outcome))),
                         result => drop(reply.map(|reply| reply.send(result))),
                     }
                 }
-                Ok(Job::InterfacesChanged(token)) => {
+                Ok(Command::InterfacesChanged(token)) => {
                     drop(token);
-                    self.policies.kernel.iter_mut().for_each(KernelHalf::follow_interfaces);
+                    self.policies.kernel.iter_mut().for_each(Datapath::follow_interfaces);
                 }
-                Ok(Job::Call(work)) => work(&mut self),
-                Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                Ok(Command::Call(work)) => work(&mut self),
+                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     match &self.policies.kernel {
                         None => info!("stopping"),
                         Some(kernel) => {
@@ -183,12 +186,12 @@ impl Keeper {
             Change::Reload(reload) => match self.policies.reload(&reload, caller) {
                 Ok(outcome) => self.store().audited(outcome, &caller.name, None),
                 Err(failure) => {
-                    self.overview.vitals.reload_failures.fetch_add(1, Relaxed);
+                    self.overview.loop_state.reload_failures.fetch_add(1, Relaxed);
                     error!("the reload failed: {failure:#}");
                     return Err(failure);
                 }
             },
-            change => self.operate(change, caller)?,
+            change => self.apply_change(change, caller)?,
         };
         if matches!(outcome.changed, Changed::Confirmed { .. }) {
             outcome.warnings.extend(self.policies.confirm());
@@ -211,7 +214,7 @@ impl Keeper {
                 Ok(())
             }
             Expired::Detach => {
-                log(&self.operate(Change::Detach, &caller)?, &caller);
+                log(&self.apply_change(Change::Detach, &caller)?, &caller);
                 bail!("{REASON} and there was none before it, so limiter has detached")
             }
         }
@@ -219,13 +222,13 @@ impl Keeper {
 
     fn tick(&mut self) {
         heap::trim();
-        if self.store().take_failure() {
+        if self.store().take_write_failure() {
             // The store notes these failures too, so the next tick tries again.
             let _ = self.kernel().and_then(|kernel| kernel.operator.save_bans());
             self.policies.save(Dirty { history: true, unconfirmed: true });
         }
         // `disable` can write to the pins directly, without the daemon.
-        if let Some(Ok(disabled)) = self.policies.kernel.as_mut().map(KernelHalf::tick) {
+        if let Some(Ok(disabled)) = self.policies.kernel.as_mut().map(Datapath::tick) {
             self.disable_requests(disabled);
         }
         self.ban_offenders();
@@ -254,7 +257,7 @@ mod tests {
 
     #[test]
     fn a_storm_of_interface_events_is_one_command_and_the_next_event_another() {
-        let (jobs, inbox) = std::sync::mpsc::channel();
+        let (commands, inbox) = std::sync::mpsc::channel();
         let mut events = 0;
         let next_event = || {
             events += 1;
@@ -263,7 +266,7 @@ mod tests {
             }
             events <= 1000
         };
-        forward_interface_events(next_event, &jobs);
+        forward_interface_events(next_event, &commands);
         assert_eq!(inbox.try_iter().count(), 1);
     }
 }

@@ -7,7 +7,7 @@ use limiter_fleet::{Etcd, encode, hosts::HostStatus, keys};
 use tokio::{sync::watch, time::sleep};
 use tracing::{error, info, warn};
 
-use super::{Member, PAUSE};
+use super::{Member, RETRY_DELAY};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
 /// The host counts as absent this long after its last heartbeat.
@@ -22,28 +22,28 @@ pub(super) enum Subject {
 
 /// The host's current error on each subject, with the policy version that it kept from loading.
 #[derive(Clone, Default)]
-pub(super) struct Troubles(watch::Sender<BTreeMap<Subject, (String, Option<u64>)>>);
+pub(super) struct Problems(watch::Sender<BTreeMap<Subject, (String, Option<u64>)>>);
 
-impl Troubles {
+impl Problems {
     pub fn note(&self, subject: Subject, result: &Result<()>) {
         self.note_with_version(subject, result, None);
     }
 
     /// Records or clears an error. An error that persists is logged only once.
     pub fn note_with_version(&self, subject: Subject, result: &Result<()>, version: Option<u64>) {
-        self.0.send_modify(|troubles| {
-            let Err(problem) = result else { return drop(troubles.remove(&subject)) };
+        self.0.send_modify(|problems| {
+            let Err(problem) = result else { return drop(problems.remove(&subject)) };
             let problem = (format!("{problem:#}").trim_end().to_owned(), version);
-            if troubles.get(&subject) != Some(&problem) {
+            if problems.get(&subject) != Some(&problem) {
                 error!("{}", problem.0);
             }
-            troubles.insert(subject, problem);
+            problems.insert(subject, problem);
         });
     }
 }
 
 /// Keeps the host's presence key and status up to date, and reconnects after any failure.
-pub(super) async fn give(member: Member, troubles: Troubles) {
+pub(super) async fn publish(member: Member, problems: Problems) {
     let mut logged = None;
     loop {
         let register = async {
@@ -57,7 +57,7 @@ pub(super) async fn give(member: Member, troubles: Troubles) {
                 logged = None;
                 tokio::select! {
                     result = keep_alive(&member, lease) => result,
-                    result = report(member.clone(), &troubles) => result,
+                    result = report(member.clone(), &problems) => result,
                 }
             }
             Err(error) => Err(error),
@@ -69,7 +69,7 @@ pub(super) async fn give(member: Member, troubles: Troubles) {
                 warn!("{error:#}; the current policy stays in force");
             }
         }
-        sleep(PAUSE).await;
+        sleep(RETRY_DELAY).await;
     }
 }
 
@@ -84,11 +84,11 @@ async fn keep_alive(member: &Member, lease: i64) -> Result<()> {
 }
 
 /// Writes the host's status to etcd whenever it changes.
-async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
-    let (key, mut troubles) = (format!("{}{}", keys::HOSTS, member.name), troubles.0.subscribe());
+async fn report(mut member: Member, problems: &Problems) -> Result<()> {
+    let (key, mut problems) = (format!("{}{}", keys::HOSTS, member.name), problems.0.subscribe());
     let mut written = None;
     loop {
-        let current = troubles.borrow_and_update().clone();
+        let current = problems.borrow_and_update().clone();
         let status = HostStatus {
             refused: current.values().find_map(|(_, version)| *version),
             problems: current.into_values().map(|(problem, _)| problem).collect(),
@@ -100,7 +100,7 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
             written = Some(status);
         }
         tokio::select! {
-            _ = troubles.changed() => {}
+            _ = problems.changed() => {}
             Ok(()) = member.version.changed() => {}
             // `disable` can write to the pins directly, without the daemon.
             () = sleep(HEARTBEAT) => {}
@@ -110,9 +110,9 @@ async fn report(mut member: Member, troubles: &Troubles) -> Result<()> {
 
 async fn current_status(member: &Member) -> Result<HostStatus> {
     member
-        .ask(|keeper| {
+        .ask(|event_loop| {
             let (status, source) =
-                (keeper.overview.status().unwrap_or_default(), &keeper.policies.source);
+                (event_loop.overview.status().unwrap_or_default(), &event_loop.policies.source);
             Ok(HostStatus {
                 policy: source.pushed.as_ref().map(|pushed| pushed.version.number),
                 origin: source.pushed.as_ref().map(|pushed| pushed.version.origin),

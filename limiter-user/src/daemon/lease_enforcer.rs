@@ -20,7 +20,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// limit is in force.
 const LOAD: Duration = Duration::from_secs(120);
 
-pub(crate) struct Tenancy {
+pub(crate) struct LeaseEnforcer {
     store: Store,
     host: Name,
     lease: HeldLease,
@@ -29,7 +29,7 @@ pub(crate) struct Tenancy {
     storing_failed: bool,
 }
 
-impl Tenancy {
+impl LeaseEnforcer {
     pub(crate) fn open(store: &Store, host: &Name) -> Self {
         let stored = enrolment::read(store, host.as_str()).inspect_err(|error| warn!("{error:#}"));
         let stored = stored.unwrap_or_default();

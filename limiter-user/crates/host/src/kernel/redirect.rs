@@ -9,7 +9,7 @@ use super::{Generation, Interface};
 
 pub(super) fn find(manifest: &Manifest) -> [RedirectTarget; MAX_REDIRECT_TARGETS] {
     let mut targets = [RedirectTarget::default(); MAX_REDIRECT_TARGETS];
-    for (target, name) in targets.iter_mut().zip(manifest.exits()) {
+    for (target, name) in targets.iter_mut().zip(manifest.redirect_targets()) {
         match Interface::find(name) {
             Ok(Interface { index, mac, .. }) => (target.interface, target.mac) = (index, mac),
             Err(_) => target.gone = 1,
@@ -21,13 +21,16 @@ pub(super) fn find(manifest: &Manifest) -> [RedirectTarget; MAX_REDIRECT_TARGETS
 impl Generation {
     /// Updates the redirect targets. Returns the name of each that has gone or come back, and
     /// whether it exists now.
-    pub fn follow_exits(&self) -> Result<Vec<(&str, bool)>> {
+    pub fn refresh_redirect_targets(&self) -> Result<Vec<(&str, bool)>> {
         let (targets, switches) = (find(&self.manifest), self.switches()?);
         if targets != switches.redirect_targets {
             self.set_switches(&Switches { redirect_targets: targets, ..switches })?;
         }
-        let states =
-            self.manifest.exits().into_iter().zip(targets.iter().zip(&switches.redirect_targets));
+        let states = self
+            .manifest
+            .redirect_targets()
+            .into_iter()
+            .zip(targets.iter().zip(&switches.redirect_targets));
         let changed = states.filter(|(_, (now, before))| now.gone != before.gone);
         Ok(changed.map(|(name, (now, _))| (name, now.gone == 0)).collect())
     }

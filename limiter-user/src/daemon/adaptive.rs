@@ -3,21 +3,21 @@
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
-use limiter_engine::compile::{Share, Terms};
+use limiter_engine::compile::{LeaseTerms, Share};
 use limiter_host::kernel;
 use limiter_policy::{Adaptive, Limit, Policy, Rate, RuleName};
 use limiter_requests::adaptive::{Controller, signal};
 use tokio::{sync::watch, task::AbortHandle, time::sleep};
 use tracing::{info, warn};
 
-use super::keeper::{self, Job, Keeper};
+use super::event_loop::{self, Command, EventLoop};
 
 /// The kernel goes back to the ceiling if a lowered rate is not renewed for this many intervals.
 const LEASE_INTERVALS: u32 = 10;
 
 /// A limit with an `adaptive` key, on packets or on requests.
 #[derive(Clone, PartialEq)]
-pub struct Steered {
+pub struct AdaptiveLimit {
     name: RuleName,
     ceiling: Rate,
     burst: u64,
@@ -25,20 +25,26 @@ pub struct Steered {
     for_requests: bool,
 }
 
-pub fn steered(policy: &Policy) -> Vec<Steered> {
+pub fn adaptive_limits(policy: &Policy) -> Vec<AdaptiveLimit> {
     let packets = policy.rules.iter().filter_map(|rule| Some((&rule.name, rule.limit()?, false)));
     let requests = policy.requests.rules.iter().map(|rule| (&rule.name, rule.limit(), true));
     let of = |(name, limit, for_requests): (&RuleName, &Limit, bool)| {
         let (name, adaptive) = (name.clone(), *limit.adaptive.clone()?);
-        Some(Steered { name, ceiling: limit.rate, burst: limit.burst, adaptive, for_requests })
+        Some(AdaptiveLimit {
+            name,
+            ceiling: limit.rate,
+            burst: limit.burst,
+            adaptive,
+            for_requests,
+        })
     };
     packets.chain(requests).filter_map(of).collect()
 }
 
 /// Keeps one task running for each adaptive limit. A limit that a reload leaves unchanged keeps its
 /// task, and so its controller's state.
-pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
-    let mut tasks = Vec::<(Steered, AbortHandle)>::new();
+pub async fn run(mut limits: watch::Receiver<Vec<AdaptiveLimit>>, commands: Sender<Command>) {
+    let mut tasks = Vec::<(AdaptiveLimit, AbortHandle)>::new();
     loop {
         let wanted = limits.borrow_and_update().clone();
         tasks
@@ -46,7 +52,7 @@ pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
             .for_each(|(_, task)| task.abort());
         for limit in wanted {
             if tasks.iter().all(|(running, _)| *running != limit) {
-                let task = tokio::spawn(limit.clone().adapt(jobs.clone()));
+                let task = tokio::spawn(limit.clone().adapt(commands.clone()));
                 tasks.push((limit, task.abort_handle()));
             }
         }
@@ -56,13 +62,13 @@ pub async fn run(mut limits: watch::Receiver<Vec<Steered>>, jobs: Sender<Job>) {
     }
 }
 
-impl Steered {
-    async fn adapt(self, jobs: Sender<Job>) {
+impl AdaptiveLimit {
+    async fn adapt(self, commands: Sender<Command>) {
         let (name, floor, ceiling) =
             (&self.name, self.adaptive.floor.per_second(), self.ceiling.per_second());
         // An earlier daemon or policy may have lowered the rate already.
         let limit = self.clone();
-        let found = keeper::ask(&jobs, move |keeper| limit.in_force(keeper)).await;
+        let found = event_loop::ask(&commands, move |event_loop| limit.in_force(event_loop)).await;
         let mut rate = found.ok().flatten().unwrap_or(ceiling);
         let (mut controller, mut last_failure) = (Controller::new(floor, ceiling, rate), None);
         loop {
@@ -85,7 +91,8 @@ impl Steered {
             }
             if before.min(rate) < ceiling {
                 let limit = self.clone();
-                let set = keeper::ask(&jobs, move |keeper| limit.set(keeper, rate)).await;
+                let set =
+                    event_loop::ask(&commands, move |event_loop| limit.set(event_loop, rate)).await;
                 failure = failure.or(set.err());
             }
             let failure = failure.map(|error| format!("{error:#}"));
@@ -98,30 +105,30 @@ impl Steered {
     }
 
     /// Returns the lowered rate that the kernel is enforcing, if there is one.
-    fn in_force(&self, keeper: &Keeper) -> Result<Option<f64>> {
+    fn in_force(&self, event_loop: &EventLoop) -> Result<Option<f64>> {
         if self.for_requests {
             return Ok(None);
         }
-        let terms = keeper.kernel()?.live()?.0.terms(self.name.as_str())?;
+        let terms = event_loop.kernel()?.live()?.0.terms(self.name.as_str())?;
         Ok(terms.filter(|terms| kernel::now() < terms.expiry).map(|terms| terms.share.per_second()))
     }
 
     /// Puts a rate in force: in the request limiter, or in the kernel as a lease that expires.
-    fn set(&self, keeper: &Keeper, per_second: f64) -> Result<()> {
-        // A reload may have removed this limit while the job was queued, and nothing would then
+    fn set(&self, event_loop: &EventLoop, per_second: f64) -> Result<()> {
+        // A reload may have removed this limit while the command was queued, and nothing would then
         // raise the rate again.
-        if !keeper.policies.steered.borrow().contains(self) {
+        if !event_loop.policies.adaptive_limits.borrow().contains(self) {
             return Ok(());
         }
-        let endpoint = &keeper.policies.options().endpoint;
+        let endpoint = &event_loop.policies.options().endpoint;
         let slowdown = self.ceiling.per_second() / per_second;
         let rate =
             Rate { period_ns: (self.ceiling.period_ns as f64 * slowdown) as u64, ..self.ceiling };
         if self.for_requests {
             return endpoint.as_ref().map_or(Ok(()), |it| it.set_rate(&self.name, rate));
         }
-        let (generation, now) = (keeper.kernel()?.live()?.0, kernel::now());
-        let terms = Terms {
+        let (generation, now) = (event_loop.kernel()?.live()?.0, kernel::now());
+        let terms = LeaseTerms {
             share: Share::of(rate, self.burst),
             asked: now,
             expiry: now + (LEASE_INTERVALS * self.adaptive.interval).as_nanos() as u64,

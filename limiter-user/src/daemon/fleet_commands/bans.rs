@@ -10,10 +10,10 @@ use limiter_policy::Prefix;
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    Member, PAUSE,
-    account::{Subject, Troubles},
+    Member, RETRY_DELAY,
+    host_status::{Problems, Subject},
 };
-use crate::daemon::keeper::{Keeper, log};
+use crate::daemon::event_loop::{EventLoop, log};
 
 /// How many etcd leases are asked for their remaining time at once.
 const CONCURRENT_LOOKUPS: usize = 64;
@@ -30,17 +30,17 @@ struct Update {
     new: BTreeMap<(i64, Vec<u8>), Vec<Prefix>>,
 }
 
-pub(super) async fn follow(mut member: Member, troubles: Troubles) {
+pub(super) async fn follow(mut member: Member, problems: Problems) {
     let (mut mirror, mut applied) = (member.etcd.mirror(keys::BANS), Revisions::new());
     mirror.changed().await;
     loop {
         let update = Update::between(&applied, &mirror.entries());
         let result = apply(&member, update, &mut applied).await;
         if result.as_ref().is_err_and(Etcd::is_unreachable) {
-            sleep(PAUSE).await;
+            sleep(RETRY_DELAY).await;
             continue;
         }
-        troubles.note(Subject::Bans, &result);
+        problems.note(Subject::Bans, &result);
         tokio::select! {
             () = mirror.changed() => {}
             // A new policy may have the allow that makes a refused ban safe.
@@ -83,8 +83,8 @@ async fn apply(member: &Member, update: Update, applied: &mut Revisions) -> Resu
         }
     }
     let listed = BTreeSet::from_iter(update.listed.keys().copied());
-    let work = move |keeper: &mut Keeper| {
-        let followed = keeper.kernel()?.operator.follow_bans(&listed, bans)?;
+    let work = move |event_loop: &mut EventLoop| {
+        let followed = event_loop.kernel()?.operator.follow_bans(&listed, bans)?;
         followed.outcomes.iter().for_each(|(outcome, caller)| log(outcome, caller));
         Ok(followed.refused)
     };

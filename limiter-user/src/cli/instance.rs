@@ -34,7 +34,7 @@ const PINS_IN_USE: &str = "a daemon is using these pins; name its socket with --
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
-pub(super) struct Home {
+pub(super) struct Instance {
     /// The daemon's control socket
     #[arg(long, global = true, env = "LIMITER_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub(super) socket: PathBuf,
@@ -52,7 +52,7 @@ pub(super) struct Home {
     state_dir: PathBuf,
 }
 
-impl Home {
+impl Instance {
     pub(super) fn pins(&self) -> Pins {
         Pins::at(&self.pin_dir)
     }
@@ -121,8 +121,8 @@ impl Home {
                     Ok(false) if is_reload && start.elapsed() < STARTUP_TIMEOUT => {
                         (anyhow!(STARTING), BUSY_TIMEOUT)
                     }
-                    Ok(false) => match pins.claim()? {
-                        Some(_claim) => return operator.apply(change, &caller),
+                    Ok(false) => match pins.lock()? {
+                        Some(_lock) => return operator.apply(change, &caller),
                         None => (anyhow!(PINS_IN_USE), BUSY_TIMEOUT),
                     },
                 },

@@ -15,8 +15,8 @@ use limiter_host::{
 };
 use limiter_policy::printable;
 
-use super::KernelHalf;
-use crate::daemon::tenancy::Tenancy;
+use super::Datapath;
+use crate::daemon::lease_enforcer::LeaseEnforcer;
 
 /// A policy to load, and the request that it came with.
 pub struct Candidate<'a> {
@@ -39,7 +39,7 @@ pub struct Loaded {
     pub harmful: bool,
 }
 
-impl KernelHalf {
+impl Datapath {
     pub fn load(&mut self, candidate: &Candidate, warnings: &mut Vec<String>) -> Result<Loaded> {
         let &Candidate { compiled, reload, has_fallback, deadline, .. } = candidate;
         let (mut interfaces, mut awaited) = (Vec::<Interface>::new(), Vec::new());
@@ -83,11 +83,14 @@ impl KernelHalf {
             table_size: self.table_size,
             bans: mem::take(&mut self.stored_bans),
             quotas,
-            closed_until: self.tenancy.as_ref().map(Tenancy::end_of_grace),
+            closed_until: self.lease_enforcer.as_ref().map(LeaseEnforcer::end_of_grace),
             ..Settings::default()
         };
         let installed = kernel::install(&self.xdp.pins, compiled, &settings)?;
-        let leased = self.tenancy.as_ref().map(|tenancy| tenancy.enforce(&installed.generation));
+        let leased = self
+            .lease_enforcer
+            .as_ref()
+            .map(|lease_enforcer| lease_enforcer.enforce(&installed.generation));
         warnings.extend(leased.and_then(Result::err).map(|error| format!("{error:#}")));
         if let Some(mut earlier) = self.log.replace(installed.log) {
             earlier.flush();
@@ -116,7 +119,8 @@ impl KernelHalf {
             }
         }
         ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
-        let flows = guard::survey(interfaces.iter().map(|interface| interface.index), caller.ssh);
+        let flows =
+            guard::essential_flows(interfaces.iter().map(|interface| interface.index), caller.ssh);
         let flows = flows.map_err(|error| warnings.push(format!("{error:#}"))).unwrap_or_default();
         let Err(lock_out) = guard::check_policy(compiled, file_name, &flows) else {
             return Ok(false);

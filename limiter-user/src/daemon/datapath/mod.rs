@@ -6,7 +6,7 @@ mod load;
 use std::{collections::BTreeMap, fs::File, time::Instant};
 
 use anyhow::{Context, Result};
-use limiter_common::layout::Switches;
+use limiter_common::abi::{Bypass, Switches};
 use limiter_engine::{
     compile::{BanTable, TableSize},
     report::{Outcome, Tally},
@@ -22,11 +22,11 @@ pub(super) use load::{Candidate, Loaded};
 use tracing::{info, warn};
 
 use super::{
-    Options, Xdp, confirmation::Active, drop_log::DropLog, quota_monitor::QuotaMonitor,
-    tenancy::Tenancy,
+    Options, Xdp, confirmation::Active, drop_log::DropLog, lease_enforcer::LeaseEnforcer,
+    quota_monitor::QuotaMonitor,
 };
 
-pub(super) struct KernelHalf {
+pub(super) struct Datapath {
     xdp: Xdp,
     shadow: bool,
     table_size: TableSize,
@@ -34,7 +34,7 @@ pub(super) struct KernelHalf {
     table_size_given: bool,
     pub operator: Operator,
     /// The host's leases. `None` outside a fleet.
-    pub tenancy: Option<Tenancy>,
+    pub lease_enforcer: Option<LeaseEnforcer>,
     /// The bans from the state directory, until the first load takes them.
     stored_bans: BanTable,
     log: Option<KernelLog>,
@@ -55,7 +55,7 @@ enum Attachment {
     Unguarded,
 }
 
-impl KernelHalf {
+impl Datapath {
     /// Locks the pin directory, but loads nothing yet. Returns `None` without an interface.
     pub fn open(options: &Options) -> Result<Option<Self>> {
         let Options { xdp: Some(xdp), store, fleet, shadow, table_size, .. } = options else {
@@ -63,14 +63,14 @@ impl KernelHalf {
         };
         let in_use = || format!("another daemon is using {}", xdp.pins.root().display());
         Ok(Some(Self {
-            _lock: xdp.pins.claim_soon()?.with_context(in_use)?,
+            _lock: xdp.pins.lock_waiting()?.with_context(in_use)?,
             xdp: xdp.clone(),
             shadow: *shadow,
             table_size: table_size.unwrap_or_default(),
             table_size_given: table_size.is_some(),
             operator: Operator { pins: xdp.pins.clone(), store: store.clone() },
             stored_bans: store.bans()?,
-            tenancy: fleet.as_ref().map(|fleet| Tenancy::open(store, &fleet.name)),
+            lease_enforcer: fleet.as_ref().map(|fleet| LeaseEnforcer::open(store, &fleet.name)),
             log: None,
             quota_monitor: QuotaMonitor::start(store.clone()),
             drop_log: DropLog::new(Tally::default()),
@@ -92,7 +92,8 @@ impl KernelHalf {
             );
         }
         let Switches { off, fallback, deadline, .. } = generation.switches()?;
-        let (shadow, unconfirmed) = (off & Switches::SHADOW != 0, off & Switches::UNCONFIRMED != 0);
+        let (shadow, unconfirmed) =
+            (off.contains(Bypass::SHADOW), off.contains(Bypass::UNCONFIRMED));
         Ok(Some(Active {
             digests: Digests { text: manifest.text_digest, whole: manifest.digest },
             deadline: unconfirmed.then_some(deadline),
@@ -129,21 +130,21 @@ impl KernelHalf {
         self.log.iter_mut().for_each(KernelLog::flush);
         self.guard_interfaces();
         let (generation, state) = self.live()?;
-        follow_exits(&generation);
+        refresh_redirect_targets(&generation);
         // A failure can wait for the next tick, because the kernel already has the next period.
-        let _ = generation.turn_calendars(kernel::moment());
+        let _ = generation.renew_quotas(kernel::moment());
         let switches = generation.switches()?;
         let tally =
             Tally::new(&generation.manifest, &switches, state.totals(), |slot| state.counts(slot));
         self.drop_log.observe(tally, Instant::now()).iter().for_each(|line| info!("{line}"));
         self.quota_monitor.try_check(generation, state);
-        Ok(switches.off & Switches::DISABLED != 0)
+        Ok(switches.off.contains(Bypass::DISABLED))
     }
 
     pub fn follow_interfaces(&mut self) {
         self.guard_interfaces();
         if let Ok((generation, _)) = self.live() {
-            follow_exits(&generation);
+            refresh_redirect_targets(&generation);
         }
     }
 
@@ -180,8 +181,8 @@ impl KernelHalf {
 }
 
 /// Updates the redirect targets, and logs those that have gone or come back.
-fn follow_exits(generation: &Generation) {
-    for (name, exists) in generation.follow_exits().unwrap_or_default() {
+fn refresh_redirect_targets(generation: &Generation) {
+    for (name, exists) in generation.refresh_redirect_targets().unwrap_or_default() {
         match (printable(name), exists) {
             (name, true) => info!("packets are redirected to {name} again"),
             (name, false) => warn!("{name} is gone, so packets are dropped, not redirected"),
