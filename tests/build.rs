@@ -6,7 +6,7 @@ mod bpf;
 use std::path::Path;
 
 fn main() {
-    bpf::build("yardsticks");
+    bpf::build("baselines");
 
     // Tests that need the data are ignored without this cfg.
     let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data");

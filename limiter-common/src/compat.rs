@@ -88,7 +88,7 @@ pub mod modules {
             ClientTable as Roll, Feature as Field, FlowKey as Who, LAYOUT_VERSION as VERSION,
             LimitList as Limits, MatchedRules as Plan, PeerState as Standing,
             ROW_POOL_LEN as ROW_WORDS, RULE_SET_LEN as MAX_WORDS, Scratch as Desk,
-            rule_index as seat, *,
+            SharedEntry as Bucket, rule_index as seat, *,
         };
     }
     #[deprecated = "use `act` and `abi`"]
@@ -140,7 +140,7 @@ macro_rules! constants {
 
 constants!(Feature, Self:
     Size = Self::ByteLimits, Offsets = Self::HeaderOffsets, Standing = Self::PeerState,
-    Listed = Self::ListedClients, Pardon = Self::KnownClientsSkipBans, Stake = Self::PreparedCharges,
+    Listed = Self::ListedClients, Pardon = Self::KnownClientsSkipBans, Stake = Self::ComplexCharges,
 );
 constants!(MatchedRules, Filter:
     UNFILTERED = Filter::None, MUTED_DENY = Filter::MutedDeny, ALLOWED = Filter::Allowed,

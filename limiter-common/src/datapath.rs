@@ -144,7 +144,7 @@ fn apply_limits(
             return counter.would_drop(scratch, Reason::Denied(matched.filter_slot));
         }
         let limits = &matched.limits[list];
-        if host.uses(Feature::PreparedCharges) && matched.flags.contains(RuleFlags::PREPARED) {
+        if host.uses(Feature::ComplexCharges) && matched.flags.contains(RuleFlags::COMPLEX_CHARGE) {
             host.prepare_charges(scratch, limits);
         }
         if limits.len == 0 || host.admit(scratch, matched, list) {

@@ -8,9 +8,9 @@ use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
 };
 use limiter_common::abi::{
-    Action, Address, Atomic64, Bucket, ClientTable, Entry, ExpiringMeter, Feature, Helpers, Maps,
-    Meters, Observer, Packet, Rules, Schedule, Scratch, Socket, Switches, SynCookie, Table, Tables,
-    Verdict, trie::Node,
+    Action, Address, Atomic64, ClientTable, Entry, ExpiringMeter, Feature, Helpers, Maps, Meters,
+    Observer, Packet, Rules, Schedule, Scratch, SharedEntry, Socket, Switches, SynCookie, Table,
+    Tables, Verdict, trie::Node,
 };
 
 use crate::{log, maps, sample, socket};
@@ -70,13 +70,13 @@ impl<const FEATURES: u32> Maps for Kernel<FEATURES> {
     }
 
     #[inline(always)]
-    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
-        maps::bucket(table, hash)
+    fn entry(&self, table: Table, hash: u64) -> Option<&SharedEntry> {
+        maps::entry(table, hash)
     }
 
     #[inline(always)]
-    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry) {
-        maps::insert_bucket(table, hash, entry);
+    fn insert_entry(&self, table: Table, hash: u64, entry: &Entry) {
+        maps::insert_entry(table, hash, entry);
     }
 
     #[inline(always)]

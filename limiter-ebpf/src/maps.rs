@@ -19,8 +19,8 @@ use aya_ebpf::{
 use bytemuck::Zeroable;
 use limiter_common::{
     abi::{
-        Address, Atomic64, Bucket, ClientTable, Counters, DeviceBoundPorts, Entry, Feature, Meters,
-        PerCpu, SLOTS, SampleRing, Schedule, Switches, Table, Tables, trie::Node,
+        Address, Atomic64, ClientTable, Counters, DeviceBoundPorts, Entry, Feature, Meters, PerCpu,
+        SLOTS, SampleRing, Schedule, SharedEntry, Switches, Table, Tables, trie::Node,
     },
     classify::trie,
     parse::MAX_READ,
@@ -203,7 +203,7 @@ pub fn schedule(rule_index: u32) -> Option<&'static Schedule> {
 }
 
 #[inline(always)]
-pub fn bucket(table: Table, hash: u64) -> Option<&'static Bucket> {
+pub fn entry(table: Table, hash: u64) -> Option<&'static SharedEntry> {
     // Each map has a call of its own, because the kernel inlines a lookup only where it knows the map.
     // Null stands for `None`, whose unset pointer the verifier would not let the compiler copy.
     let entry = match table {
@@ -213,7 +213,7 @@ pub fn bucket(table: Table, hash: u64) -> Option<&'static Bucket> {
     };
     // SAFETY: an entry starts with its bucket, whose fields are all atomic. The map's memory is
     // allocated up front, so it stays valid even if the entry is evicted meanwhile.
-    unsafe { entry.cast::<Bucket>().as_ref() }
+    unsafe { entry.cast::<SharedEntry>().as_ref() }
 }
 
 /// Keeps the optimiser from merging the calls in two arms of a `match`.
@@ -225,7 +225,7 @@ fn keep_arm<const ARM: u8, T>(value: T) -> T {
 }
 
 #[inline(always)]
-pub fn insert_bucket(table: Table, hash: u64, entry: &Entry) {
+pub fn insert_entry(table: Table, hash: u64, entry: &Entry) {
     let map = match table {
         Table::Sources => &SOURCES,
         Table::Services => &SERVICES,

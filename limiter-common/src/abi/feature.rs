@@ -35,8 +35,8 @@ pub enum Feature {
     Challenge = 1 << 12,
     /// Some reserve is enforced, so no rule bans a client that has become known.
     KnownClientsSkipBans = 1 << 13,
-    /// Some limit is [`RuleFlags::PREPARED`](super::RuleFlags::PREPARED).
-    PreparedCharges = 1 << 14,
+    /// Some limit is [`RuleFlags::COMPLEX_CHARGE`](super::RuleFlags::COMPLEX_CHARGE).
+    ComplexCharges = 1 << 14,
     /// Some limit's rate is leased or adaptive, so the program counts what it admits.
     Lease = 1 << 15,
     /// Some rule answers with a reset or an ICMP error.
@@ -56,7 +56,7 @@ impl Feature {
     pub const COMMON: u32 = Self::From as u32;
     /// All the features that need neither sockets nor payloads.
     pub const HEADERS: u32 = (Self::Payload as u32 - 1)
-        | Self::PreparedCharges as u32
+        | Self::ComplexCharges as u32
         | Self::Lease as u32
         | Self::Nat64Prefixes as u32;
 

@@ -3,8 +3,8 @@
 use core::ops::Deref;
 
 use super::{
-    Address, Atomic64, Bucket, ClientTable, Entry, ExpiringMeter, Feature, LimitList, Meters,
-    Packet, Scratch, Socket, Switches, Table, Tables, Verdict, trie::Node,
+    Address, Atomic64, ClientTable, Entry, ExpiringMeter, Feature, LimitList, Meters, Packet,
+    Scratch, SharedEntry, Socket, Switches, Table, Tables, Verdict, trie::Node,
 };
 
 /// The maps of the compiled policy, which are enough to classify a packet.
@@ -26,10 +26,10 @@ pub trait Maps {
     /// Returns the meter of a limit that is [`RuleFlags::SCHEDULED`](super::RuleFlags::SCHEDULED).
     fn expiring_meter(&self, rule_index: usize) -> Option<&ExpiringMeter>;
 
-    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket>;
+    fn entry(&self, table: Table, hash: u64) -> Option<&SharedEntry>;
 
     /// Inserts an entry unless the key has one. This may evict any other entry, and it may fail.
-    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry);
+    fn insert_entry(&self, table: Table, hash: u64, entry: &Entry);
 
     fn cell(&self, cell_array: u32, index: u32) -> Option<&Atomic64>;
 

@@ -4,9 +4,9 @@
 //!
 //! | Files | Lifetime | What a change needs |
 //! |---|---|---|
-//! | `state.rs`, `counters.rs`, `meter.rs`, `trie.rs` | They are pinned, and the next release reads them. | A new [`LAYOUT_VERSION`] and a migration. `tests.rs` fixes their sizes and offsets. |
-//! | `tables.rs`, `sample.rs` | They live as long as one program, and its own release reads them. | Nothing. |
-//! | `scratch.rs`, `packet.rs` | They are private to one program on one CPU. | Nothing. |
+//! | `state.rs`, `counters.rs`, `meter.rs`, `trie.rs`, and [`FlowKey`] | They are pinned, and the next release reads them. | A new [`LAYOUT_VERSION`] and a migration, unless it fits a `_reserved` field. `tests.rs` fixes their sizes and offsets. |
+//! | `tables.rs`, `sample.rs`, and [`Packet`] | They live as long as one program. | Nothing, if their size changes too: a newer binary then refuses to read the running program's tables and samples until its daemon has started. |
+//! | `scratch.rs` | It is private to one program on one CPU. | Nothing. |
 
 mod atomic;
 mod counters;

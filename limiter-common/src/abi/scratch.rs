@@ -75,7 +75,7 @@ pub struct MatchedRules {
     /// The [`Switches::epoch`](super::Switches::epoch) in which this was worked out.
     pub(crate) epoch: u64,
     pub filter: Filter,
-    /// The counter slot of the allow or the deny that `filter` tells of.
+    /// The counter slot of the matching allow or deny.
     pub filter_slot: u32,
     /// The number of `slots` in use.
     pub(crate) slot_count: u64,
@@ -171,7 +171,7 @@ pub struct Charge {
     pub virtual_now: u64,
     /// The amount by which the packet advances the TAT.
     pub increment: u64,
-    /// The latest TAT that the packet may leave behind: as a rule, the present plus the burst.
+    /// The latest TAT that the packet may leave behind: normally the present plus the burst.
     pub max_tat: u64,
 }
 
@@ -187,7 +187,7 @@ pub(crate) struct BucketCharge {
     pub now: u64,
     pub charge: Charge,
 
-    // Only a limit that is `RuleFlags::PREPARED` sets the fields below.
+    // Only a limit that is `RuleFlags::COMPLEX_CHARGE` sets the fields below.
     /// The real time before which a window makes no more room, or zero.
     pub no_room_until: u64,
     /// This is not zero if a sub-bucket that weighed on the charge holds another key's spending.

@@ -52,7 +52,7 @@ pub struct Entry {
 /// The first fields of an [`Entry`] in a live map, where all CPUs share them.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub struct Bucket {
+pub struct SharedEntry {
     pub tat: Atomic64,
     pub inherited_tat: Atomic64,
     pub own_tat: Atomic64,

@@ -149,7 +149,7 @@ bitflags! {
         /// The key includes the source address, so the buckets are in the table of sources.
         const BY_SOURCE = 1 << 2;
         /// The key includes more than the ports and the first half of the source address.
-        const WIDE_KEY = 1 << 3;
+        const LONG_KEY = 1 << 3;
         /// The key is at most one port, which is its cell's index, so no two keys share a cell.
         const OWN_CELLS = 1 << 4;
         /// The limit answers a SYN that it refuses with a cookie.
@@ -163,7 +163,7 @@ bitflags! {
         /// The limit matches only SYNs.
         const SYNS = 1 << 9;
         /// The limit is more than a plain token bucket, so `meter::prepare_charges` works out its charge.
-        const PREPARED = 1 << 10;
+        const COMPLEX_CHARGE = 1 << 10;
         /// The limit's meter changes while the program runs, so it is in a `Schedule`.
         const SCHEDULED = 1 << 11;
         /// The limit borrows from a parent.

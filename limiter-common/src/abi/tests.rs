@@ -21,7 +21,7 @@ macro_rules! assert_layout {
 #[test]
 fn buckets_cells_and_bans_keep_their_layout() {
     assert_layout!(Entry, 72, { tat: 0, inherited_tat: 8, own_tat: 16, flow_key: 24, rule: 64 });
-    assert_layout!(Bucket, 24, { tat: 0, inherited_tat: 8, own_tat: 16 });
+    assert_layout!(SharedEntry, 24, { tat: 0, inherited_tat: 8, own_tat: 16 });
     assert_layout!(FlowKey, 40, { source: 0, destination: 16, ends: 32 });
     assert_layout!(Node, 16, { low: 0, span: 4, inside: 8, packed: 12 });
     // A cell, and a known client's time, are one of these each.

@@ -99,7 +99,7 @@ fn charge_marking_limits(host: &impl Subprograms, cpu: &mut PerCpu) -> NextStep 
         let PerCpu { scratch, match_cache, .. } = reload_pointer(cpu);
         let matched = at_mut(match_cache, scratch.cache_index as usize);
         let list = list::MARKING + opaque(round) % 2;
-        if host.uses(Feature::PreparedCharges) {
+        if host.uses(Feature::ComplexCharges) {
             host.prepare_charges(scratch, &matched.limits[list]);
         }
         if !host.admit(scratch, matched, list) {

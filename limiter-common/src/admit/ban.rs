@@ -41,7 +41,7 @@ pub(super) fn can_ban(host: &impl Host, rule: &Rule) -> bool {
 /// Returns the time at which a limit's ban on this key ends, if one is running.
 #[inline(always)]
 pub(super) fn running_ban(host: &impl Host, pending: &BucketCharge) -> Option<u64> {
-    let ban = host.bucket(Table::Offenders, Rule::ban_hash(pending.hash))?;
+    let ban = host.entry(Table::Offenders, Rule::ban_hash(pending.hash))?;
     Some(ban.tat.load()).filter(|&until| until > pending.now)
 }
 
@@ -54,7 +54,7 @@ pub(super) fn charge_own_tat<'a>(
     host: &'a impl Host,
     pending: &BucketCharge,
 ) -> Option<(&'a Atomic64, Shortfall)> {
-    let own_tat = &host.bucket(Table::Sources, pending.hash)?.own_tat;
+    let own_tat = &host.entry(Table::Sources, pending.hash)?.own_tat;
     match pending.charge.commit(own_tat) {
         Ok(_) | Err(Shortfall(0)) => None,
         Err(shortfall) => Some((own_tat, shortfall)),
@@ -66,11 +66,11 @@ pub(super) fn charge_own_tat<'a>(
 pub(super) fn start_ban(host: &impl Host, scratch: &mut Scratch, rule: &Rule, position: usize) {
     let pending = at(&scratch.charges, position);
     let (hash, until) = (Rule::ban_hash(pending.hash), pending.now.wrapping_add(rule.ban));
-    match host.bucket(Table::Offenders, hash) {
+    match host.entry(Table::Offenders, hash) {
         None => {
             let flow_key = rule.flow_key(&scratch.packet);
             scratch.new_entry = Entry { tat: until, flow_key, rule: rule.id, ..Entry::default() };
-            host.insert_bucket(Table::Offenders, hash, &scratch.new_entry);
+            host.insert_entry(Table::Offenders, hash, &scratch.new_entry);
         }
         Some(ban) => {
             // Another CPU may have just started a ban, which this one must not extend.

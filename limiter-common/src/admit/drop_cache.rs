@@ -20,7 +20,7 @@ impl DropCache {
         {
             return false;
         }
-        if !self.flags.intersects(RuleFlags::WIDE_KEY | RuleFlags::BYTES | RuleFlags::FINE_CLOCK) {
+        if !self.flags.intersects(RuleFlags::LONG_KEY | RuleFlags::BYTES | RuleFlags::FINE_CLOCK) {
             return scratch.coarse_now(host) < self.until;
         }
         packet.source[1] & mask.source[1] == key.source[1]

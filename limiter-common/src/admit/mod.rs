@@ -10,6 +10,9 @@
 //! Every charge to an entry is written through to the cell. A key with no entry is charged to its cell,
 //! and a new entry starts as a copy of the cell. An eviction therefore forgets nothing. Keys that share
 //! a cell see each other's spending until they have entries, which errs towards dropping.
+//!
+//! A list is sorted from the *narrowest* limit, whose buckets the fewest packets share (one for each
+//! source), to the *widest* (one for all traffic). `host` supplies the maps and the clock.
 
 mod ban;
 mod drop_cache;
@@ -20,8 +23,8 @@ pub use ban::is_banned;
 
 use crate::{
     abi::{
-        Atomic64, Bucket, BucketCharge, Entry, Host, LimitList, MAX_LIMITS, MatchedRules, Rule,
-        RuleFlags, Scratch, UNSET, list,
+        Atomic64, BucketCharge, Entry, Host, LimitList, MAX_LIMITS, MatchedRules, Rule, RuleFlags,
+        Scratch, SharedEntry, UNSET, list,
     },
     classify,
     meter::{self, Shortfall},
@@ -62,6 +65,7 @@ pub trait Subprograms: classify::Subprograms + meter::Subprograms {
 struct LimitExceeded {
     /// The limit's position in its list.
     position: usize,
+    /// What the bucket lacks. It is zero if the key is banned, or if other CPUs won every attempt.
     shortfall: Shortfall,
     /// The time at which the limit's ban on the key ends, or zero if there is no ban.
     banned_until: u64,
@@ -76,7 +80,7 @@ impl LimitExceeded {
     }
 }
 
-/// Charges `scratch.packet` to the limits in `matched.limits[list]`. If one has no room, this returns
+/// Charges `scratch.packet` to the limits in `matched.limits[list_index]`. If one has no room, this returns
 /// false and names that limit in `scratch.refusal`.
 ///
 /// The caller has run [`meter::prepare_charges`] if any limit in the list needs it.
@@ -85,18 +89,18 @@ pub fn admit(
     host: &impl Subprograms,
     scratch: &mut Scratch,
     matched: &mut MatchedRules,
-    list: usize,
+    list_index: usize,
 ) -> bool {
     // The verifier needs this bound, since it knows nothing of a global subprogram's arguments.
-    let list = opaque(list).min(list::COUNT - 1);
-    let limits = &matched.limits[list];
-    host.on_charge(list, limits);
+    let list_index = opaque(list_index).min(list::COUNT - 1);
+    let limits = &matched.limits[list_index];
+    host.on_charge(list_index, limits);
     let charged = check_all(host, scratch, limits).and_then(
         #[inline(always)]
         |()| charge_all(host, scratch, limits),
     );
     let Err(exceeded) = charged else { return true };
-    refusal::record(host, reload_pointer(scratch), reload_pointer(matched), list, exceeded);
+    refusal::record(host, reload_pointer(scratch), reload_pointer(matched), list_index, exceeded);
     false
 }
 
@@ -116,7 +120,7 @@ fn check_all(
         let scratch = reload_pointer(scratch);
         let position = opaque(limits.len as usize).wrapping_sub(opaque(step) + 1);
         let rule = limits.rule(host, position);
-        if !rule.is(RuleFlags::PREPARED) {
+        if !rule.is(RuleFlags::COMPLEX_CHARGE) {
             meter::prepare_plain_charge(host, scratch, limits, position);
         }
         let pending = at(&scratch.charges, position);
@@ -140,8 +144,8 @@ fn check_all(
 
 /// Charges each limit, from the narrowest to the widest.
 ///
-/// A limit after the first can refuse only if another CPU has taken its last token since `check_all`.
-/// The limits before it then stay charged, because lowering a TAT could create credit.
+/// A limit after the first refuses only in a race, as when another CPU has taken its last token since
+/// `check_all`. The limits before it then stay charged, because lowering a TAT could create credit.
 #[inline(always)]
 fn charge_all(
     host: &impl Host,
@@ -160,20 +164,21 @@ fn charge_all(
             });
         }
         if ban::can_ban(host, rule) {
+            // Only a refusal can start a ban, so the result does not matter here.
             let _ = ban::charge_own_tat(host, at(&scratch.charges, position));
         }
     }
     Ok(())
 }
 
-/// Checks that one bucket has room. The cell is cheaper to find, and its TAT is never lower than the
-/// entry's, so the entry matters only if the cell has no room.
+/// Checks that one bucket has room. The cell is cheaper to find, and holds at least all that the key
+/// has spent, so the entry matters only if the cell has no room.
 #[inline(always)]
 fn check_bucket(host: &impl Host, rule: &Rule, pending: &BucketCharge) -> Result<(), Shortfall> {
     let cell_tat =
         host.cell(rule.cell_array, pending.cell as u32).map_or(UNSET, |cell| cell.load());
     let Err(shortfall) = pending.charge.next_tat(cell_tat) else { return Ok(()) };
-    match host.bucket(rule.table(), pending.hash).map_or(UNSET, |bucket| bucket.tat.load()) {
+    match host.entry(rule.table(), pending.hash).map_or(UNSET, |entry| entry.tat.load()) {
         UNSET => Err(shortfall),
         tat => pending.charge.next_tat(tat).map(drop),
     }
@@ -193,8 +198,8 @@ fn charge_bucket(
     // Loading the cell now lets its cache miss overlap those of the lookup.
     let cell_tat = cell.load();
 
-    let bucket = match host.bucket(rule.table(), pending.hash) {
-        Some(bucket) if bucket.tat.load() != UNSET => bucket,
+    let entry = match host.entry(rule.table(), pending.hash) {
+        Some(entry) if entry.tat.load() != UNSET => entry,
         _ => {
             // The cell is charged before the insert, so a packet that is dropped creates no entry.
             let charged_tat = pending.charge.commit(cell)?;
@@ -202,22 +207,24 @@ fn charge_bucket(
             if scratch.may_insert(now) {
                 let flow_key = rule.flow_key(&scratch.packet);
                 scratch.new_entry = Entry { flow_key, rule: rule.id, ..Entry::default() };
-                host.insert_bucket(rule.table(), hash, &scratch.new_entry);
+                host.insert_entry(rule.table(), hash, &scratch.new_entry);
             }
-            // As a rule the entry now copies the cell, with this charge in it. But if another CPU made
+            // Normally the entry now copies the cell, with this charge in it. But if another CPU made
             // the copy before this charge, the entry lacks it, and is charged below.
-            match host.bucket(rule.table(), hash) {
-                Some(bucket) if inherit_from_cell(bucket, cell) < charged_tat => bucket,
+            match host.entry(rule.table(), hash) {
+                Some(entry) if inherit_from_cell(entry, cell) < charged_tat => entry,
                 _ => return Ok(()),
             }
         }
     };
     let charge = &at(&scratch.charges, position).charge;
     if host.is_single_threaded() {
-        bucket.tat.store(charge.next_tat(bucket.tat.load())?);
-        cell.store(cell.load().max(bucket.tat.load()));
+        entry.tat.store(charge.next_tat(entry.tat.load())?);
+        cell.store(cell.load().max(entry.tat.load()));
     } else {
-        cell.raise(cell_tat, charge.commit(&bucket.tat)?);
+        let new_tat = charge.commit(&entry.tat)?;
+        // This is the write-through. `cell_tat` is only the first guess for its `compare_exchange`.
+        cell.raise(cell_tat, new_tat);
     }
     Ok(())
 }
@@ -227,10 +234,10 @@ fn charge_bucket(
 /// The copy comes after the insert, when all CPUs can see the entry. A copy before the insert would
 /// miss the charges that other CPUs made to the cell in between.
 #[inline(always)]
-fn inherit_from_cell(bucket: &Bucket, cell: &Atomic64) -> u64 {
+fn inherit_from_cell(entry: &SharedEntry, cell: &Atomic64) -> u64 {
     let ours = cell.load();
-    let inherited = bucket.inherited_tat.compare_exchange(UNSET, ours).err().unwrap_or(ours);
-    let _ = bucket.tat.compare_exchange(UNSET, inherited);
+    let inherited = entry.inherited_tat.compare_exchange(UNSET, ours).err().unwrap_or(ours);
+    let _ = entry.tat.compare_exchange(UNSET, inherited);
     inherited
 }
 
@@ -243,7 +250,7 @@ pub fn has_room(
     position: usize,
 ) -> bool {
     let rule = limits.rule(host, position);
-    if !rule.is(RuleFlags::PREPARED) {
+    if !rule.is(RuleFlags::COMPLEX_CHARGE) {
         meter::prepare_plain_charge(host, scratch, limits, position);
     }
     check_bucket(host, rule, at(&scratch.charges, position)).is_ok()

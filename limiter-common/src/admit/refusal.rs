@@ -26,7 +26,7 @@ pub(super) fn record(
         known::note_overload(host, scratch.time);
     }
     let pending = at(&scratch.charges, position);
-    if is_foreign(shortfall, meter, pending) && reset_to_cell(host, rule, pending) {
+    if is_from_reused_entry(shortfall, meter, pending) && reset_to_cell(host, rule, pending) {
         return;
     }
 
@@ -34,8 +34,8 @@ pub(super) fn record(
         banned_until
     } else if ban::can_ban(host, rule) {
         // Each refusal of such a limit counts towards a ban, so the drop cache may skip none.
-        return ban_if_guilty(host, scratch, rule, meter, position);
-    } else if is_prepared(host, rule) && pending.no_room_until != 0 {
+        return ban_if_own_tat_exceeded(host, scratch, rule, meter, position);
+    } else if is_complex(host, rule) && pending.no_room_until != 0 {
         pending.no_room_until
     } else {
         pending.now.wrapping_add(meter.wait(shortfall))
@@ -47,8 +47,8 @@ pub(super) fn record(
 }
 
 #[inline(always)]
-fn is_prepared(host: &impl Host, rule: &Rule) -> bool {
-    host.uses(Feature::PreparedCharges) && rule.is(RuleFlags::PREPARED)
+fn is_complex(host: &impl Host, rule: &Rule) -> bool {
+    host.uses(Feature::ComplexCharges) && rule.is(RuleFlags::COMPLEX_CHARGE)
 }
 
 /// Returns whether a shortfall points to a TAT that is more than two bursts ahead, where no charge
@@ -58,7 +58,11 @@ fn is_prepared(host: &impl Host, rule: &Rule) -> bool {
 /// then write its TAT into the new key's entry. Each limit has its own virtual time, so that TAT may be
 /// years ahead, and would shut the new key out for good.
 #[inline(always)]
-fn is_foreign(Shortfall(quanta): Shortfall, meter: &Meter, pending: &BucketCharge) -> bool {
+fn is_from_reused_entry(
+    Shortfall(quanta): Shortfall,
+    meter: &Meter,
+    pending: &BucketCharge,
+) -> bool {
     quanta > pending.charge.increment.wrapping_add(meter.burst)
 }
 
@@ -66,15 +70,15 @@ fn is_foreign(Shortfall(quanta): Shortfall, meter: &Meter, pending: &BucketCharg
 /// holds all that the key has really spent, so this creates no credit.
 #[inline(always)]
 fn reset_to_cell(host: &impl Host, rule: &Rule, pending: &BucketCharge) -> bool {
-    let Some(bucket) = host.bucket(rule.table(), pending.hash) else { return false };
-    let tat = bucket.tat.load();
+    let Some(entry) = host.entry(rule.table(), pending.hash) else { return false };
+    let tat = entry.tat.load();
     let cell_tat = host.cell(rule.cell_array, pending.cell as u32).map_or(tat, |cell| cell.load());
-    tat > cell_tat && bucket.tat.compare_exchange(tat, cell_tat).is_ok()
+    tat > cell_tat && entry.tat.compare_exchange(tat, cell_tat).is_ok()
 }
 
 /// Bans a key whose own packets have used up the limit, unless it is a known client.
 #[inline(always)]
-fn ban_if_guilty(
+fn ban_if_own_tat_exceeded(
     host: &impl Subprograms,
     scratch: &mut Scratch,
     rule: &Rule,
@@ -83,11 +87,12 @@ fn ban_if_guilty(
 ) {
     let pending = at(&scratch.charges, position);
     let Some((own_tat, shortfall)) = ban::charge_own_tat(host, pending) else { return };
-    if is_foreign(shortfall, meter, pending) {
+    if is_from_reused_entry(shortfall, meter, pending) {
         own_tat.store(UNSET);
-    } else if !(is_prepared(host, rule) && pending.inherited_debt != 0)
-        && !known::skips_bans(host, &scratch.packet, pending.now)
-    {
+        return;
+    }
+    let has_inherited_debt = is_complex(host, rule) && pending.inherited_debt != 0;
+    if !has_inherited_debt && !known::skips_bans(host, &scratch.packet, pending.now) {
         ban::start_ban(host, scratch, rule, position);
     }
 }

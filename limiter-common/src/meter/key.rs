@@ -18,7 +18,7 @@ impl Rule {
         let mask = &self.masks[packet.family()];
         let mut hash = (packet.source[0] & mask.source[0] ^ self.salt).wrapping_mul(self.salt);
         let mut ends = packet.ends & mask.ends;
-        if self.is(RuleFlags::WIDE_KEY) {
+        if self.is(RuleFlags::LONG_KEY) {
             let key = self.flow_key(packet);
             hash = mix(mix(mix(hash, key.source[1]), key.destination[0]), key.destination[1]);
             // An IPv6 destination has one bucket, whether or not its clients are behind NAT64.

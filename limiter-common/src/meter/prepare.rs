@@ -7,7 +7,7 @@ use crate::{
     verifier::{at, at_mut},
 };
 
-/// Fills in `scratch.charges` for every limit in the list that is [`RuleFlags::PREPARED`].
+/// Fills in `scratch.charges` for every limit in the list that is [`RuleFlags::COMPLEX_CHARGE`].
 #[inline(always)]
 pub fn prepare_charges(host: &impl Subprograms, scratch: &mut Scratch, limits: &LimitList) {
     // The widest limit goes first, so that a parent's charge is ready before its children need it.
@@ -16,7 +16,7 @@ pub fn prepare_charges(host: &impl Subprograms, scratch: &mut Scratch, limits: &
             break;
         }
         let position = (limits.len as usize).wrapping_sub(step + 1);
-        if limits.rule(host, position).is(RuleFlags::PREPARED) {
+        if limits.rule(host, position).is(RuleFlags::COMPLEX_CHARGE) {
             host.prepare_charge(scratch, limits, position);
         }
         if limits.rule(host, position).is(RuleFlags::CHILD) {
@@ -118,7 +118,7 @@ pub fn read_tat(
         return tat;
     }
     let mut own_tat = UNSET;
-    if let Some(bucket) = host.bucket(rule.table(), Rule::sub_bucket_hash(pending.hash, index))
+    if let Some(bucket) = host.entry(rule.table(), Rule::sub_bucket_hash(pending.hash, index))
         && bucket.tat.load() != UNSET
     {
         (tat, own_tat) = (bucket.tat.load(), bucket.own_tat.load());

@@ -75,7 +75,10 @@ impl Policies {
         let Options { force, confirm_within, .. } = self.options;
         let reload = Reload { force, confirm_within, ..Reload::default() };
         match configured {
-            Ok((compiled, bundle)) if self.confirmation.refuses(digests(&compiled), &reload) => {
+            Ok((compiled, bundle))
+                if self.confirmation.refuses(digests(&compiled), &reload)
+                    && !self.source.has_proven(&compiled) =>
+            {
                 let what = format!("{} {NEVER_CONFIRMED}", printable(&bundle.file_name));
                 let instead = self.confirmation.instead_of_refused().cloned();
                 let instead = instead.with_context(|| format!("{what}; {REMEDY}"))?;

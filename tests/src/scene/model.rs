@@ -89,7 +89,7 @@ impl Engine for Core {
     }
 
     fn overwrite_entry(&self, hash: u64, tat: u64, own_tat: u64) {
-        let bucket = self.model.bucket(Table::Sources, hash).unwrap();
+        let bucket = self.model.entry(Table::Sources, hash).unwrap();
         bucket.tat.store(tat);
         bucket.own_tat.store(own_tat);
     }

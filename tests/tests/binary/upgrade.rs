@@ -104,6 +104,21 @@ fn the_new_commands_work_on_the_old_pins_before_the_daemon_restarts() {
 }
 
 #[test]
+fn bans_that_the_released_daemon_makes_after_a_failed_upgrade_are_kept() {
+    let host = Instance::new();
+    enforce_released(&host, TEN_PER_SOURCE).stop(SIGTERM).success();
+    // This step comes after the one that writes the bans in the new form.
+    let settings = Settings { failing_steps: vec![2], ..Settings::default() };
+    assert!(install(&Pins::at(host.pin_dir()), &compile(TEN_PER_SOURCE), &settings).is_err());
+    let old = enforce_released(&host, TEN_PER_SOURCE);
+    released(&host, "ban 192.0.2.1").wait().success();
+    old.stop(SIGTERM).success();
+
+    let _new = host.enforce(TEN_PER_SOURCE);
+    assert_eq!(host.send(&udp().from("192.0.2.1"), 1), 0);
+}
+
+#[test]
 fn an_upgrade_that_fails_at_any_step_loses_no_count_and_can_be_finished() {
     let host = Instance::new();
     enforce_released(&host, TEN_PER_SOURCE).stop(SIGTERM).success();

@@ -33,7 +33,7 @@ fn a_host_that_reboots_with_the_store_down_has_its_version_bans_and_switches() {
     assert!(
         site.operate("fleet status").failure().contains("cannot reach the store at http://198.19")
     );
-    host.daemon().await_log("the policy in force stays so");
+    host.daemon().await_log("the current policy stays in force");
 
     site.store.restart_all().unwrap();
     site.operate("enable").success();

@@ -20,8 +20,7 @@ use crate::shell::{Run, find, search_path, target_dir};
 
 const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "virtio_net", "veth"];
 /// `limiter.guest` tells the tests that they may take over the network cards.
-const COMMAND_LINE: &str =
-    "console=ttyS0 loglevel=1 panic=-1 mitigations=off systemd.show_status=false limiter.guest";
+const COMMAND_LINE: &str = "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off systemd.show_status=false limiter.guest";
 const UNIT: &str =
     "[Unit]\nWants=systemd-journald.service\n[Service]\nExecStart=/bin/sh /session\n";
 

@@ -167,11 +167,24 @@ impl Confirmation {
         self.stored(self.unconfirmed.fallback?)
     }
 
-    /// Returns the policy to start on in place of one that does not load. A policy that has only
-    /// run in shadow is never enforced this way.
+    /// Returns the policy to start on in place of one that does not load.
+    ///
+    /// This never enforces a policy that has only run in shadow, or that was tried and not confirmed.
+    /// Nor does it replace a confirmed policy that is in force with an older one.
     pub fn instead_of_broken(&self) -> Option<&Bundle> {
-        (self.history.iter())
-            .find(|it| self.shadow || !self.unconfirmed.is_shadow_only(digest::of_bundle(it)))
+        let is_safe = |bundle: &&Bundle| {
+            let policy = Digests::of(bundle);
+            // The released daemon stored the policies that it ran in shadow with no mark on them.
+            let in_shadow = self.unconfirmed.is_shadow_only(policy.whole)
+                || self.active.is_some_and(|it| it.shadow && it.digests.whole == policy.whole);
+            self.shadow || !in_shadow && !self.unconfirmed.contains(policy)
+        };
+        match self.active {
+            Some(Active { digests, deadline: None, shadow: false, .. }) => {
+                self.stored(digests.whole)
+            }
+            _ => self.history.iter().find(is_safe),
+        }
     }
 
     pub fn history(&self) -> &History {

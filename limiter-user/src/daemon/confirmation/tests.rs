@@ -135,6 +135,30 @@ fn an_unconfirmed_first_policy_is_detached_whatever_ran_before_the_reboot() {
 }
 
 #[test]
+fn a_broken_file_never_brings_back_an_older_policy_or_an_unconfirmed_one() {
+    let (older, newer) = (policy("older", ""), policy("newer", ""));
+    let mut host = Host::enforcing(&older);
+    // The disk misses the newer policy, as it does after `limiter confirm` with no daemon.
+    let _ = host.machine.loaded(newer.clone(), Digests::of(&newer), None, false);
+    host.restart();
+    assert_eq!(host.machine.instead_of_broken(), None);
+
+    host.reboot(false);
+    assert_eq!(host.machine.instead_of_broken(), Some(&older));
+    host.load(&older, &within(60));
+    host.advance(60 * SECOND);
+    assert_eq!(host.machine.instead_of_broken(), None);
+}
+
+#[test]
+fn a_policy_that_the_released_daemon_left_in_shadow_does_not_replace_a_broken_one() {
+    let mut host = Host::enforcing(&policy("watched", ""));
+    host.machine.active.as_mut().unwrap().shadow = true;
+    host.restart();
+    assert_eq!(host.machine.instead_of_broken(), None);
+}
+
+#[test]
 fn a_policy_that_ran_only_in_shadow_does_not_replace_a_broken_one() {
     let (enforced, watched) = (policy("enforced", ""), policy("watched", ""));
     let mut host = Host::enforcing(&enforced);

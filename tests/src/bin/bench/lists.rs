@@ -9,7 +9,7 @@ use limiter_policy::{Bundle, Prefix};
 
 use crate::{
     packets::{TIGHT, dropped_by, query, three_limits},
-    rig::{Floors, Limiter, Trial, Yardstick, interleave},
+    rig::{Baseline, Floors, Limiter, Trial, interleave},
     score::{
         Score,
         Target::{AtLeast, AtMost},
@@ -83,7 +83,7 @@ pub fn measure() -> Result<Vec<Score>> {
     // The LPM trie's program reads only IPv4, so here the whole million is IPv4.
     let many = prefixes(1_000_000, 0);
     let (long, _) = load(&many)?;
-    let (floor, mut lpm) = (Yardstick::load("floor")?, Yardstick::load("lpm")?);
+    let (floor, mut lpm) = (Baseline::load("floor")?, Baseline::load("lpm")?);
     let mut trie: LpmTrie<_, u32, u8> =
         lpm.object.map_mut("LISTED").context("no trie")?.try_into()?;
     for prefix in &many {

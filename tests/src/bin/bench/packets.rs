@@ -13,7 +13,7 @@ use limiter_lab::{
 };
 
 use crate::{
-    rig::{DROP, Floors, Limiter, Trial, Yardstick, interleave},
+    rig::{Baseline, DROP, Floors, Limiter, Trial, interleave},
     score::{
         Score,
         Target::{self, AtLeast, AtMost},
@@ -94,7 +94,7 @@ fn settle(limiter: &Limiter, trial: &mut Trial) -> Result<()> {
 
 pub fn measure() -> Result<Vec<Score>> {
     let load = |policy: String| Limiter::load(policy.parse()?);
-    let (floor, textbook) = (Yardstick::load("floor")?, Yardstick::load("textbook")?);
+    let (floor, textbook) = (Baseline::load("floor")?, Baseline::load("textbook")?);
     let tight = || load(three_limits(TIGHT));
     let (for_one, for_spoofed, for_unmatched) = (tight()?, tight()?, tight()?);
     let roomy = || load(three_limits(["10k", "1M", "500M"]));

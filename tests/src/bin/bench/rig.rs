@@ -14,23 +14,23 @@ use limiter_lab::{Bpffs, packet::Packet};
 use limiter_policy::Policy;
 use nix::time::ClockId;
 
-static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/yardsticks"));
+static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/baselines"));
 
 pub const DROP: u32 = 1;
 pub const PASS: u32 = 2;
 
-/// A baseline to compare with: one of the programs in `yardsticks.rs`, with its own maps.
-pub struct Yardstick {
+/// A baseline to compare with: one of the programs in `baselines.rs`, with its own maps.
+pub struct Baseline {
     pub object: Ebpf,
     name: &'static str,
 }
 
-impl Yardstick {
+impl Baseline {
     pub fn load(name: &'static str) -> Result<Self> {
         let buckets = if name == "textbook" { 1 << 18 } else { 1 };
         let mut object =
             EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(YARDSTICKS)?;
-        <&mut Xdp>::try_from(object.program_mut(name).context("no such yardstick")?)?.load()?;
+        <&mut Xdp>::try_from(object.program_mut(name).context("no such baseline")?)?.load()?;
         Ok(Self { object, name })
     }
 
@@ -74,7 +74,7 @@ pub struct Trial<'a> {
     program: &'a Xdp,
     frame: Vec<u8>,
     /// The program that rewrites the source address and then tail-calls `program`.
-    forger: Option<Yardstick>,
+    forger: Option<Baseline>,
     /// The fewest nanoseconds per packet so far, including the time to forge sources.
     pub best: f64,
     pub sent: u64,
@@ -90,7 +90,7 @@ impl<'a> Trial<'a> {
     /// Makes a trial whose packet comes from each of `sources` scattered IPv4 addresses in turn.
     /// `sources` is a power of two.
     pub fn forged(program: &'a Xdp, packet: &Packet, sources: u64) -> Result<Self> {
-        let mut forger = Yardstick::load("forge")?;
+        let mut forger = Baseline::load("forge")?;
         ProgramArray::try_from(forger.object.map_mut("FORGED_FOR").context("no program array")?)?
             .set(0, program.fd()?, 0)?;
         let mut trial = Self { forger: Some(forger), ..Self::new(program, packet) };
@@ -108,7 +108,7 @@ impl<'a> Trial<'a> {
     /// kernel reports only whole nanoseconds, and the wall clock would include its wait for RCU.
     pub fn run(&mut self, packets: u32) -> Result<f64> {
         self.frame[..4].copy_from_slice(&(self.sent as u32).to_ne_bytes());
-        let program = self.forger.as_ref().map_or(self.program, Yardstick::program);
+        let program = self.forger.as_ref().map_or(self.program, Baseline::program);
         let clock = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
         let start = clock()?;
         let result = program.test_run(TestRunOptions {
@@ -144,7 +144,7 @@ pub struct Floors<'a> {
 }
 
 impl<'a> Floors<'a> {
-    pub fn new(floor: &'a Yardstick, packet: &Packet) -> Result<Self> {
+    pub fn new(floor: &'a Baseline, packet: &Packet) -> Result<Self> {
         Ok(Self {
             bare: Trial::new(floor.program(), packet),
             forged: Trial::forged(floor.program(), packet, 1)?,

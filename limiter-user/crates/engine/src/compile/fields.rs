@@ -167,7 +167,7 @@ fn code_features(expanded: &[&ExpandedRule]) -> u32 {
             (Feature::Payload, rule.matches.payloads.is_some()),
             (Feature::ByteLimits, limit(|it| it.rate.unit == Unit::Bytes)),
             (Feature::Ban, limit(|it| it.ban.is_some())),
-            (Feature::PreparedCharges, purpose.contains(RuleFlags::PREPARED)),
+            (Feature::ComplexCharges, purpose.contains(RuleFlags::COMPLEX_CHARGE)),
             (Feature::Lease, limit(|it| it.fleet.is_some() || it.adaptive.is_some())),
             (Feature::HeaderOffsets, sockets || reserves || challenges || rejects || marks),
             (Feature::PeerState, sockets || reserves),

@@ -156,7 +156,7 @@ impl LoadedRule {
             (RuleFlags::FINE_CLOCK, buckets.uses_fine_clock()),
             (RuleFlags::BY_SOURCE, source.is_some()),
             (
-                RuleFlags::WIDE_KEY,
+                RuleFlags::LONG_KEY,
                 buckets.per.destination || source.is_some_and(|lengths| lengths.v6 > 64),
             ),
             (RuleFlags::OWN_CELLS, !buckets.shares_cells()),

@@ -76,7 +76,7 @@ fn purpose(rules: &[Rule], rule: &Rule) -> RuleFlags {
         && limit.parent.is_none()
         && hierarchy::headroom(rules, rule).is_none();
     let flags = [
-        (RuleFlags::PREPARED, !is_plain),
+        (RuleFlags::COMPLEX_CHARGE, !is_plain),
         (RuleFlags::CHALLENGES, rule.action.challenges()),
         (RuleFlags::MARKS, rule.action.marks()),
         (RuleFlags::RESERVES, limit.reserve.is_some()),

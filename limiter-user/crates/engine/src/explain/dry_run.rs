@@ -8,9 +8,9 @@ use std::{
 
 use limiter_common::{
     abi::{
-        Address, Atomic64, Bucket, ClientTable, Entry, ExpiringMeter, Feature, Helpers, LimitList,
-        Maps, Meters, Observer, Packet, Rule, Rules, Socket, Switches, SynCookie, Table, Tables,
-        trie::Node,
+        Address, Atomic64, ClientTable, Entry, ExpiringMeter, Feature, Helpers, LimitList, Maps,
+        Meters, Observer, Packet, Rule, Rules, SharedEntry, Socket, Switches, SynCookie, Table,
+        Tables, trie::Node,
     },
     admit, classify, meter,
 };
@@ -26,7 +26,7 @@ pub struct DryRun<'a> {
     /// The key is a limit's cell array and a cell's index in it.
     cells: HashMap<(u32, u32), Atomic64>,
     /// The bans that limits have put on the packet's keys.
-    offenders: HashMap<u64, Bucket>,
+    offenders: HashMap<u64, SharedEntry>,
     last_seen: Option<Atomic64>,
     overloaded_until: Atomic64,
     pub now: Cell<u64>,
@@ -52,7 +52,8 @@ impl<'a> DryRun<'a> {
                 let cell = rule.sub_bucket_cell(meter, rule.cell(hash, packet), index);
                 cells.insert((rule.cell_array, cell), Atomic64::new(tat));
             }
-            let ban = Bucket { tat: Atomic64::new(account.banned_until), ..Bucket::default() };
+            let ban =
+                SharedEntry { tat: Atomic64::new(account.banned_until), ..SharedEntry::default() };
             offenders.insert(Rule::ban_hash(hash), ban);
         }
         Self {
@@ -96,11 +97,11 @@ impl Maps for DryRun<'_> {
         self.snapshot.metering.terms.get(&rule_index)
     }
 
-    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
+    fn entry(&self, table: Table, hash: u64) -> Option<&SharedEntry> {
         self.offenders.get(&hash).filter(|_| table == Table::Offenders)
     }
 
-    fn insert_bucket(&self, _: Table, _: u64, _: &Entry) {}
+    fn insert_entry(&self, _: Table, _: u64, _: &Entry) {}
 
     fn cell(&self, cell_array: u32, index: u32) -> Option<&Atomic64> {
         self.cells.get(&(cell_array, index))

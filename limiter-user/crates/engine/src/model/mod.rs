@@ -7,8 +7,8 @@ use std::ops::Deref;
 
 use limiter_common::{
     abi::{
-        Address, Atomic64, Bucket, ClientTable, Cpu, Entry, ExpiringMeter, Feature, Helpers,
-        MAX_LIMITS, Maps, Meters, Observer, Packet, Rule, RuleFlags, Rules, SLOTS, Socket,
+        Address, Atomic64, ClientTable, Cpu, Entry, ExpiringMeter, Feature, Helpers, MAX_LIMITS,
+        Maps, Meters, Observer, Packet, Rule, RuleFlags, Rules, SLOTS, SharedEntry, Socket,
         Switches, SynCookie, Table, Tables, Verdict, trie::Node,
     },
     act, admit, classify,
@@ -221,11 +221,11 @@ impl Maps for Model {
     }
 
     #[inline]
-    fn bucket(&self, table: Table, hash: u64) -> Option<&Bucket> {
+    fn entry(&self, table: Table, hash: u64) -> Option<&SharedEntry> {
         self.bucket_tables[table as usize].get(hash)
     }
 
-    fn insert_bucket(&self, table: Table, hash: u64, entry: &Entry) {
+    fn insert_entry(&self, table: Table, hash: u64, entry: &Entry) {
         self.bucket_tables[table as usize].insert(hash, entry);
     }
 

@@ -6,7 +6,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use limiter_common::abi::{Atomic64, Bucket, Entry};
+use limiter_common::abi::{Atomic64, Entry, SharedEntry};
 
 use super::memory::{prefer_huge_pages, prefetch};
 
@@ -25,7 +25,7 @@ struct Group {
 #[derive(Default)]
 #[repr(align(32))]
 struct Slot {
-    bucket: Bucket,
+    bucket: SharedEntry,
     used: AtomicBool,
 }
 
@@ -69,7 +69,7 @@ impl LruTable {
     }
 
     #[inline]
-    pub fn get(&self, key: u64) -> Option<&Bucket> {
+    pub fn get(&self, key: u64) -> Option<&SharedEntry> {
         let group = &self.groups[self.group(key)];
         let way = ways(key).find(|&way| group.keys[way].load() == key && key != VACANT)?;
         group.slots[way].used.store(true, Relaxed);

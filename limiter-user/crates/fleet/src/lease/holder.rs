@@ -20,7 +20,7 @@ pub struct HeldLease {
     pub asked: u64,
     pub expiry: u64,
     pub grants: BTreeMap<BudgetId, Grant>,
-    /// The serial of the latest cut that the allocator wants acknowledged.
+    /// The sequence number of the latest reduction that the allocator wants acknowledged.
     cut: Serial,
 }
 

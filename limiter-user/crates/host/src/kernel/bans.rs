@@ -61,13 +61,15 @@ impl State {
     /// Returns the pinned bans, or `None` before any have been set. Some may have ended.
     pub(crate) fn ban_table(&self) -> Result<Option<BanTable>> {
         let (log, released) = (self.directory.join(LOG_PIN), self.directory.join(RELEASED_PIN));
-        if log.exists() {
-            return Log::replay(&log).map(Some);
+        // Writing the log removes the released binary's list. So if both are pinned, that binary has
+        // run again after a failed upgrade, and its list is the newer one.
+        if released.exists() {
+            return Ok(Some(document::read::<Bans>(&released)?.into()));
         }
-        released.exists().then(|| document::read::<Bans>(&released).map(Into::into)).transpose()
+        log.exists().then(|| Log::replay(&log)).transpose()
     }
 
-    /// Opens the bans for changing. The caller must have claimed the pins.
+    /// Opens the bans for changing. The caller must have locked the pins.
     pub(crate) fn ban_writer(&self) -> Result<BanWriter<'_>> {
         self.ban_writer_or(&BanTable::default())
     }

@@ -66,7 +66,7 @@ pub struct Installed {
     pub steps: usize,
 }
 
-/// Attaches a policy to all of the interfaces, or changes nothing. The caller has claimed `pins`.
+/// Attaches a policy to all of the interfaces, or changes nothing. The caller has locked `pins`.
 pub fn install(pins: &Pins, compiled: &Compiled, settings: &Settings) -> Result<Installed> {
     let mut earlier = pins.generations()?;
     let links = pins.links()?;
@@ -75,12 +75,14 @@ pub fn install(pins: &Pins, compiled: &Compiled, settings: &Settings) -> Result<
     let (mut earlier, idle): (Vec<_>, Vec<_>) =
         earlier.into_iter().partition(|old| is_attached(old, &links));
     idle.iter().try_for_each(|old| Generation::unpin(old.directory()))?;
+    let idle = idle.into_iter().map(|old| old.manifest).collect();
     earlier.extend(live);
     if earlier.is_empty() && pins.layout_dir().exists() {
         std::fs::remove_dir_all(pins.layout_dir())?;
     }
 
-    let install = Install { pins, compiled, settings, earlier: &earlier, steps: Cell::new(0) };
+    let install =
+        Install { pins, compiled, settings, earlier: &earlier, idle, steps: Cell::new(0) };
     let installed = install.run(links);
     if installed.is_err() && earlier.is_empty() {
         pins.remove()?;
@@ -98,6 +100,8 @@ struct Install<'a> {
     settings: &'a Settings,
     /// The generations that may still be running. The live one is last.
     earlier: &'a [Generation],
+    /// The generations that an interrupted install left behind. Buckets may still hold their bursts.
+    idle: Vec<Manifest>,
     steps: Cell<usize>,
 }
 
@@ -140,8 +144,9 @@ impl Install<'_> {
                 link.remove()
             });
         }
-        self.after_commit("adjust the buckets to it", || self.adjust_buckets(&state, &generation));
-        self.after_commit("clear away the earlier one", || {
+        // If one of these steps fails, the earlier generation stays pinned for the next install.
+        self.after_commit("clear up after the earlier one", || {
+            self.step(|| self.adjust_buckets(&state, &generation))?;
             self.retire_earlier(&state, &manifest)?;
             self.step(|| upgrade::finish(self.pins))?;
             if self.pins.state_dir() != state_dir {
@@ -202,10 +207,11 @@ impl Install<'_> {
     }
 
     fn reserved_numbers(&self) -> PathBuf {
-        self.pins.layout_dir().join("reserved")
+        self.pins.state_dir().join("reserved-numbers")
     }
 
-    /// Fills in all that the new program will read. No running program uses any of it.
+    /// Fills in all that the new program will read. The manual bans and the device-bound ports are
+    /// shared with the running program, and writing them again changes no verdict.
     fn prepare(&self, state: &State, program: &Program, manifest: &Manifest) -> Result<()> {
         let live = self.earlier.last();
         let before = |name: &str| live.and_then(|live| live.manifest.rule(name));
@@ -301,9 +307,12 @@ impl Install<'_> {
             self.step(|| link.update(generation.program()))?;
         }
         // A link is pinned under its interface's name, which may have passed to another interface.
-        let is_reused = |link: &mut Link| interfaces.iter().any(|it| it.name == link.interface);
-        for link in unwanted.extract_if(.., is_reused) {
-            self.step(|| link.remove())?;
+        // The unwanted link then moves aside, so that it is still there if this install is undone.
+        for link in unwanted {
+            if interfaces.iter().any(|interface| interface.name == link.interface) {
+                link.interface.push('~');
+                self.step(|| link.pin(&self.pins.links_dir()))?;
+            }
         }
         make_dir(&self.pins.links_dir())?;
         for link in kept.iter_mut().chain(added) {
@@ -337,9 +346,8 @@ impl Install<'_> {
             generation.set_meters(&metering.meters)?;
         }
         let settings = self.settings;
-        state.cap(&metering.caps(manifest, &self.manifests(), self.settings.now()), || {
-            settings.now()
-        })
+        let earlier = Vec::from_iter(self.manifests().into_iter().chain(&self.idle));
+        state.cap(&metering.caps(manifest, &earlier, self.settings.now()), || settings.now())
     }
 
     /// Unpins the earlier generations, and frees the cells of the limits that `manifest` lacks.

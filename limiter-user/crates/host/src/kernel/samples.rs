@@ -1,6 +1,6 @@
 //! Reads the packets that the program samples, and follows it across reloads.
 
-use std::{mem::offset_of, path::PathBuf};
+use std::{mem::offset_of, os::unix::fs::MetadataExt, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use limiter_common::abi::{RING_LEN, Sample, SampleRing};
@@ -14,6 +14,8 @@ pub struct SampleReader {
     pins: Pins,
     /// The pin of the rings. Each program has its own, and a reload removes the old one's.
     path: PathBuf,
+    /// The pin's inode. After a detach, a new program may be pinned at the same path.
+    inode: u64,
     rings: MappedArray,
     /// For each CPU, the number of samples that it had written at the last read.
     read: Vec<u64>,
@@ -38,6 +40,7 @@ impl SampleReader {
         let map = Map::<u32, SampleRing>::open(&path)?;
         Ok(Self {
             pins: pins.clone(),
+            inode: path.metadata()?.ino(),
             path,
             rings: map.mmap()?,
             read: vec![0; map.capacity() as usize],
@@ -48,7 +51,7 @@ impl SampleReader {
     pub fn read(&mut self) -> Vec<Sample> {
         let mut samples = self.drain();
         // If no newer program can be opened yet, the next call tries again.
-        if !self.path.exists()
+        if !self.path.metadata().is_ok_and(|pin| pin.ino() == self.inode)
             && let Ok(newer) = Self::from_start(&self.pins)
         {
             *self = newer;

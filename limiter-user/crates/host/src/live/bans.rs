@@ -109,7 +109,7 @@ impl Operator {
             "that would make more than {} bans; put long lists in a [[deny]] rule's `from`",
             Bans::MOST
         );
-        // An operator who bans a prefix again may mean to shorten its ban. A jail never does.
+        // An operator who bans a prefix again may mean to shorten its ban. A fail2ban jail never means to.
         let others = prefixes.iter().flat_map(|&prefix| writer.table().on(prefix));
         let longer = others.filter(|&(_, other, its)| {
             owner == Owner::Operator && *other != owner && its.deadline > ban.deadline

@@ -14,11 +14,11 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 
-/// An Ethernet frame with IPv4 in it, as far as the source address.
+/// The start of an Ethernet frame that holds IPv4, up to the source address.
 #[repr(C, packed)]
 struct Head {
-    /// In the MAC addresses' place, for `forge`: how many it has forged, of how many less one,
-    /// and the network that they lie in, or zero for anywhere.
+    /// `forge` keeps three numbers in the MAC addresses: a count of the frames so far, the number of
+    /// sources less one, and the network of the sources, which is zero for anywhere.
     count: u32,
     mask: u32,
     network: u32,
@@ -63,7 +63,7 @@ pub fn forge(context: XdpContext) -> u32 {
 
 #[repr(C)]
 struct Bucket {
-    /// In nanoseconds' worth.
+    /// The credit, in nanoseconds.
     credit: u64,
     refilled: u64,
 }
