@@ -20,6 +20,7 @@ macro_rules! methods {
         impl $owner {$(
             #[doc(hidden)]
             #[deprecated]
+            #[allow(clippy::needless_lifetimes)]
             pub fn $old<'a>(&'a self, $($argument: $type),*) -> $result {
                 self.$new($($argument),*)
             }
