@@ -1,4 +1,4 @@
-//! The names that release 0.1 gave to this crate's items. Nothing in the workspace uses them.
+//! The names that release 0.1.0 gave to this crate's items. Nothing in the workspace uses them.
 #![allow(deprecated, non_upper_case_globals)]
 
 use core::ops::{Deref, DerefMut};

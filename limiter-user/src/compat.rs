@@ -1,4 +1,4 @@
-//! The paths that release 0.1 had for what is now in other crates. Nothing in the workspace uses them.
+//! The paths that release 0.1.0 had for what is now in other crates. Nothing in the workspace uses them.
 
 #[deprecated = "use the crate limiter-policy"]
 pub mod policy {

@@ -50,7 +50,7 @@ spec:
         - operator: Exists
       containers:
         - name: limiter
-          image: registry.example/limiter:0.1.0
+          image: registry.example/limiter:0.1.1
           args:
             - run
             - --interface=eth0

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -29,6 +29,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 pub(super) struct LoopState {
     pub reload_failures: AtomicU64,
     pub policy_version: AtomicU32,
+    /// Whether the daemon started on the last confirmed policy, and has loaded no other since.
+    pub stored_policy: AtomicBool,
     /// The deadline for `confirm`, or zero if there is none.
     pub deadline: AtomicU64,
     /// When the event loop last started an iteration, or zero before the first.
@@ -58,6 +60,7 @@ impl Overview {
         };
         status.requests = self.endpoint.as_deref().map(Endpoint::tally);
         status.adaptive.extend(self.endpoint.iter().flat_map(|it| it.adaptive_rates()));
+        status.stored_policy = self.loop_state.stored_policy.load(Relaxed);
         status.dropped_log_lines = logging::dropped_lines();
         status.problems.extend(self.stuck());
         Ok(status)

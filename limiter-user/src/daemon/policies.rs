@@ -113,6 +113,7 @@ impl Policies {
             return Err(error);
         };
         self.loop_state.reload_failures.fetch_add(1, Relaxed);
+        self.loop_state.stored_policy.store(true, Relaxed);
         warn!(
             "the policy does not load, so the last confirmed policy is in force, as stored from \
              {file_name} with its lists; fix this and run `limiter reload`: {}",
@@ -199,6 +200,7 @@ impl Policies {
         if reloaded.applied {
             self.loop_state.policy_version.store(reloaded.policy_version, Relaxed);
             self.loop_state.deadline.store(deadline.unwrap_or(0), Relaxed);
+            self.loop_state.stored_policy.store(false, Relaxed);
             self.source.note_active(compiled);
             self.adaptive_limits.send_replace(adaptive_limits(&compiled.policy));
             let dirty = self.confirmation.loaded(bundle, digests, deadline, harmful);

@@ -25,9 +25,10 @@ fn an_emptied_list_starts_the_last_confirmed_policy_with_its_lists() {
     let daemon = host.enforce(&policy);
     assert_eq!(passing(), [0, 1]);
     host.limiter("reload").failure();
+    assert!(host.limiter("status").success().contains("It is a stored copy"));
     host.write("list", "192.0.2.2");
     host.limiter("reload").success();
-    assert_eq!(passing(), [1, 0]);
+    assert_eq!((passing(), &host.status().0["stored_policy"]), ([1, 0], &false.into()));
     daemon.await_log("the last confirmed policy is in force");
 }
 

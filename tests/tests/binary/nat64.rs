@@ -1,4 +1,4 @@
-//! Tests that `top` shows clients behind NAT64 by their IPv4 addresses.
+//! Tests that commands treat clients behind NAT64 as their IPv4 addresses.
 
 use std::collections::BTreeSet;
 
@@ -27,4 +27,16 @@ fn top_names_clients_behind_nat64_by_their_ipv4_addresses() {
         (sources.len() == 2).then(|| BTreeSet::from_iter(keys))
     });
     assert_eq!(Vec::from_iter(named), ["192.0.2.1", "198.51.100.1"]);
+}
+
+#[test]
+fn buckets_and_unban_take_the_address_that_a_servers_log_shows() {
+    let (host, client) = (Instance::new(), "64:ff9b::c000:201");
+    let _daemon = host.enforce(&format!("{TEN_PER_SOURCE}ban = '1h'"));
+    host.send(&udp().from(client), 50);
+    for command in ["bans", &format!("buckets --address {client}")] {
+        assert!(host.limiter(command).success().contains("192.0.2.1"), "{command}");
+    }
+    host.limiter(&format!("unban {client}")).success();
+    assert_eq!(host.limiter("bans --json").json()["bans"], serde_json::json!([]));
 }

@@ -1,4 +1,4 @@
-//! The names that release 0.1 gave to this crate's methods. Nothing in the workspace uses them.
+//! The names that release 0.1.0 gave to this crate's methods. Nothing in the workspace uses them.
 
 use limiter_common::abi::{
     ExpiringMeter, MatchedRules, Meter, Packet, PeerState, Rule, RuleAction, RuleSet,

@@ -14,7 +14,7 @@ use limiter_lab::{Bpffs, packet::Packet};
 use limiter_policy::Policy;
 use nix::time::ClockId;
 
-static YARDSTICKS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/baselines"));
+static BASELINES: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/baselines"));
 
 pub const DROP: u32 = 1;
 pub const PASS: u32 = 2;
@@ -29,7 +29,7 @@ impl Baseline {
     pub fn load(name: &'static str) -> Result<Self> {
         let buckets = if name == "textbook" { 1 << 18 } else { 1 };
         let mut object =
-            EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(YARDSTICKS)?;
+            EbpfLoader::new().btf(None).map_max_entries("BUCKETS", buckets).load(BASELINES)?;
         <&mut Xdp>::try_from(object.program_mut(name).context("no such baseline")?)?.load()?;
         Ok(Self { object, name })
     }

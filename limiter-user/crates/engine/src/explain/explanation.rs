@@ -159,12 +159,15 @@ impl fmt::Display for Explanation {
         let verdict = if self.verdict == ProbeVerdict::Drop { "Dropped" } else { "Passes" };
         writeln!(f, "{verdict}: {}", self.why())?;
         if self.packet.is_neighbour_discovery() {
-            writeln!(f, "From the link itself, with hop limit 255, it always passes")?;
+            writeln!(
+                f,
+                "That holds for a packet from elsewhere. From the link itself, with hop limit 255, it always passes"
+            )?;
         }
         if self.packet.is_mld_query() {
             writeln!(
                 f,
-                "From a link-local address to a group, with hop limit 1, it always passes"
+                "That holds for a forged query. From a link-local address to a group, with hop limit 1, it always passes"
             )?;
         }
         Ok(())

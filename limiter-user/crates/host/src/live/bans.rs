@@ -109,7 +109,7 @@ impl Operator {
             "that would make more than {} bans; put long lists in a [[deny]] rule's `from`",
             Bans::MOST
         );
-        // An operator who bans a prefix again may mean to shorten its ban. A fail2ban jail never means to.
+        // An operator who bans a prefix again may mean to shorten its ban, which a jail never does.
         let others = prefixes.iter().flat_map(|&prefix| writer.table().on(prefix));
         let longer = others.filter(|&(_, other, its)| {
             owner == Owner::Operator && *other != owner && its.deadline > ban.deadline
@@ -124,8 +124,14 @@ impl Operator {
 
     /// Lifts the owner's bans that lie within `prefixes`. With no owner, lifts every owner's, and
     /// also the packet rules' bans that overlap `prefixes`.
-    fn unban(&self, owner: Option<&Owner>, prefixes: Vec<Prefix>) -> Result<Outcome> {
+    fn unban(&self, owner: Option<&Owner>, mut prefixes: Vec<Prefix>) -> Result<Outcome> {
         let (generation, state) = self.pins.live()?;
+        // A rule bans a client behind NAT64 under its IPv4 address, while a log shows its IPv6 one.
+        if owner.is_none() && prefixes.iter().any(|prefix| prefix.network().is_ipv6()) {
+            let classifier = generation.classifier()?;
+            let carried = prefixes.iter().filter_map(|&prefix| classifier.carried_ipv4(prefix));
+            prefixes.extend(Vec::from_iter(carried.filter(|prefix| prefix.length() > 0)));
+        }
         let (mut writer, now) = (state.ban_writer()?, kernel::now());
         let freed: Addresses = prefixes.iter().copied().collect();
         let overlapping = (prefixes.iter())

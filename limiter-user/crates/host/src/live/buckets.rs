@@ -40,11 +40,17 @@ pub fn list(pins: &Pins, selection: &BucketFilter) -> Result<BucketList> {
         })
         .collect();
 
+    let address = match selection.address {
+        Some(prefix) if prefix.network().is_ipv6() => {
+            generation.classifier()?.carried_ipv4(prefix).or(Some(prefix))
+        }
+        other => other,
+    };
     let (mut emptiest, mut found) = (BTreeMap::new(), 0);
     let mut visit = |hash: u64, entry: &Entry| {
         let Some(&(rule, ref reader)) = limits.get(&entry.rule) else { return };
         let (flow_key, buckets) = (&entry.flow_key, reader.buckets);
-        if selection.address.is_some_and(|prefix| !Key::new(buckets, flow_key).touches(prefix)) {
+        if address.is_some_and(|prefix| !Key::new(buckets, flow_key).touches(prefix)) {
             return;
         }
         // This fails only if a reload has just removed the rule and its cells.

@@ -35,6 +35,9 @@ pub struct Status {
     /// How many log lines the daemon has dropped because stderr did not accept them.
     #[serde(default)]
     pub dropped_log_lines: u64,
+    /// Whether the last confirmed policy is in force because the configured one did not load at start.
+    #[serde(default)]
+    pub stored_policy: bool,
     /// Why the daemon cannot do its job. `/healthz` fails unless this is empty.
     #[serde(default)]
     pub problems: Vec<String>,
@@ -90,6 +93,12 @@ impl fmt::Display for Status {
         writeln!(f, "Policy version {} {doing} on {}", self.policy_version, interfaces.join(", "))?;
         if let Some(seconds) = self.confirm_within.filter(|&seconds| seconds > 0.0) {
             writeln!(f, "It goes back in {}s unless `limiter confirm` follows", seconds.ceil())?;
+        }
+        if self.stored_policy {
+            writeln!(
+                f,
+                "It is a stored copy, since the policy file does not load; `limiter reload` says why"
+            )?;
         }
         if !self.daemon {
             writeln!(f, "No daemon is running; packet limits hold without one")?;

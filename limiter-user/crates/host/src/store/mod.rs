@@ -177,7 +177,7 @@ fn is_newer(file: impl Read) -> bool {
 /// Tells the operator what the loss of a file means.
 fn loss(name: &str) -> &'static str {
     match name {
-        "bans.json" => "its bans are not restored",
+        "bans.json" => "its bans are not restored, unless they are still pinned",
         "bans.jsonl" => "the latest bans and unbans are not restored",
         "quotas.json" => "every packet quota starts full again",
         "requests.json" => "every request quota and limit starts full again",

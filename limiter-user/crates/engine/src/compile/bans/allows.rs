@@ -67,22 +67,24 @@ fn warning(allow: &LoadedRule, extent: &str, prefixes: &[Prefix]) -> Option<Stri
 }
 
 impl Classifier {
-    /// Returns the rows of the sources in `prefix`. A client behind NAT64 matches as its IPv4 address.
-    fn source_rows(&self, prefix: Prefix) -> BTreeSet<Option<u32>> {
-        let (family, keys) = (Family::of(prefix.network()), Keys::of(prefix));
-        let carried_ipv4 = |key| {
+    /// Returns the IPv4 prefix that the addresses of `prefix` carry, if it lies in a NAT64 prefix.
+    pub fn carried_ipv4(&self, prefix: Prefix) -> Option<Prefix> {
+        let translate = |key| {
             let mut packet =
                 Packet { source: halves(key), ends: Packet::IPV6, ..Packet::default() };
             translate_nat64(self, &mut packet);
-            (packet.ends & Packet::NAT64 != 0).then(|| Family::V4.address(packet.source))
+            (packet.ends & Packet::NAT64 != 0).then_some(packet.source)
         };
-        let (family, keys) = match (family, carried_ipv4(keys.first), carried_ipv4(keys.last)) {
-            (Family::V6, Some(first), Some(last)) if first <= last => {
-                let (first, last) = (Keys::of(first.into()).first, Keys::of(last.into()).last);
-                (Family::V4, Keys { first, last })
-            }
-            _ => (family, keys),
-        };
+        let keys = Some(Keys::of(prefix)).filter(|_| prefix.network().is_ipv6())?;
+        let (first, last) = (translate(keys.first)?, translate(keys.last)?);
+        let length = (first[0] ^ last[0]).leading_zeros().min(32);
+        Some(Prefix::new(Family::V4.address(first), length as u8))
+    }
+
+    /// Returns the rows of the sources in `prefix`. A client behind NAT64 matches as its IPv4 address.
+    fn source_rows(&self, prefix: Prefix) -> BTreeSet<Option<u32>> {
+        let prefix = self.carried_ipv4(prefix).unwrap_or(prefix);
+        let (family, keys) = (Family::of(prefix.network()), Keys::of(prefix));
         self.address_rows(Feature::From, FROM_ROOT + family as u32, keys)
     }
 
