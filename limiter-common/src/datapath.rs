@@ -2,8 +2,8 @@
 
 use crate::{
     abi::{
-        Counters, DropCache, Feature, Filter, Host, Lookups, MatchedRules, PeerState, PerCpu,
-        Reason, Refusal, RuleFlags, Scratch, Socket, SynCookie, Verdict, list,
+        Counters, Feature, Filter, Host, Lookups, MatchedRules, PeerState, PerCpu, Reason, Refusal,
+        RuleFlags, Scratch, Socket, SynCookie, Verdict, list,
     },
     act::PacketCounter,
     admit::{Subprograms, known},
@@ -86,8 +86,7 @@ fn decide_packet(host: &impl Subprograms, cpu: &mut PerCpu, counters: &mut Count
     counter.add_matched(matched);
 
     let mut challenger = NO_SLOT;
-    if matched.drop_cache.hits(host, scratch) {
-        let DropCache { slot, flags, .. } = matched.drop_cache;
+    if let Some((slot, flags)) = matched.drop_cache.lookup(host, scratch) {
         if flags.contains(RuleFlags::BANNED) {
             return counter.refuse(scratch, Reason::BannedBy(slot));
         }

@@ -11,6 +11,9 @@ use crate::verifier::{at, opaque};
 /// Each CPU caches the matched rules of two to the power of this many classes.
 pub(crate) const MATCH_CACHE_BITS: u32 = 7;
 
+/// The number of sets in [`Scratch::refused_keys`].
+const REFUSED_KEY_SETS: usize = 4096;
+
 /// All that one program keeps for one CPU, apart from the counters and the samples.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
@@ -61,6 +64,9 @@ pub struct Scratch {
     /// An entry that is about to be inserted. The stack has no room for it on Linux 6.1.
     pub(crate) new_entry: Entry,
     _end_padding: [u64; 7],
+    /// The second level of the drop cache, which all classes share. It is set-associative, and each set
+    /// is one cache line with the newest key first.
+    pub(crate) refused_keys: [[RefusedKey; 4]; REFUSED_KEY_SETS],
 }
 
 /// A packet's rows in all fields, packed into three numbers. Packets of one class match the same rules.
@@ -86,7 +92,7 @@ pub struct MatchedRules {
     pub(crate) flags: RuleFlags,
     /// The limits, sorted by when a packet is charged to them. The indexes are in [`list`].
     pub limits: [LimitList; list::COUNT],
-    _padding: [u64; 24],
+    _padding: [u64; 22],
 }
 
 /// What the allows and the denies say about a class.
@@ -146,8 +152,8 @@ impl LimitList {
     }
 }
 
-/// The last flow key of a class that was over its limit. A flood from that key is dropped with no hash
-/// and no map lookup.
+/// The first level of the drop cache: the last flow key of a class that was over its limit. A flood from
+/// that key is dropped with no hash and no map lookup.
 #[derive(Clone, Copy, Default, Zeroable)]
 #[repr(C)]
 pub(crate) struct DropCache {
@@ -161,6 +167,27 @@ pub(crate) struct DropCache {
     pub length: u64,
     pub mask: FlowKey,
     pub flow_key: FlowKey,
+    /// The limit under which this class looks its packets up in [`Scratch::refused_keys`].
+    pub source_limit: SourceLimit,
+}
+
+/// The last per-source limit that refused a packet of some class.
+#[derive(Clone, Copy, Default, Zeroable)]
+#[repr(C)]
+pub(crate) struct SourceLimit {
+    /// The time after which none of the keys that it refused is worth looking up.
+    pub until: u64,
+    pub rule_index: u32,
+    /// This has the same meaning as [`Refusal::flags`].
+    pub flags: RuleFlags,
+}
+
+/// A bucket that has no room before `until`. The hash is keyed by its limit, so it names both.
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub(crate) struct RefusedKey {
+    pub hash: u64,
+    pub until: u64,
 }
 
 /// What one packet does to one TAT. All three fields are in the limit's virtual time.

@@ -1,20 +1,96 @@
-//! Remembers a flow key that is over its limit, so that its next packets need no hash and no lookup.
+//! Remembers the flow keys that are over their limits, so that their next packets need no map lookup.
+//!
+//! The cache has two levels, both private to one CPU. Each class remembers its last refused key, which
+//! serves a flood from one source or against one port. A table remembers thousands of refused sources,
+//! which serves a botnet. A key stays cached only while its bucket cannot have room.
 
-use crate::abi::{DropCache, FlowKey, Host, Packet, Rule, RuleFlags, Scratch};
+use crate::{
+    abi::{
+        Charge, DropCache, FlowKey, Host, Refusal, RefusedKey, Rule, RuleFlags, Scratch,
+        SourceLimit,
+    },
+    meter::Shortfall,
+    verifier::{at, at_mut},
+};
+
+/// The longest that a key is cached if only time can give its bucket room.
+const LONG_LIFETIME_NS: u64 = 64_000_000;
+/// The longest that any other key is cached.
+const SHORT_LIFETIME_NS: u64 = 1_000_000;
+
+/// Returns the longest that a refusal may be cached.
+#[inline(always)]
+pub(super) fn lifetime(flags: RuleFlags, Shortfall(quanta): Shortfall, charge: &Charge) -> u64 {
+    // User space can lift a ban or raise a lease at any time, and a reserve's refusals mark overload.
+    let changeable =
+        RuleFlags::BANNED | RuleFlags::SCHEDULED | RuleFlags::COMPLEX_CHARGE | RuleFlags::RESERVES;
+    // A bucket that lacks more than one packet is beyond its burst, and a reload is about to cap it.
+    if flags.intersects(changeable) || quanta > charge.increment {
+        SHORT_LIFETIME_NS
+    } else {
+        LONG_LIFETIME_NS
+    }
+}
+
+/// Returns the set of the table that holds a hash. These bits are well mixed.
+#[inline(always)]
+fn set_index(hash: u64) -> usize {
+    (hash >> 52) as usize
+}
 
 impl DropCache {
-    /// Records that `rule` has no room for packets with this one's key before `until`.
+    /// Records that `rule` has no room before `until` for packets with the key of `scratch.packet`,
+    /// whose hash is `hash`. The caller has filled in `scratch.refusal`.
     #[inline(always)]
-    pub(super) fn fill(&mut self, rule: &Rule, flags: RuleFlags, packet: &Packet, until: u64) {
-        (self.slot, self.flags, self.until) = (rule.slot, flags, until);
+    pub(super) fn fill(
+        &mut self,
+        scratch: &mut Scratch,
+        rule: &Rule,
+        rule_index: usize,
+        hash: u64,
+        until: u64,
+    ) {
+        let (packet, Refusal { slot, flags, .. }) = (&scratch.packet, scratch.refusal);
+        (self.slot, self.flags, self.until) = (slot, flags, until);
         self.length = if rule.is(RuleFlags::BYTES) { packet.length.into() } else { 0 };
         self.mask = rule.masks[packet.family()];
         self.flow_key = FlowKey::of(packet, &self.mask);
+
+        // The table holds only buckets that refuse every packet alike, whatever its length or class.
+        let relevant = RuleFlags::BY_SOURCE | RuleFlags::BYTES | RuleFlags::COMPLEX_CHARGE;
+        if flags & relevant == RuleFlags::BY_SOURCE {
+            let latest = until.max(self.source_limit.until);
+            self.source_limit = SourceLimit { until: latest, rule_index: rule_index as u32, flags };
+            let set = at_mut(&mut scratch.refused_keys, set_index(hash));
+            *set = [RefusedKey { hash, until }, set[0], set[1], set[2]];
+        }
     }
 
-    /// Returns whether `scratch.packet` has the cached key, and its bucket still cannot have room.
+    /// Returns the counter slot and the flags of a limit that still has no room for `scratch.packet`,
+    /// if the cache knows of one.
     #[inline(always)]
-    pub(crate) fn hits(&self, host: &impl Host, scratch: &mut Scratch) -> bool {
+    pub(crate) fn lookup(
+        &self,
+        host: &impl Host,
+        scratch: &mut Scratch,
+    ) -> Option<(u32, RuleFlags)> {
+        if self.is_last_key(host, scratch) {
+            return Some((self.slot, self.flags));
+        }
+        let SourceLimit { until, rule_index, flags } = self.source_limit;
+        if until <= scratch.time {
+            return None;
+        }
+        let rule = at(&host.tables().rules, rule_index as usize);
+        let hash = rule.hash(&scratch.packet);
+        let set = at(&scratch.refused_keys, set_index(hash));
+        let until = set.iter().find(|key| key.hash == hash)?.until;
+        (scratch.now(host, flags) < until).then_some((rule.slot, flags))
+    }
+
+    /// Returns whether `scratch.packet` has the last refused key, and its bucket still cannot have room.
+    #[inline(always)]
+    fn is_last_key(&self, host: &impl Host, scratch: &mut Scratch) -> bool {
         let (Self { mask, flow_key: key, .. }, packet) = (self, &scratch.packet);
         if packet.source[0] & mask.source[0] != key.source[0] || packet.ends & mask.ends != key.ends
         {

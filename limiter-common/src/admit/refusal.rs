@@ -1,12 +1,12 @@
 //! Handles a limit that has no room: records it, perhaps bans the key, and fills the drop cache.
 
-use super::{LimitExceeded, Subprograms, ban, known};
+use super::{LimitExceeded, Subprograms, ban, drop_cache, known};
 use crate::{
     abi::{
         BucketCharge, Feature, Host, MatchedRules, Meter, Refusal, Rule, RuleFlags, Scratch, UNSET,
         list,
     },
-    meter::{LONGEST_WAIT_NS, Shortfall},
+    meter::Shortfall,
     verifier::at,
 };
 
@@ -41,8 +41,9 @@ pub(super) fn record(
         pending.now.wrapping_add(meter.wait(shortfall))
     };
     if list == list::ENFORCED {
-        let until = until.min(pending.now.wrapping_add(LONGEST_WAIT_NS));
-        matched.drop_cache.fill(rule, flags, &scratch.packet, until);
+        let lifetime = drop_cache::lifetime(flags, shortfall, &pending.charge);
+        let (hash, until) = (pending.hash, until.min(pending.now.wrapping_add(lifetime)));
+        matched.drop_cache.fill(scratch, rule, rule_index, hash, until);
     }
 }
 

@@ -138,7 +138,7 @@ pub fn match_rules(rules: &impl Rules, muted: &RuleSet, matched: &mut MatchedRul
     let tables = rules.tables();
     let first_slot = |chunk, bits| at(&tables.rules, rule_index(chunk, bits)).slot;
     (matched.filter, matched.slot_count, matched.drop_cache.until) = (Filter::None, 0, 0);
-    matched.flags = RuleFlags::empty();
+    (matched.flags, matched.drop_cache.source_limit.until) = (RuleFlags::empty(), 0);
     matched.limits.iter_mut().for_each(|limits| limits.len = 0);
 
     // Each turn takes 64 rules. Allows come first and denies next, so the first filter decides.

@@ -8,9 +8,6 @@ use crate::{
     verifier::opaque,
 };
 
-/// The longest that the drop cache may refuse a key without reading its bucket again.
-pub(crate) const LONGEST_WAIT_NS: u64 = 1_000_000;
-
 /// The quanta that a bucket lacks for a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shortfall(pub u64);
@@ -41,7 +38,7 @@ impl Meter {
     pub(crate) fn wait(&self, Shortfall(quanta): Shortfall) -> u64 {
         // The first quantum may be almost earned already.
         let whole_quanta = quanta.saturating_sub(1).min(1 << 23);
-        (whole_quanta.wrapping_mul(self.pace) >> PACE_BITS).clamp(quanta.min(1), LONGEST_WAIT_NS)
+        (whole_quanta.wrapping_mul(self.pace) >> PACE_BITS).max(quanta.min(1))
     }
 }
 

@@ -9,7 +9,6 @@ mod key;
 mod prepare;
 
 pub use algorithm::{Bounds, SubBucketCharge, first_instant};
-pub(crate) use gcra::LONGEST_WAIT_NS;
 pub use gcra::Shortfall;
 pub use prepare::{SubBucket, borrow, prepare_charge, prepare_charges, read_tat};
 

@@ -3,6 +3,7 @@
 mod advice;
 mod algorithms;
 mod bans;
+mod botnet;
 mod bound;
 mod capacity;
 mod charging;

@@ -1,6 +1,7 @@
 //! Runs the benchmarks. Targets are ratios within one run, and each workload checks its verdicts.
 
 mod algorithms;
+mod botnet;
 mod fleet;
 mod lists;
 mod packets;
@@ -33,6 +34,8 @@ struct Arguments {
 enum Part {
     /// The cost of a packet under BPF_PROG_TEST_RUN
     Packets,
+    /// Dropping many sources at once, beside a textbook limiter
+    Botnet,
     /// What each algorithm costs, and the sliding window's error
     Algorithms,
     /// A million prefixes: loading them, and looking them up
@@ -57,6 +60,7 @@ impl Part {
     fn measure(self) -> Result<Vec<Score>> {
         match self {
             Self::Packets => packets::measure(),
+            Self::Botnet => botnet::measure(),
             Self::Algorithms => algorithms::measure(),
             Self::Lists => lists::measure(),
             Self::Replay => replay::measure(),
