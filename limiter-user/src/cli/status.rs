@@ -20,6 +20,7 @@ pub(super) fn run(instance: &Instance, output: Output) -> Result<()> {
             Ok(live) if identity(&live) == identity(&status) => {
                 status.interfaces = live.interfaces;
                 status.dropped_log_lines = live.dropped_log_lines;
+                status.stored_policy = live.stored_policy;
                 status.problems = live.problems;
             }
             // The socket and the pin directory belong to different instances.

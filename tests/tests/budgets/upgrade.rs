@@ -32,7 +32,9 @@ fn a_fleet_upgrades_host_by_host() {
     // With no allocator to grant another, the host can only have kept its lease.
     stop_allocator(&mut scene);
     upgrade_keeping_lease(&mut scene.fleet.hosts[0], &current);
-    scene.await_rates(&[900, 300]);
+    // The allocator's last round may have moved the shares, so the leases say what must pass.
+    let shares = scene.fleet.hosts.iter().map(|host| host.lease().unwrap().share.unwrap() as u32);
+    scene.await_rates(&Vec::from_iter(shares));
 
     // Each version's allocator takes over the other's ledger, and serves hosts of both versions.
     for (port, version) in [(1, &released), (2, &current), (3, &released)] {
