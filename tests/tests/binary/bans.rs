@@ -10,13 +10,14 @@ use std::{
 
 use limiter_lab::{Flood, packet::udp};
 use limiter_tests::{
-    daemon::{Instance, KILL_SWITCH_PATIENCE, Outcome, Running, binary, wait_until},
+    daemon::{Instance, KILL_SWITCH_PATIENCE, Outcome, binary, wait_until},
     memory,
     scene::rules::limit,
-    versions::released_limiter,
 };
 use nix::sys::signal::Signal::{SIGINT, SIGKILL, SIGTERM};
 use serde_json::{Value, json};
+
+use crate::upgrade::enforce_released;
 
 const OPEN: &str = "version = 1";
 
@@ -45,12 +46,6 @@ fn owned_bans(host: &Instance) -> Vec<String> {
         bans.extend(owners.map(|it| format!("{} {}", text(&ban["prefix"]), text(&it["owner"]))));
     }
     bans
-}
-
-fn start_released_daemon(host: &Instance) -> Running {
-    host.write("policy.toml", OPEN);
-    let arguments = ["run", "--policy", "policy.toml", "--interface", &host.wire.host.name];
-    host.spawn_command(host.command(released_limiter()).args(arguments)).enforcing()
 }
 
 #[test]
@@ -150,7 +145,7 @@ fn the_released_daemon_takes_bare_bans_and_refuses_owners_and_its_bans_are_adopt
     // SIGTERM leaves the pins for the next daemon, and SIGINT leaves only the state directory.
     for signal in [SIGTERM, SIGINT] {
         let host = Instance::new();
-        let released = start_released_daemon(&host);
+        let released = enforce_released(&host, OPEN);
         host.limiter("ban 192.0.2.1 192.0.2.2 --for ever --reason abuse").success();
         host.limiter("ban 2001:db8::/32").success();
         host.limiter("unban 192.0.2.2").success();
@@ -170,7 +165,7 @@ fn the_released_daemon_takes_bare_bans_and_refuses_owners_and_its_bans_are_adopt
         // After a downgrade, the released daemon restores the longest ban on each prefix.
         host.limiter("ban 192.0.2.1 --for 1m --owner ssh").success();
         daemon.stop(SIGINT).success();
-        let _released = start_released_daemon(&host);
+        let _released = enforce_released(&host, OPEN);
         let ban = &host.limiter("bans --json").json()["bans"][0];
         assert!(ban["seconds_left"].is_null() && ban["reason"] == "abuse", "{ban}");
     }

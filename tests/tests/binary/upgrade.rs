@@ -16,7 +16,7 @@ fn released(host: &Instance, arguments: &str) -> Running {
     host.spawn_command(host.command(released_limiter()).args(arguments.split_whitespace()))
 }
 
-fn enforce_released(host: &Instance, policy: &str) -> Running {
+pub fn enforce_released(host: &Instance, policy: &str) -> Running {
     host.write("policy.toml", policy);
     let interface = &host.wire.host.name;
     released(host, &format!("run --policy policy.toml --interface {interface}")).enforcing()

@@ -10,7 +10,7 @@ use crate::{
         Classifier, Compiled, DynamicRate, ExpiringMeters, LeaseTerms, LoadedRule, Manifest,
         MeterSpec, Moment, PolicyMeters,
     },
-    explain::Probe,
+    explain::{Cause, MatchedRule, Probe},
     model::Model,
 };
 
@@ -52,6 +52,15 @@ impl Compiled {
     #[deprecated]
     pub fn blaming(policy: Policy, bundle: &Bundle) -> Result<Self, Error> {
         Self::with_bundle(policy, bundle)
+    }
+}
+
+#[doc(hidden)]
+impl MatchedRule {
+    #[deprecated]
+    pub fn refusal(&self) -> Option<Cause> {
+        let over_limit = (self.seconds_until_room != Some(0.0)).then_some(Cause::Limited);
+        self.seconds_banned.map(|_| Cause::Banned).or(over_limit)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use limiter_common::abi::Nat64Prefix;
+
 use crate::{Error, Mistake, Prefix, table::Field, text::quoted};
 
 const WELL_KNOWN: (Ipv6Addr, u8) = (Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0), 96);
@@ -21,6 +23,11 @@ impl Nat64 {
         [WELL_KNOWN].into_iter().chain(self.named.iter().copied())
     }
 
+    /// Returns the prefixes that the policy names, as the data path reads them.
+    pub fn named(&self) -> impl Iterator<Item = Nat64Prefix> + '_ {
+        self.named.iter().copied().map(to_abi)
+    }
+
     /// Returns the IPv4 address that `address` carries, or `address` if it is in no NAT64 prefix.
     pub fn translate(&self, address: IpAddr) -> IpAddr {
         let IpAddr::V6(v6) = address else { return address };
@@ -38,9 +45,9 @@ impl Nat64 {
         self.prefixes().filter_map(move |(network, length)| {
             let first = first.max(network.to_bits());
             let last = last.min(network.to_bits() | u128::MAX >> length);
-            let carried =
-                (first <= last).then(|| (embedded(first, length), embedded(last, length)));
-            carried.filter(|(low, high)| low <= high)
+            let prefix = to_abi((network, length));
+            let extract = |address: u128| prefix.extract(&[(address >> 64) as u64, address as u64]);
+            extract(first).zip(extract(last)).filter(|(low, high)| first <= last && low <= high)
         })
     }
 
@@ -95,11 +102,7 @@ impl Nat64 {
     }
 }
 
-/// Returns the 32 bits that follow a prefix of this length, not counting bits 64 to 71.
-fn embedded(address: u128, length: u8) -> u32 {
-    if length == 96 {
-        return address as u32;
-    }
-    let without_reserved_octet = address >> 64 << 64 | u128::from((address as u64) << 8);
-    (without_reserved_octet >> (96 - length)) as u32
+fn to_abi((network, length): (Ipv6Addr, u8)) -> Nat64Prefix {
+    let bits = network.to_bits();
+    Nat64Prefix { high: (bits >> 64) as u64, middle: (bits >> 32) as u32, length: length.into() }
 }

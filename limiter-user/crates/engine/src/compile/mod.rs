@@ -35,9 +35,7 @@ pub use cap::Cap;
 pub use check::Check;
 pub use classifier::Classifier;
 pub use lease::{LeaseTerms, Share};
-use limiter_common::abi::{
-    Feature, MAX_LIMITS, MAX_RULES, Nat64Prefix, Tables, rule_index, trie::Node,
-};
+use limiter_common::abi::{Feature, MAX_LIMITS, MAX_RULES, Tables, rule_index, trie::Node};
 use limiter_policy::{Bundle, Effect, Per, Policy, Rule};
 pub use loaded_rule::{Buckets, DynamicRate, LoadedRule, Role};
 pub use manifest::Manifest;
@@ -159,12 +157,8 @@ impl Compiled {
         })?;
 
         let mut features = fields.features;
-        // The well-known prefix comes first, and the program has that one built in.
-        for (named, (address, length)) in
-            tables.nat64_prefixes.iter_mut().zip(policy.nat64().prefixes().skip(1))
-        {
-            let [high, low] = trie::halves(address.to_bits());
-            *named = Nat64Prefix { high, middle: (low >> 32) as u32, length: length.into() };
+        for (element, prefix) in tables.nat64_prefixes.iter_mut().zip(policy.nat64().named()) {
+            *element = prefix;
             features |= Feature::Nat64Prefixes as u32;
         }
 

@@ -74,12 +74,6 @@ pub struct MatchedRule {
 }
 
 impl MatchedRule {
-    /// Returns why this limit refuses the packet, if it does.
-    pub fn refusal(&self) -> Option<Cause> {
-        let over_limit = (self.seconds_until_room != Some(0.0)).then_some(Cause::Limited);
-        self.seconds_banned.map(|_| Cause::Banned).or(over_limit)
-    }
-
     fn room(&self) -> String {
         match (self.seconds_banned, self.seconds_until_room) {
             (Some(seconds), _) => format!("banned for {}", format_rounded_up(seconds)),
